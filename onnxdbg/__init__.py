@@ -1,0 +1,60 @@
+"""Find the node at which a converted ONNX model goes wrong.
+
+Names load on first use, so that importing the package costs nothing and a worker in another
+interpreter can import just the parts that it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnxdbg import inspectors, targets, testing
+    from onnxdbg.api import diff
+    from onnxdbg.errors import OnnxdbgError
+    from onnxdbg.records import Finding, Step, Tensor
+    from onnxdbg.report import Report, load
+    from onnxdbg.runner.environments import env
+    from onnxdbg.sweep import conformance, probe
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Finding",
+    "OnnxdbgError",
+    "Report",
+    "Step",
+    "Tensor",
+    "conformance",
+    "diff",
+    "env",
+    "inspectors",
+    "load",
+    "probe",
+    "targets",
+    "testing",
+]
+
+_HOMES = {
+    "Finding": "records",
+    "OnnxdbgError": "errors",
+    "Report": "report",
+    "Step": "records",
+    "Tensor": "records",
+    "conformance": "sweep",
+    "diff": "api",
+    "env": "runner.environments",
+    "load": "report",
+    "probe": "sweep",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"onnxdbg.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"onnxdbg.{name}")
+    raise AttributeError(f"module 'onnxdbg' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

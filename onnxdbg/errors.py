@@ -1,0 +1,19 @@
+"""Refusals. A fault of the target is never one of these: it is a finding."""
+
+
+class OnnxdbgError(Exception):
+    """A bad model, bad inputs, a missing converter or an exhausted machine. The message gives the remedy."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython calls this; the message is all that a user needs.
+        return [f"{type(self).__name__}: {self}"]
+
+
+class NotFoundError(OnnxdbgError, KeyError):
+    """A report has no step or tensor of that name."""
+
+    __str__ = Exception.__str__
+
+
+class ResourceError(OnnxdbgError):
+    """The machine ran out of memory or disk, which says nothing about any node."""

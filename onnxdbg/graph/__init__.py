@@ -1,0 +1,1 @@
+"""Loading models and inputs, and cutting graphs."""

@@ -1,0 +1,90 @@
+"""A loaded model: a small protobuf whose large weights stay on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+
+@dataclass(frozen=True)
+class Model:
+    """Nodes are sorted and uniquely named. Every external tensor lies in a real file under `weights`."""
+
+    proto: onnx.ModelProto
+    weights: Path | None = None
+
+    def with_weights(self) -> onnx.ModelProto:
+        """A copy that holds its own weights."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        read_weights(proto, self.weights)
+        return proto
+
+    def weight_bytes(self) -> int:
+        return sum(int(external_entries(tensor)["length"]) for tensor in external_tensors(self.proto))
+
+
+def read_weights(proto: onnx.ModelProto, folder: Path | None) -> None:
+    """Move external tensors into `proto`. onnx's own loader refuses hard links, which caches use."""
+    if folder is None:
+        return
+    for tensor in external_tensors(proto):
+        entries = external_entries(tensor)
+        with (folder / entries["location"]).open("rb") as file:
+            file.seek(int(entries["offset"]))
+            tensor.raw_data = file.read(int(entries["length"]))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def external_entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    return (tensor for tensor in all_tensors(proto) if tensor.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def all_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Initializers and tensor attributes, in subgraphs and functions too."""
+    yield from proto.graph.initializer
+    for nodes in (proto.graph.node, *(function.node for function in proto.functions)):
+        for node in walk(nodes):
+            for attribute in node.attribute:
+                if attribute.type == onnx.AttributeProto.TENSOR:
+                    yield attribute.t
+                elif attribute.type == onnx.AttributeProto.GRAPH:
+                    yield from attribute.g.initializer
+                else:
+                    yield from attribute.tensors
+
+
+def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
+    return {a.name: a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH}
+
+
+def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Each node, then the nodes of its subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node).values():
+            yield from walk(graph.node)
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The tensors that a node needs, with those that its subgraphs take from outside."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node).values():
+        names += captures(graph)
+    return list(dict.fromkeys(names))
+
+
+def captures(graph: onnx.GraphProto) -> list[str]:
+    """The tensors that a subgraph takes from the graphs around it."""
+    local = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    local.update(name for node in graph.node for name in node.output)
+    used = [name for node in graph.node for name in reads(node)] + [value.name for value in graph.output]
+    return [name for name in dict.fromkeys(used) if name not in local]

@@ -1,0 +1,175 @@
+"""What a comparison found, as plain data. Members with a leading underscore are shared inside the package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from onnxdbg.errors import OnnxdbgError
+
+Verdict = Literal["match", "diverged", "inherited", "tolerated", "unchecked"]
+Status = Literal["match", "diverged", "inconclusive"]
+Shape = tuple[int, ...]
+
+
+class Source(Protocol):
+    """A value kept outside memory: an array, a list of arrays (a sequence) or None (an empty optional)."""
+
+    def read(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How far two values of one dtype and shape are apart."""
+
+    l2: float = 0.0  # relative, without non-finite and mask values
+    peak: float = 0.0  # largest difference over largest value
+    unequal: int = 0  # elements that differ, in a type that is compared exactly
+    nonfinite: int = 0  # elements where NaN or an infinity is on one side only
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that rounding adds to a float tensor in one node."""
+
+    l2: float
+    peak: float
+
+
+@dataclass(eq=False)
+class Tensor:
+    """One value on both sides. What was not measured or kept is None.
+
+    A dtype is numpy's name for it, or "string", "sequence(float32)" or "none". A sequence's shape is its length.
+    """
+
+    name: str
+    expected_dtype: str | None = None
+    actual_dtype: str | None = None
+    expected_shape: Shape | None = None
+    actual_shape: Shape | None = None
+    error: float | None = None
+    own_error: float | None = None
+    run: str | None = None  # "untouched", "exposed" or "isolated"
+    _expected: Source | None = field(default=None, repr=False)
+    _actual: Source | None = field(default=None, repr=False)
+    _difference: Difference | None = field(default=None, repr=False)  # between `expected` and `actual`
+    _limit: Limit | None = field(default=None, repr=False)
+
+    @property
+    def expected(self) -> Any:
+        """The reference's value, read on demand."""
+        return None if self._expected is None else self._expected.read()
+
+    @property
+    def actual(self) -> Any:
+        """The target's value in `run`, read on demand."""
+        return None if self._actual is None else self._actual.read()
+
+
+@dataclass(eq=False)
+class Step:
+    """One node. Inside a subgraph its name is `parent/attribute/name`, inside a function `caller/name`."""
+
+    node: str
+    op_type: str
+    verdict: Verdict = "unchecked"
+    reason: str = ""
+    outputs: list[Tensor] = field(default_factory=list)
+    placement: str | None = None
+    lowered: str | None = field(default=None, repr=False)
+    inputs: list[str] = field(default_factory=list, repr=False)  # tensor names; "" where one is omitted
+    attributes: dict[str, str] = field(default_factory=dict, repr=False)  # as short text
+    iteration: int | None = field(default=None, repr=False)  # of the enclosing Loop or Scan
+    replaced_by: list[str] = field(default_factory=list, repr=False)  # nodes of the `converted` model
+    _ran: bool = field(default=True, repr=False)  # False in a branch that was not taken
+    _fallback: bool = field(default=False, repr=False)  # the user's own run left it to the CPU
+
+
+@dataclass(eq=False)
+class Case:
+    """The smallest graph that showed a fault, with all that is needed to show it again elsewhere."""
+
+    model: bytes  # a ModelProto that holds its own weights
+    inputs: dict[str, Source]  # in the order of the graph's inputs
+    expected: dict[str, Source]  # in the order of the graph's outputs
+    code: str  # Python that defines run(model, feeds) on the target, without onnxdbg
+    versions: dict[str, str]  # of the target's packages, onnx, numpy and Python
+    limit: Limit
+    timeout: float
+    python: str | None = None  # where the target ran; None once saved, since a file is not trusted to run
+    converted: bytes | None = None  # what replaced `model`; the target runs this one where it is given
+
+
+@dataclass(eq=False)
+class Finding:
+    """One root cause."""
+
+    nodes: list[str]
+    op_types: list[str]
+    kind: str
+    tensor: str | None
+    message: str  # a first line that stands alone, then one line for each further fact
+    sample: int = 0
+    iteration: int | None = field(default=None, repr=False)
+    replaced_by: list[str] = field(default_factory=list, repr=False)
+    _repeat_key: str = field(default="", repr=False)  # equal for repeats of one fault
+    _case: Callable[[], Case] | None = field(default=None, repr=False)
+    _write_case: Callable[[Finding, Path], Path] | None = field(default=None, repr=False)
+
+    def reproduce(self, folder: str | PathLike[str]) -> Path:
+        """Write the smallest graph that shows the fault, a script that runs it and a bug report."""
+        if self._case is None or self._write_case is None:
+            raise OnnxdbgError(f"No minimal case was kept for the {self.kind} finding at {self.nodes}.")
+        return self._write_case(self, Path(folder))
+
+
+@dataclass(eq=False)
+class Site:
+    """A place where a lossy rewrite loses accuracy."""
+
+    nodes: list[str]  # of the original model
+    op_types: list[str]
+    tensor: str
+    replaced_by: list[str]
+    cost: float  # what this site alone costs the final outputs, by the metric
+    remaining: float | None = None  # the final error once this site and all worse ones are restored
+    snr_db: float | None = None
+    clipped: float | None = None  # the share of values outside the range that the rewrite can hold
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    name: str
+    version: str
+    precision: str
+
+
+@dataclass(eq=False, repr=False)
+class Result:
+    """The data of a report."""
+
+    status: Status
+    target: TargetInfo
+    reference: TargetInfo  # named "onnxruntime" by default
+    coverage: float
+    findings: list[Finding]
+    steps: list[Step]
+    outputs: list[Tensor]
+    notes: list[str] = field(default_factory=list)
+    log: str = ""
+    sites: list[Site] = field(default_factory=list)  # of a lossy rewrite, the costliest first
+    _inputs: list[Tensor] = field(default_factory=list)  # only their expected side is set
+    _graph: bytes = b""  # the ModelProto with unique node names and without its large weights
+    _converted_graph: bytes | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "match"
+
+    @property
+    def first(self) -> Finding | None:
+        return self.findings[0] if self.findings else None

@@ -1,0 +1,1 @@
+"""A report as text, HTML, JSON data and a saved file."""

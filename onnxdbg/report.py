@@ -1,0 +1,108 @@
+"""The report that `diff` returns: its data, and the ways to look at it."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from onnxdbg.errors import NotFoundError
+from onnxdbg.records import Finding, Result, Step, Tensor
+from onnxdbg.render.data import to_dict
+from onnxdbg.render.text import summary
+
+T = TypeVar("T")
+
+
+class Report(Result):
+    """The outcome of `diff`. Print it, leave it last in a notebook cell, or call `explore()`."""
+
+    @classmethod
+    def _of(cls, result: Result) -> Report:
+        report = cls(**vars(result))
+        # Without the findings, so that no cycle delays the removal of the report's files.
+        about = Result(**{**vars(result), "findings": []})
+        for finding in report.findings:
+            finding._write_case = partial(_write_case, about)
+        return report
+
+    def step(self, node_name: str) -> Step:
+        """The step of that node."""
+        return _look_up(self._steps_by_name, node_name, "node")
+
+    def tensor(self, name: str) -> Tensor:
+        """A node's output, or one of the model's inputs."""
+        return _look_up(self._tensors_by_name, name, "tensor")
+
+    def exclusions(self, count: int | None = None) -> list[str]:
+        """Nodes of the `count` costliest sites of a lossy rewrite, for `nodes_to_exclude` or `node_block_list`."""
+        return list(dict.fromkeys(node for site in self.sites[:count] for node in site.nodes))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the arrays, as strict JSON data."""
+        return to_dict(self)
+
+    def explore(self) -> Any:
+        """A widget that steps through the graph, opened on the first divergence."""
+        from onnxdbg.ui import explore
+
+        return explore(self)
+
+    def graph(self) -> Any:
+        """A widget that shows the graph in Netron, coloured by verdict."""
+        from onnxdbg.ui import graph
+
+        return graph(self)
+
+    def to_html(self, path: str | os.PathLike[str]) -> Path:
+        """Write one offline page with the summary, the steps and the graph."""
+        from onnxdbg.ui.page import write_page
+
+        return write_page(self, Path(path))
+
+    def save(self, path: str | os.PathLike[str], tensors: str = "findings") -> Path:
+        """Write one file for `onnxdbg.load`, with the tensors around "findings", "all" of them, or "none"."""
+        from onnxdbg.render.saved import save
+
+        return save(self, Path(path), tensors)
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+    def _repr_html_(self) -> str:
+        from onnxdbg.render.html import summary_html
+
+        return summary_html(self)
+
+    @cached_property
+    def _steps_by_name(self) -> dict[str, Step]:
+        return {step.node: step for step in self.steps}
+
+    @cached_property
+    def _tensors_by_name(self) -> dict[str, Tensor]:
+        produced = [tensor for step in self.steps for tensor in step.outputs]
+        return {tensor.name: tensor for tensor in (*self.outputs, *self._inputs, *produced)}
+
+
+def load(path: str | os.PathLike[str]) -> Report:
+    """Open a report that `Report.save` wrote. It needs neither the model nor the converter."""
+    from onnxdbg.render.saved import load as load_result
+
+    return Report._of(load_result(Path(path)))
+
+
+def _write_case(about: Result, finding: Finding, folder: Path) -> Path:
+    from onnxdbg.reproduce import write_case
+
+    return write_case(about, finding, folder)
+
+
+def _look_up(table: Mapping[str, T], name: str, noun: str) -> T:
+    if name in table:
+        return table[name]
+    close = difflib.get_close_matches(str(name), table, n=3)
+    hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+    raise NotFoundError(f"The report has no {noun} named {name!r}.{hint}")

@@ -1,0 +1,43 @@
+"""What a target is asked to do inside a worker, and what it may tell beside the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import onnx
+
+
+@dataclass
+class Job:
+    """Run `model` on `feeds`. The lower fields are the target's to fill in; they survive an exception."""
+
+    model: onnx.ModelProto  # its large weights are external, relative to `weights`
+    weights: Path | None
+    feeds: dict[str, Any]
+    scratch: Path  # an existing folder that is removed with the report
+    explain: bool  # whether `lowered` is wanted
+    announce: Callable[[dict[str, Any]], None]
+
+    precision: str | None = None  # the narrowest float type really used for float32 tensors
+    placement: dict[str, str] = field(default_factory=dict)  # node name -> provider, device or "folded"
+    fallback: set[str] = field(default_factory=set)  # nodes that the target left to another provider
+    lowered: dict[str, str] = field(default_factory=dict)  # node name -> what the converter made of it
+    notes: list[str] = field(default_factory=list)
+
+    def enter(self, stage: str, node: str | None = None) -> None:
+        """Say what comes next ("import", "compile" or "run"), so that even a crash or a hang has a place."""
+        self.announce({"stage": stage, "node": node})
+
+    def model_with_weights(self) -> onnx.ModelProto:
+        from onnxdbg.graph.model import read_weights
+
+        read_weights(self.model, self.weights)
+        return self.model
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self.model.graph.output]

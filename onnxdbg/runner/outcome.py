@@ -1,0 +1,61 @@
+"""What came of one run on a target."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxdbg.runner.store import Stored
+
+MOST_MESSAGE_CHARACTERS = 700
+_UNSUPPORTED = re.compile(
+    r"NotImplemented|NOT_IMPLEMENTED|not (?:\w+ )?(?:supported|implemented)|unsupported|(?:does not|doesn't) support"
+    r"|only supports?|no conversion rule|not find an implementation|is not a registered function",
+    re.IGNORECASE,
+)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str  # "unsupported", "error", "crash" or "timeout"
+    cause: str  # the exception's type, or the signal
+    message: str
+    stage: str | None = None
+    node: str | None = None  # what the converter was importing, which may be a victim
+
+    @classmethod
+    def from_exception(cls, name: str, message: str, stage: str | None, node: str | None) -> Failure:
+        text = " ".join(_COLOURS.sub("", message).split())
+        kind = "unsupported" if _UNSUPPORTED.search(f"{name} {text}") else "error"
+        if len(text) > MOST_MESSAGE_CHARACTERS:
+            half = MOST_MESSAGE_CHARACTERS // 2
+            text = f"{text[:half]} ... {text[-half:]}"
+        return cls(kind, name, f"{name}: {text}" if text else name, stage, node)
+
+    @classmethod
+    def from_exit(cls, returncode: int, stage: str | None, node: str | None) -> Failure:
+        try:
+            cause = signal.Signals(-returncode).name
+        except ValueError:
+            cause = f"exit status {returncode:#x}" if returncode > 255 else f"exit status {returncode}"
+        return cls("crash", cause, f"the process died with {cause}", stage, node)
+
+
+@dataclass
+class Outcome:
+    values: dict[str, Stored] = field(default_factory=dict)
+    failure: Failure | None = None
+    precision: str | None = None
+    placement: dict[str, str] = field(default_factory=dict)
+    fallback: set[str] = field(default_factory=set)
+    lowered: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    file: Path | None = None
+
+    def discard(self) -> None:
+        """Free the disk; the values can no longer be read."""
+        if self.file:
+            self.file.unlink(missing_ok=True)

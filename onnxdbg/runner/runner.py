@@ -1,0 +1,246 @@
+"""Runs models on one target, in a worker that is replaced whenever it dies or hangs."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxdbg.errors import OnnxdbgError, ResourceError
+from onnxdbg.records import TargetInfo
+from onnxdbg.runner import worker as pool
+from onnxdbg.runner.outcome import Failure, Outcome
+from onnxdbg.runner.store import Stored
+from onnxdbg.runner.target import Target
+from onnxdbg.runner.workspace import Workspace
+
+if TYPE_CHECKING:
+    from onnxdbg.graph.model import Model
+
+LOAD_SECONDS = 300
+MOST_LOG_CHARACTERS = 200_000
+KILLED = -9  # by the system, since our own kills are never waited on as replies
+
+
+class OutOfTimeError(Exception):
+    """The search's budget is spent."""
+
+
+class Runner:
+    """Creating one starts the worker and returns at once, so that it loads while the caller does."""
+
+    def __init__(self, target: Target, workspace: Workspace, timeout: float = math.inf) -> None:
+        self.target = target
+        self.workspace = workspace
+        self.timeout = timeout
+        self.deadline = math.inf  # on the monotonic clock
+        self.runs = 0
+        self.log = ""
+        self._load_request = _load_request(target)
+        self._facts: dict[str, Any] = {}
+        self._worker: pool.Worker | None = None
+        self._loading = False
+        self._closed = False
+        self._start(pool.acquire(target.python, self._family))
+
+    @property
+    def _family(self) -> str:
+        return type(self.target).__name__
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What `Target.load` returned."""
+        if not self._facts:
+            self._ready()
+        return self._facts
+
+    @property
+    def info(self) -> TargetInfo:
+        return TargetInfo(self.target.name, self.facts["version"], self.facts.get("precision", "float32"))
+
+    def has_warm_twin(self) -> bool:
+        return pool.has_idle(self.target.python, self._family)
+
+    def run(self, model: Model, feeds: Mapping[str, Stored], *, explain: bool = False) -> Outcome:
+        """A fault of the target comes back as `Outcome.failure`."""
+        path = self.workspace.new_file(".onnx")
+        path.write_bytes(model.proto.SerializeToString())
+        request = {
+            "do": "run",
+            "model": str(path),
+            "weights": str(model.weights) if model.weights else None,
+            "feeds": {name: value.to_json() for name, value in feeds.items()},
+            "out": str(path.with_suffix(".bin")),
+            "explain": explain,
+        }
+        try:
+            used = self._ready().runs > 0
+            outcome = self._attempt(request)
+            if used and outcome.failure and outcome.failure.kind == "crash":
+                # An earlier graph may have corrupted that worker's heap.
+                outcome = self._attempt(request)
+        finally:
+            path.unlink(missing_ok=True)
+        outcome.file = path.with_suffix(".bin")
+        return outcome
+
+    def restart(self) -> None:
+        """Drop the worker; the next run gets a new one."""
+        worker, self._worker = self._worker, None
+        if worker:
+            self._take_log(worker)
+            worker.kill()
+
+    def close(self) -> None:
+        """Hand the worker back, warm."""
+        self._closed = True
+        if self._worker and not self._loading:
+            pool.release(self._worker)
+            self._worker = None
+        self.restart()
+
+    def abort(self) -> None:
+        self._closed = True
+        self.restart()
+
+    def _start(self, worker: pool.Worker) -> pool.Worker:
+        self._worker, self._loading = worker, True
+        worker.send(self._load_request)
+        return worker
+
+    def _ready(self) -> pool.Worker:
+        if self._closed:
+            raise OutOfTimeError
+        worker = self._worker or self._start(pool.Worker(self.target.python, self._family))
+        if not self._loading:
+            return worker
+        try:
+            reply = worker.receive(LOAD_SECONDS)
+        except (pool.WorkerDiedError, TimeoutError):
+            reply = {"stale": True} if worker.runs else {"exception": "its process ended", "message": ""}
+        if reply.get("stale"):
+            self.restart()
+            return self._ready()
+        printed = self._take_log(worker)
+        if "version" not in reply:
+            self.restart()
+            raise self._refusal(reply, printed)
+        self._facts, self._loading = {**reply, **self._facts}, False
+        return worker
+
+    def _attempt(self, request: dict[str, Any]) -> Outcome:
+        worker = self._ready()
+        allowed = min(self.timeout, self.deadline - time.monotonic())
+        if allowed <= 0:
+            raise OutOfTimeError
+        self.runs += 1
+        worker.runs += 1
+        worker.send({**request, "timeout": min(allowed, 1e9)})
+        try:
+            reply = worker.receive(allowed)
+        except TimeoutError:
+            self.restart()
+            if allowed < self.timeout:
+                raise OutOfTimeError from None
+            return Outcome(failure=Failure("timeout", "timeout", f"no answer in {allowed:g} s", *_place(worker)))
+        except pool.WorkerDiedError as death:
+            self.restart()
+            if death.returncode == KILLED:
+                raise exhausted("memory", self.workspace.path) from None
+            return Outcome(failure=Failure.from_exit(death.returncode, *_place(worker)))
+        printed = self._take_log(worker)
+        if "refused" in reply or "exhausted" in reply:
+            raise self._refusal(reply, printed)
+        outcome = Outcome(
+            values={name: Stored.from_json(fields) for name, fields in reply.get("values", {}).items()},
+            precision=reply.get("precision"),
+            placement=reply.get("placement", {}),
+            fallback=set(reply.get("fallback", ())),
+            lowered=reply.get("lowered", {}),
+            notes=reply.get("notes", []),
+        )
+        if "exception" in reply:
+            outcome.failure = Failure.from_exception(reply["exception"], reply["message"], *_place(worker))
+        if outcome.precision:
+            self._facts["precision"] = outcome.precision
+        return outcome
+
+    def _take_log(self, worker: pool.Worker) -> str:
+        printed = worker.take_log()
+        if len(self.log) < MOST_LOG_CHARACTERS:
+            self.log += printed
+        return printed
+
+    def _refusal(self, reply: dict[str, Any], printed: str) -> OnnxdbgError:
+        if "refused" in reply:
+            return OnnxdbgError(reply["refused"])
+        if "exhausted" in reply:
+            return exhausted(reply["exhausted"], self.workspace.path)
+        name, python = self.target.name, self.target.python
+        if reply.get("missing") and self.target.install:
+            return OnnxdbgError(
+                f"The target {name!r} is not installed in {python} ({reply['message']}). "
+                f"Install it there with: {self.target.install}"
+            )
+        detail = reply["message"] or (printed.strip().splitlines() or ["it printed nothing"])[-1]
+        return OnnxdbgError(f"The target {name!r} does not load in {python}: {reply['exception']}: {detail}")
+
+
+def exhausted(resource: str, folder: Path) -> ResourceError:
+    if resource == "disk":
+        return ResourceError(
+            f"The disk that holds {folder.parent} is full. Free some space, use smaller inputs, "
+            "or point the TMPDIR environment variable (TEMP on Windows) at a larger disk."
+        )
+    return ResourceError(
+        "A worker was killed or ran out of memory, which is no fault of any node. "
+        "Use smaller inputs, or a machine with more memory."
+    )
+
+
+def _place(worker: pool.Worker) -> tuple[str | None, str | None]:
+    return worker.place.get("stage"), worker.place.get("node")
+
+
+def _load_request(target: Target) -> dict[str, Any]:
+    plain = {name: value for name, value in vars(target).items() if _is_json(value)}
+    rest = {name: value for name, value in vars(target).items() if name not in plain}
+    here = Path(target.python).absolute().parent == Path(sys.executable).parent
+    pickled = None
+    if rest:
+        import cloudpickle
+
+        if not here:
+            raise OnnxdbgError(
+                f"The {', '.join(rest)} of the target {target.name!r} is Python code, which cannot move to "
+                "another interpreter. Leave python= out, or run onnxdbg in that interpreter."
+            )
+        try:
+            pickled = base64.b64encode(cloudpickle.dumps(rest)).decode()
+        except Exception as error:
+            raise OnnxdbgError(
+                f"The target {target.name!r} cannot be sent to a worker process: {error}. "
+                "Create sessions, files and locks inside the function, not around it."
+            ) from None
+    return {
+        "do": "load",
+        "module": type(target).__module__,
+        "kind": type(target).__name__,
+        "plain": plain,
+        "pickled": pickled,
+        "path": [str(Path(entry).absolute()) for entry in sys.path] if here else [],
+        "cwd": str(Path.cwd()),
+    }
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,7 @@
+"""The converters that a model can be run on. The lower-case name of each is short for its default."""
+
+from onnxdbg.targets._evaluator import Evaluator
+from onnxdbg.targets._ort import ORT
+from onnxdbg.targets._tvm import TVM
+
+__all__ = ["ORT", "TVM", "Evaluator"]

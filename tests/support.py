@@ -1,0 +1,87 @@
+"""Graphs, converters and downloads that several test files need."""
+
+import functools
+import importlib.metadata
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxdbg
+
+CASES = Path(__file__).parent / "cases"
+RELAY = ("numpy<2", "onnx==1.16.2", "tqdm", "tflite", "setuptools", "packaging", "pytest")
+OTHER_RELEASES = {
+    "apache-tvm==0.25.0.post1": (("apache-tvm-ffi==0.1.12", "onnx"), None),
+    "apache-tvm==0.26.0": (("onnx",), None),
+    "openvino==2026.1.0": (("onnx",), None),
+    "onnxruntime==1.24.4": (("onnx",), None),
+    "hhb-tvm==3.2.3": (RELAY, "3.10"),
+}
+TVM, OLD_TVM = "apache-tvm==0.27.0.post1", "apache-tvm==0.25.0.post1"
+OPENVINO, QNN, HHB = "openvino==2026.5.1", "onnxruntime-qnn==2.7.0", "hhb-tvm==3.2.3"
+
+
+def missing(reason):
+    """Skip a test whose browser, download or converter is absent; CI must have them all."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@functools.cache
+def _interpreter(release):
+    name = release.partition("==")[0]
+    if any(f"{name}=={found.version}" == release for found in importlib.metadata.distributions(name=name)):
+        return sys.executable
+    if release not in OTHER_RELEASES:
+        return onnxdbg.OnnxdbgError("it is not installed")
+    others, python_version = OTHER_RELEASES[release]
+    try:
+        return str(onnxdbg.env(release, *others, python_version=python_version))
+    except onnxdbg.OnnxdbgError as error:
+        return error
+
+
+def python_with(release):
+    """An interpreter that has this release, such as "apache-tvm==0.26.0"."""
+    found = _interpreter(release)
+    if isinstance(found, Exception):
+        missing(f"needs {release}: {found}")
+    return found
+
+
+def download(repository, filename):
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(repository, filename))
+    except Exception as error:
+        missing(f"needs {repository}/{filename}: {error}")
+
+
+def minilm(filename="onnx/model.onnx"):
+    return download("Xenova/all-MiniLM-L6-v2", filename)
+
+
+def minilm_inputs(*sentences):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(minilm("tokenizer.json")))
+    tokenizer.enable_padding()
+    encoded = tokenizer.encode_batch(list(sentences or ("Which node is at fault?", "One converted graph.")))
+    columns = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    return {name: np.array([getattr(e, key) for e in encoded], np.int64) for name, key in columns.items()}
+
+
+def parse(text, opset=18):
+    """A model from the body of ONNX's text format."""
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]>\n{text}')
+
+
+def case(name):
+    """The model and inputs of a folder in tests/cases."""
+    return CASES / name / "model.onnxtxt", CASES / name / "inputs.npz"
