@@ -1,0 +1,99 @@
+"""Lowering a model that is stamped newer than the reference takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import onnx
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.graph.model import Model, walk
+from onnxdbg.graph.order import sort_and_name
+
+STANDARD = ("", "ai.onnx")
+
+
+def fit_versions(model: Model, max_opset: int | None, max_ir_version: int | None, notes: list[str]) -> Model:
+    """The same model where it fits, else a lowered copy."""
+    stamps = [_opset(model.proto.opset_import), *(_opset(f.opset_import) for f in model.proto.functions)]
+    opset, ir_version = max(stamps), model.proto.ir_version
+    new_opset, new_ir_version = min(opset, max_opset or opset), min(ir_version, max_ir_version or ir_version)
+    if (new_opset, new_ir_version) == (opset, ir_version):
+        return model
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    changes = []
+    if new_opset < opset:
+        _lower(proto, opset, new_opset)
+        changes.append(f"opset {opset} to {new_opset}")
+    if new_ir_version < ir_version:
+        proto.ir_version = new_ir_version
+        changes.append(f"IR version {ir_version} to {new_ir_version}")
+    notes.append(
+        f"The model was lowered from {' and from '.join(changes)}, the newest that the reference takes."
+    )
+    return Model(proto, model.weights)
+
+
+def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    return max((entry.version for entry in imports if entry.domain in STANDARD), default=0)
+
+
+def _lower(proto: onnx.ModelProto, old: int, new: int) -> None:
+    def refusal(reason: str) -> OnnxdbgError:
+        return OnnxdbgError(
+            f"The model has opset {old}, the reference takes at most {new}, and {reason}. Export the model at "
+            f'opset {new}, upgrade onnx and onnxruntime, or pass another reference=, such as "evaluator".'
+        )
+
+    if old > onnx.defs.onnx_opset_version():
+        raise refusal(f"onnx {onnx.__version__} does not know that opset, so it cannot be lowered")
+    for function in proto.functions:
+        if node := _first_changed(function.node, _opset(function.opset_import), new):
+            raise refusal(f"{node.op_type} in the function {function.name!r} cannot be lowered")
+    if node := _first_changed(proto.graph.node, _opset(proto.opset_import), new):
+        try:
+            proto.graph.CopyFrom(onnx.version_converter.convert_version(proto, new).graph)
+        except Exception:  # the C++ converter raises several kinds
+            raise refusal(f"node {node.name!r} ({node.op_type}) cannot be lowered") from None
+        sort_and_name(proto)
+    for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
+        for entry in imports:
+            if entry.domain in STANDARD:
+                entry.version = min(entry.version, new)
+
+
+def _first_changed(nodes: Iterable[onnx.NodeProto], old: int, new: int) -> onnx.NodeProto | None:
+    """The first node that would mean something else under the older stamp. Most releases only add types."""
+    if old <= new:
+        return None
+    for node in walk(nodes):
+        if node.domain in STANDARD and not _reads_the_same(node, old, new):
+            return node
+    return None
+
+
+def _reads_the_same(node: onnx.NodeProto, old: int, new: int) -> bool:
+    written, lowered = _schema(node.op_type, old), _schema(node.op_type, new)
+    if written is None or lowered is None:
+        return written is None
+    if written.since_version == lowered.since_version:
+        return True
+    return (
+        [value.name for value in written.inputs] == [value.name for value in lowered.inputs]
+        and len(written.outputs) == len(lowered.outputs)
+        and _defaults(written) == _defaults(lowered)
+    )
+
+
+def _defaults(schema: onnx.defs.OpSchema) -> dict[str, bytes]:
+    return {name: value.default_value.SerializeToString() for name, value in schema.attributes.items()}
+
+
+@functools.cache
+def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        return None
