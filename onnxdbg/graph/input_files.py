@@ -91,7 +91,7 @@ def _read_protos(files: Sequence[Path], declared: Sequence[Input]) -> dict[str, 
     slots = fed if len(files) <= len(fed) else declared
     if len(files) > len(slots):
         raise OnnxdbgError(
-            f"{files[0].parent} has {len(files)} inputs and the model takes {len(fed)}. Is it another model's?"
+            f"{files[0].parent} has {len(files)} inputs, but the model takes {len(fed)}. Check the folder."
         )
     protos = [_parse(file, slot) for file, slot in zip(files, slots, strict=False)]
     names = [proto.name for proto in protos]
@@ -113,7 +113,7 @@ def _parse(file: Path, slot: Input) -> Any:
 
 def _to_value(proto: Any, file: Path) -> Any:
     if isinstance(proto, onnx.OptionalProto):
-        held = [field for field in ("tensor_value", "sequence_value") if proto.HasField(field)]  # type: ignore[arg-type]
+        held = [field for field in ("tensor_value", "sequence_value") if proto.HasField(field)]
         return _to_value(getattr(proto, held[0]), file) if held else None
     if isinstance(proto, onnx.SequenceProto):
         return [_to_value(tensor, file) for tensor in proto.tensor_values]

@@ -47,7 +47,7 @@ def check_structure(proto: onnx.ModelProto) -> None:
         known = measured[key]
         if known is None:
             raise OnnxdbgError(
-                f"The local function {key[1]!r} calls itself, which ONNX forbids. Write the recursion as a Loop."
+                f"The local function {key[1]!r} calls itself, which ONNX forbids. Write it as a Loop."
             )
         return known
 
@@ -77,8 +77,8 @@ def check_structure(proto: onnx.ModelProto) -> None:
 def check_generated(needed_bytes: int, largest: str) -> None:
     if needed_bytes > MAX_GENERATED_BYTES:
         raise OnnxdbgError(
-            f"Generated inputs would take {size_text(needed_bytes)} (the largest is {largest}), and the limit "
-            f"is {size_text(MAX_GENERATED_BYTES)}. Pass your own inputs."
+            f"Generated inputs would take {size_text(needed_bytes)} (the largest is {largest}), and the "
+            f"limit is {size_text(MAX_GENERATED_BYTES)}. Pass your own inputs."
         )
 
 

@@ -17,7 +17,7 @@ from onnxdbg.graph.weights import locate_weights, move_weights_out
 
 
 def load_model(source: Any, scratch: Path, notes: list[str]) -> Model:
-    """Read a path, bytes, a ModelProto or an onnx_ir.Model, which stays as it is. `scratch` takes its weights."""
+    """Read a path, bytes, a ModelProto or an onnx_ir.Model, and leave it as it is."""
     proto, origin = read_source(source)
     if not proto.graph.output:
         raise OnnxdbgError(

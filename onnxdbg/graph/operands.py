@@ -67,7 +67,7 @@ def _table_size(use: Use, usage: Usage) -> int | None:
 
 
 def operand(use: Use, length: int | None, usage: Usage) -> list[float] | None:
-    """The values of a shape, axes or count with `length` items (None: any), or None for another kind of use."""
+    """The values of a shape, axes or count with `length` items (None: any), or None for any other use."""
     kind, slot = use.key
     known = usage.shape(use.node)
     data = [size or 1 for size in known or ()]
@@ -90,7 +90,8 @@ def operand(use: Use, length: int | None, usage: Usage) -> list[float] | None:
         total, parts = usage.size(use.node, 0, use.attribute("axis", 0)) or 0, len(use.node.output)
         return [total // parts + (part < total % parts) for part in range(parts)]
     if use.key == ("Squeeze", 1):
-        return [axis for axis, size in enumerate(known or (1,)) if size == 1][: length or 1] or [0]
+        ones = [axis for axis, size in enumerate(known or (1,)) if size == 1]
+        return [*ones[: length or 1]] or [0]
     if (kind.startswith("Reduce") and slot == 1) or use.key in (("CumSum", 1), ("CumProd", 1)):
         return [max(len(data) - (length or 1), 0) + axis for axis in range(length or 1)]
     if use.key in (("Unsqueeze", 1), ("Slice", 3), ("Pad", 3)):

@@ -30,9 +30,7 @@ def fit_versions(model: Model, max_opset: int | None, max_ir_version: int | None
     if new_ir_version < ir_version:
         proto.ir_version = new_ir_version
         changes.append(f"IR version {ir_version} to {new_ir_version}")
-    notes.append(
-        f"The model was lowered from {' and from '.join(changes)}, the newest that the reference takes."
-    )
+    notes.append(f"The model was lowered from {' and from '.join(changes)}, the reference's newest.")
     return Model(proto, model.weights)
 
 

@@ -59,7 +59,7 @@ def read_bytes(path: Path, noun: str) -> bytes:
     try:
         if path.is_file() and path.stat().st_size >= MAX_PROTOBUF_BYTES:
             raise OnnxdbgError(
-                f"{path} is {size_text(path.stat().st_size)}, more than the 2 GB that one ONNX file can hold. "
+                f"{path} is {size_text(path.stat().st_size)}, more than the 2 GB that an ONNX file holds. "
                 "If it holds external weights, pass the .onnx file beside it."
             )
         return path.read_bytes()

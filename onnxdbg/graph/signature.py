@@ -57,9 +57,9 @@ def _input(value: onnx.ValueInfoProto, has_default: bool) -> Input:
         kind = kind.sequence_type.elem_type
     if (which := kind.WhichOneof("value")) not in ("tensor_type", None):
         raise OnnxdbgError(
-            f"The input {value.name!r} holds a {str(which).removesuffix('_type').replace('_', ' ')}, and only "
-            "tensors, sequences of tensors and optionals can be fed. Cut off the nodes that read it with "
-            "onnx.utils.extract_model."
+            f"The input {value.name!r} holds a {str(which).removesuffix('_type').replace('_', ' ')}, and "
+            "only tensors, sequences of tensors and optionals can be fed. Cut off the nodes that read it "
+            "with onnx.utils.extract_model."
         )
     try:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)

@@ -51,8 +51,8 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
         size = math.prod(shape) * values.itemsize
         if size >= limits.MAX_GENERATED_BYTES:
             raise OnnxdbgError(
-                f"The sparse tensor {name!r} would take {limits.size_text(size)} when dense, and the limit is "
-                f"{limits.size_text(limits.MAX_GENERATED_BYTES)}. Store it dense, as external data."
+                f"The sparse tensor {name!r} would take {limits.size_text(size)} when dense, and the limit "
+                f"is {limits.size_text(limits.MAX_GENERATED_BYTES)}. Store it dense, as external data."
             )
         dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
         if indices.ndim == 2:

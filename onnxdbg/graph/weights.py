@@ -24,7 +24,7 @@ TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64
 
 
 def locate_weights(proto: onnx.ModelProto, origin: Origin | None) -> Path | None:
-    """Check each external tensor, read in the small ones, and point the rest at real files in the folder returned."""
+    """Check each external tensor, read in the small ones, and return the folder of the others."""
     files: dict[str, tuple[Path, int]] = {}
 
     def place(tensor: TensorProto) -> tuple[Path, int, int]:
@@ -32,8 +32,8 @@ def locate_weights(proto: onnx.ModelProto, origin: Origin | None) -> Path | None
         location = entries.get("location", "")
         if origin is None:
             raise OnnxdbgError(
-                f"The model keeps the weights of {tensor.name!r} in the file {location!r}, which cannot be found "
-                "from a model in memory. Pass the model's path, or load it with its external data."
+                f"The model keeps the weights of {tensor.name!r} in the file {location!r}, which cannot "
+                "be found from a model in memory. Pass the model's path, or load it with its external data."
             )
         if location not in files:
             files[location] = _find_file(location, origin)
@@ -101,8 +101,8 @@ def _byte_count(tensor: TensorProto) -> int:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     except KeyError:
         raise OnnxdbgError(
-            f"The tensor {tensor.name!r} has the type number {tensor.data_type}, which onnx {onnx.__version__} "
-            "does not know. Upgrade onnx, or export the model again."
+            f"The tensor {tensor.name!r} has the type number {tensor.data_type}, which onnx "
+            f"{onnx.__version__} does not know. Upgrade onnx, or export the model again."
         ) from None
     packed = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4": 4, "float6": 6}
     bits = packed.get(dtype.name.partition("_")[0], 8 * dtype.itemsize)
@@ -124,7 +124,7 @@ def _raw_bytes(tensor: TensorProto) -> bytes:
 
 def _point(tensor: TensorProto, location: str, offset: int, length: int) -> None:
     for field in ("raw_data", "external_data", *TYPED_FIELDS):
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
@@ -143,8 +143,8 @@ def _span(tensor: TensorProto, entries: dict[str, str], file_size: int) -> tuple
     # Some writers give a length of 0 for "as long as it takes".
     if not offset.isdecimal() or length < 0 or entries.get("length", "") not in ("", "0", str(length)):
         raise OnnxdbgError(
-            f"The tensor {tensor.name!r} takes {length} bytes, but its external data is described as {entries}. "
-            "Export the model again."
+            f"The tensor {tensor.name!r} takes {length} bytes, but its external data is described as "
+            f"{entries}. Export the model again."
         )
     if int(offset) + length > file_size:
         raise OnnxdbgError(
@@ -156,7 +156,7 @@ def _span(tensor: TensorProto, entries: dict[str, str], file_size: int) -> tuple
 
 
 def _find_file(location: str, origin: Origin) -> tuple[Path, int]:
-    """The real file and its size. A model must not make us read, and put in a report, any file that it names."""
+    """The real file and its size. A model must not get any file that it names into a report."""
     try:
         homes = [origin.folder.resolve()]
         if origin.file:

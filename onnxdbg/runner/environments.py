@@ -64,8 +64,8 @@ def _complete(requirements: tuple[str, ...]) -> list[str]:
         text = os.fspath(requirement).strip() if isinstance(requirement, (str, os.PathLike)) else ""
         if not text or text.startswith("-") or not text.isprintable():
             raise OnnxdbgError(
-                f'{requirement!r} is not a requirement. Give each as its own argument, such as "apache-tvm==0.26.0". '
-                "Options go in uv's environment variables, such as UV_INDEX."
+                f"{requirement!r} is not a requirement. Give each as its own argument, such as "
+                '"apache-tvm==0.26.0". Options go in environment variables for uv, such as UV_INDEX.'
             )
         is_path = isinstance(requirement, os.PathLike) or text.startswith(".")
         wanted.add(str(Path(text).resolve()) if is_path else text)
@@ -93,8 +93,8 @@ def _create(folder: Path, python: Path, requirements: list[str], version: str, r
         )
         _uv(
             ["pip", "install", "--compile-bytecode", "--python", str(python), "--", *requirements],
-            f"Cannot install {', '.join(requirements)} for Python {version}. Check the names, the releases and "
-            "the network, or try another python_version.",
+            f"Cannot install {', '.join(requirements)} for Python {version}. Check the names, the releases "
+            "and the network, or try another python_version.",
         )
         (folder / READY).write_text(recipe, encoding="utf-8")
     except BaseException:

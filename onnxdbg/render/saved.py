@@ -1,0 +1,130 @@
+"""A report in one file: a zip archive of its records as JSON, and of the bytes that they point into."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+import onnxdbg
+from onnxdbg.errors import OnnxdbgError, ResourceError
+from onnxdbg.records import Result, Tensor
+from onnxdbg.render.codec import Decoder, Encoder
+from onnxdbg.render.refusals import is_full, write_refusal
+from onnxdbg.runner.workspace import Workspace
+
+FORMAT = 1
+RECORDS, DATA = "report.json", "data.bin"
+MAX_RECORDS_BYTES = 2 * 2**30
+SPARE_BYTES = 2**20
+INPUT_SUFFIXES = (".onnx", ".onnxtxt", ".npz", ".npy", ".pb")
+DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError),
+    *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
+)
+
+
+def save(result: Result, path: Path, tensors: str = "findings") -> Path:
+    """Write the whole file or nothing. `tensors` is "findings", "all" or "none"."""
+    keeps = _choose_tensors(result, tensors)
+    path = path.expanduser()
+    real = Path(os.path.realpath(path))
+    partial = real.parent / f".onnxdbg-{uuid.uuid4().hex[:12]}.part"
+    try:
+        if real.exists() and (not real.is_file() or path.suffix.lower() in INPUT_SUFFIXES):
+            what = "a folder" if real.is_dir() else "a file of another kind"
+            raise OnnxdbgError(f'{path} is {what}. Save the report under a name such as "report.onnxdbg".')
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("xb") as file:
+            _write(result, keeps, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(real)
+    except OSError as error:
+        raise write_refusal(error, f"the report to {path}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    return path
+
+
+def _choose_tensors(result: Result, tensors: str) -> Callable[[Tensor], bool]:
+    if tensors not in ("findings", "all", "none"):
+        raise OnnxdbgError(f'tensors must be "findings", "all" or "none", not {tensors!r}.')
+    if tensors != "findings":
+        return lambda tensor: tensors == "all"
+    culprits = {node for finding in result.findings for node in finding.nodes}
+    names = {finding.tensor for finding in result.findings}
+    for step in result.steps:
+        if step.node in culprits:
+            names.update(step.inputs, (tensor.name for tensor in step.outputs))
+    return lambda tensor: tensor.name in names
+
+
+def _write(result: Result, keeps: Callable[[Tensor], bool], file: BinaryIO) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        with archive.open(DATA, "w", force_zip64=True) as data:
+            records = Encoder(data, keeps).encode(result, Result)
+        document = {"format": FORMAT, "written_by": f"onnxdbg {onnxdbg.__version__}", "report": records}
+        archive.writestr(
+            zipfile.ZipInfo(RECORDS), json.dumps(document, allow_nan=False), zipfile.ZIP_DEFLATED
+        )
+
+
+def load(path: Path) -> Result:
+    """Tensors are copied to a temporary folder, so that the report outlives the file."""
+    path = path.expanduser()
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        raise OnnxdbgError(f"The saved report {path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise OnnxdbgError(f"Cannot read the saved report {path}: {error.strerror}.") from None
+    with file:
+        # The name of the first member follows its 30-byte header, and survives a truncation.
+        start = file.read(30 + len(DATA))
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return _read(archive, path)
+        except DAMAGE as error:
+            if is_full(error):
+                raise write_refusal(error, f"the tensors of {path} to the temporary folder") from None
+            if start and not (start.endswith(DATA.encode()) or (start.startswith(b"PK") and len(start) < 38)):
+                raise OnnxdbgError(
+                    f"{path} is not a saved report, or is damaged. Pass a file from report.save() or --save."
+                ) from None
+            raise OnnxdbgError(
+                f"The saved report {path} is truncated or damaged ({error}). Copy or save it again."
+            ) from None
+
+
+def _read(archive: zipfile.ZipFile, path: Path) -> Result:
+    if archive.getinfo(RECORDS).file_size > MAX_RECORDS_BYTES:
+        raise ValueError("its records are impossibly large")
+    document = json.loads(archive.read(RECORDS))
+    if document["format"] > FORMAT:
+        raise OnnxdbgError(
+            f"{path} has format {document['format']}, which is newer than the format {FORMAT} that onnxdbg "
+            f"{onnxdbg.__version__} reads. Upgrade with `pip install --upgrade onnxdbg`."
+        )
+    member = archive.getinfo(DATA)
+    workspace = Workspace()
+    try:
+        if member.file_size + SPARE_BYTES > shutil.disk_usage(workspace.path).free:
+            raise ResourceError(
+                f"The tensors of {path} take {member.file_size:,} bytes, more than is free in "
+                f"{workspace.path.parent}. Free some space, or set TMPDIR to a larger disk."
+            )
+        data = Path(archive.extract(member, workspace.path))  # this checks the CRC
+        result: Result = Decoder(data, workspace).decode(document["report"], Result)
+    except BaseException:
+        workspace.remove()
+        raise
+    return result
