@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxdbg.runner.job import Job
 from onnxdbg.runner.target import Target
+from onnxdbg.targets import _code, _options
+from onnxdbg.targets._ort_values import without_maps
+
+if TYPE_CHECKING:
+    import onnx
 
 
 class Evaluator(Target):
@@ -14,6 +19,9 @@ class Evaluator(Target):
 
     name = "evaluator"
     install = "pip install onnx"
+
+    def __init__(self, *, python: _options.Interpreter = None) -> None:
+        super().__init__(python)
 
     def load(self) -> dict[str, Any]:
         import onnx.reference
@@ -26,4 +34,8 @@ class Evaluator(Target):
         job.enter("import")
         evaluator = ReferenceEvaluator(job.model_with_weights())
         job.enter("run")
-        return list(evaluator.run(None, job.feeds))
+        return [without_maps(value) for value in evaluator.run(None, job.feeds)]
+
+    def code(self, model: onnx.ModelProto | None = None) -> str:
+        body = ["return ReferenceEvaluator(model).run(None, feeds)"]
+        return _code.script("from onnx.reference import ReferenceEvaluator", [], body)

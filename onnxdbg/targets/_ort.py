@@ -1,43 +1,224 @@
-"""onnxruntime."""
+"""onnxruntime, on the CPU or any execution provider."""
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Sequence
-from typing import Any
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from onnxdbg.errors import OnnxdbgError
 from onnxdbg.runner.job import Job
 from onnxdbg.runner.target import Target
+from onnxdbg.targets import _code, _options, _ort_graph, _ort_probes, _ort_values
+from onnxdbg.targets._ort_probes import CPU
+from onnxdbg.targets._prepare import one_line, stage
+
+if TYPE_CHECKING:
+    import onnx
+
+_LEVELS = {False: "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", True: "ENABLE_ALL"}
+_SESSION_PREFIXES = ("session.", "optimization.", "ep.", "mlas.")
+_MOST_BYTES_TO_EXPLAIN = 2**29  # the optimised graph is only to be had by saving it, weights and all
+
+_registered: dict[str, str] = {}  # provider -> plugin library, in this worker
 
 
 class ORT(Target):
-    name = "ort"
-    install = "pip install onnxruntime"
+    """onnxruntime.
 
-    def __init__(self, *, optimize: bool = True, python: str | os.PathLike[str] | None = None) -> None:
+    `options` and any further keywords go to the `provider`, except that names such as
+    "session.disable_quant_qdq" configure the session. `library` is the file of a plugin provider.
+    `optimize` is True, False, "basic" or "extended".
+    """
+
+    name = "ort"
+    install = "pip install onnxruntime onnx"
+
+    def __init__(
+        self,
+        provider: str = CPU,
+        options: Mapping[str, Any] | None = None,
+        *,
+        optimize: bool | str = True,
+        library: str | os.PathLike[str] | None = None,
+        python: _options.Interpreter = None,
+        **more: Any,
+    ) -> None:
         super().__init__(python)
-        self.optimize = optimize
+        self.provider = _options.text("provider", provider, "CUDAExecutionProvider")
+        self.optimize = _options.choice("optimize", optimize, _LEVELS)
+        self.library = library and str(Path(_options.text("library", library, "libprovider.so")).absolute())
+        given = _options.merged("options", options, more)
+        self.options = {key: str(int(v) if isinstance(v, bool) else v) for key, v in given.items()}
+        if provider == CPU and (extra := list(self._provider_options())):
+            remedy = "It takes provider, optimize, library and session.* entries; the CPU takes no options."
+            raise _options.unknown(self.name, extra[0], ("provider", "optimize", "library"), remedy)
 
     def load(self) -> dict[str, Any]:
         import onnxruntime
 
-        return {"version": onnxruntime.__version__, "versions": {"onnxruntime": onnxruntime.__version__}}
+        onnxruntime.disable_telemetry_events()
+        version = onnxruntime.__version__
+        facts = {"version": version, "versions": {"onnxruntime": version}, **_ort_probes.limits()}
+        entries = [key for key in self._session_entries() if key in self.options and key[:3] != "ep."]
+        files = Path(onnxruntime.__file__).with_name("capi").glob("*onnxruntime*")
+        for key in _ort_probes.unheard_of(entries, files):
+            raise _options.unknown(self.name, key, (), "This onnxruntime has no such session entry.")
+        if self.provider != CPU:
+            self._find_provider()
+        if self.provider != CPU or self.options:
+            facts["precision"] = _ort_probes.try_provider(self.provider, self._open)
+        return facts
 
     def run(self, job: Job) -> Sequence[Any]:
+        from onnxdbg.graph.model import Model
+
+        with stage(job, "compile"), tempfile.TemporaryDirectory(dir=job.scratch) as folder:
+            if self.provider != CPU:
+                session = self._open_on_provider(job, Path(folder))
+            elif job.explain and self.optimize and Model(job.model).weight_bytes() < _MOST_BYTES_TO_EXPLAIN:
+                session, replaced = self._open_on_cpu(job, Path(folder), self.optimize)
+                job.lowered = _ort_graph.lowered(replaced)
+                session = session or self._open(job.model, job.weights)
+            else:
+                session = self._open(job.model, job.weights)
+        with stage(job, "run"):
+            return _ort_values.run_session(session, job.feeds)
+
+    def code(self, model: onnx.ModelProto | None = None) -> str:
+        return self._script(model, "", repr(self.library), repr(self._provider_options()), [])
+
+    def _provider_options(self) -> dict[str, str]:
+        return {key: value for key, value in self.options.items() if not key.startswith(_SESSION_PREFIXES)}
+
+    def _session_entries(self) -> dict[str, str]:
+        # Packing would copy every weight into memory, for the sake of a single run.
+        entries = {} if self.optimize else {"session.disable_prepacking": "1"}
+        return entries | {k: v for k, v in self.options.items() if k.startswith(_SESSION_PREFIXES)}
+
+    def _find_provider(self) -> None:
         import onnxruntime
 
-        options = onnxruntime.SessionOptions()
-        options.enable_cpu_mem_arena = False
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if not self.optimize:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if job.weights:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(job.weights)
+        if not hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info"):
+            raise OnnxdbgError(
+                f"onnxruntime {onnxruntime.__version__} does not tell which nodes ran on {self.provider}. "
+                "Install 1.24 or later."
             )
-        job.enter("compile")
-        session = onnxruntime.InferenceSession(
-            job.model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        if self.library and _registered.get(self.provider) != self.library:
+            if _registered.pop(self.provider, None):
+                onnxruntime.unregister_execution_provider_library(self.provider)
+            try:
+                onnxruntime.register_execution_provider_library(self.provider, self.library)
+            except Exception as error:
+                raise OnnxdbgError(f"The plugin {self.library} does not load: {one_line(error)}.") from None
+            _registered[self.provider] = self.library
+        if self.library:
+            offered = sorted({device.ep_name for device in onnxruntime.get_ep_devices()})
+        else:
+            offered = [name for name in onnxruntime.get_available_providers() if name not in _registered]
+        if self.provider not in offered:
+            raise OnnxdbgError(
+                f"The onnxruntime in {self.python} has no {self.provider}, only {', '.join(offered)}. "
+                "Install a build that has it (onnxruntime-gpu for CUDA and TensorRT), give a plugin's file as "
+                "library=, or for Qualcomm use the target 'qnn'."
+            )
+
+    def _settings(self, weights: Path | None, optimize: bool | str) -> Any:
+        import onnxruntime
+
+        settings = onnxruntime.SessionOptions()
+        settings.enable_cpu_mem_arena = False
+        level = f"ORT_{_LEVELS[optimize]}"
+        settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+        entries = {"session.intra_op.allow_spinning": "0", **self._session_entries()}
+        if weights:
+            entries["session.model_external_initializers_file_folder_path"] = str(weights)
+        for key, value in entries.items():
+            settings.add_session_config_entry(key, value)
+        return settings
+
+    def _open(self, model: onnx.ModelProto, weights: Path | None = None, **more: str) -> Any:
+        import onnxruntime
+
+        settings, options = self._settings(weights, self.optimize), self._provider_options() | more
+        providers: list[Any] | None = [CPU]
+        if self.provider != CPU:
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+            providers = None if self.library else [(self.provider, options), CPU]
+            if self.library:
+                devices = [d for d in onnxruntime.get_ep_devices() if d.ep_name == self.provider]
+                settings.add_provider_for_devices(devices[:1], options)
+        # With its fallback on, onnxruntime answers a provider's error by running everything on the CPU.
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), settings, providers, enable_fallback=False
         )
-        job.enter("run")
-        return session.run(job.output_names, job.feeds)
+
+    def _open_on_cpu(self, job: Job, folder: Path, optimize: bool | str) -> tuple[Any, dict[str, list[Any]]]:
+        """A session, and what the optimiser made of each node; neither if that graph cannot be saved."""
+        import onnx
+        import onnxruntime
+
+        settings, saved = self._settings(job.weights, optimize), folder / "optimised.onnx"
+        settings.optimized_model_filepath, settings.log_severity_level = str(saved), 3
+        settings.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", "weights"
+        )
+        try:
+            session = onnxruntime.InferenceSession(
+                job.model.SerializeToString(), settings, [CPU], enable_fallback=False
+            )
+        except Exception:
+            return None, {}
+        return session, _ort_graph.replacements(
+            job.model.graph, onnx.load(saved, load_external_data=False).graph
+        )
+
+    def _open_on_provider(self, job: Job, folder: Path, **more: str) -> Any:
+        session = self._open(job.model, job.weights, **more)
+        graph, assigned = job.model.graph, _ort_graph.assignments(session)
+        replaced = {n.name: [] if n.op_type == "Constant" else [n] for n in graph.node}
+        if any(nodes and (name, nodes[0].op_type) not in assigned for name, nodes in replaced.items()):
+            # Only the basic optimisations come before the graph is shared out, and they need no provider.
+            replaced |= self._open_on_cpu(job, folder, "basic" if self.optimize else False)[1]
+        job.placement = _ort_graph.placement(graph, replaced, assigned, self.provider)
+        job.fallback = {name for name, where in job.placement.items() if where == CPU}
+        if job.explain:
+            job.lowered = _ort_graph.lowered(replaced)
+            self._explain(job, folder, replaced)
+        return session
+
+    def _explain(self, job: Job, folder: Path, replaced: dict[str, list[Any]]) -> None:
+        """Add to `job.lowered` what the provider tells."""
+
+    def _script(
+        self, model: onnx.ModelProto | None, imports: str, library: str, options: str, steps: list[Any]
+    ) -> str:
+        """`library` and `options` are expressions; `steps` are functions to call on the model first."""
+        header = 'import os\n\nos.environ["ORT_DISABLE_TELEMETRY"] = "1"\nimport onnxruntime as ort\n'
+        header += f"{imports}\nort.disable_telemetry_events()"
+        body = [f"{step.__name__}(model, feeds)" for step in steps] + ["settings = ort.SessionOptions()"]
+        if self.optimize is not True:
+            level = f"ort.GraphOptimizationLevel.ORT_{_LEVELS[self.optimize]}"
+            body.append(f"settings.graph_optimization_level = {level}")
+        body += [
+            f"settings.add_session_config_entry({k!r}, {v!r})" for k, v in self._session_entries().items()
+        ]
+        if library != "None":
+            header += f"\nort.register_execution_provider_library({self.provider!r}, {library})"
+            body.append(f"devices = [d for d in ort.get_ep_devices() if d.ep_name == {self.provider!r}]")
+            body.append(f"settings.add_provider_for_devices(devices[:1], {options})")
+            providers = ""
+        else:
+            first = "" if self.provider == CPU else f"({self.provider!r}, {options}), "
+            body.append(f"providers = [{first}{json.dumps(CPU)}]")
+            providers = "providers, "
+        body.append("data = model.SerializeToString()")
+        body.append(f"session = ort.InferenceSession(data, settings, {providers}enable_fallback=False)")
+        if _code.has_only_numbers(model):
+            return _code.script(header, steps, [*body, "return session.run(None, feeds)"])
+        return _code.script(
+            header, [*steps, *_ort_values.HELPERS], [*body, "return run_session(session, feeds)"]
+        )

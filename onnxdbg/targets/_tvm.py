@@ -2,46 +2,145 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
-from typing import Any
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnxdbg.errors import OnnxdbgError
 from onnxdbg.runner.job import Job
 from onnxdbg.runner.store import Untyped
 from onnxdbg.runner.target import Target
+from onnxdbg.targets import _code, _options, _user_code
+from onnxdbg.targets._prepare import bake_overrides, one_line, tensor_inputs
+from onnxdbg.targets._tvm_text import RelaxPrinter
+from onnxdbg.targets._tvm_watch import watched_import
+
+if TYPE_CHECKING:
+    import onnx
+
+Pass = str | Callable[[Any], Any]
 
 
 class TVM(Target):
+    """TVM's Relax importer.
+
+    Shapes are fixed from the inputs unless `dynamic`. `pipeline` runs between import and compile: a function
+    from IRModule to IRModule, the name of a Relax pass or pipeline, or a list of these. `target` is TVM's.
+    """
+
     name = "tvm"
     install = "pip install apache-tvm onnx"
 
-    def __init__(self, *, dynamic: bool = False, python: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        dynamic: bool = False,
+        pipeline: Pass | Sequence[Pass] | None = None,
+        target: str | Mapping[str, Any] = "llvm",
+        python: _options.Interpreter = None,
+    ) -> None:
         super().__init__(python)
-        self.dynamic = dynamic
+        self.dynamic = _options.flag("dynamic", dynamic)
+        self.pipeline = _passes(pipeline)
+        self.target = dict(target) if isinstance(target, Mapping) else _options.text("target", target, "llvm")
 
     def load(self) -> dict[str, Any]:
         import tvm
-        import tvm.relax.frontend.onnx
 
-        return {"version": tvm.__version__, "versions": {"apache-tvm": tvm.__version__}}
+        try:
+            import tvm.relax.frontend.onnx
+        except ImportError:
+            if _has_relay():
+                raise OnnxdbgError(
+                    f"The TVM in {self.python} has no Relax importer. Use the target 'relay'."
+                ) from None
+            raise
+        try:
+            self._device = tvm.device(tvm.target.Target(self.target).get_target_device_type())
+        except Exception as error:
+            raise OnnxdbgError(f"TVM does not take the target {self.target!r}: {one_line(error)}.") from None
+        if not self._device.exist:
+            raise OnnxdbgError(f"TVM finds no device for the target {self.target!r}. Try target='llvm'.")
+        for each in self.pipeline:
+            _build(each)
+        return {"version": tvm.__version__, "versions": {"apache-tvm": tvm.__version__, **_ffi_version()}}
 
     def run(self, job: Job) -> Sequence[Any]:
         import tvm
-        from tvm.relax.frontend.onnx import from_onnx
+        from tvm.relax.frontend import onnx as frontend
 
         model = job.model_with_weights()
-        shapes = None if self.dynamic else {name: list(value.shape) for name, value in job.feeds.items()}
         job.enter("import")
-        module = from_onnx(model, shape_dict=shapes)
+        feeds = tensor_inputs(job, "the Relax importer")
+        shapes = None if self.dynamic else {name: list(value.shape) for name, value in feeds.items()}
+        importer = getattr(getattr(frontend, "onnx_frontend", None), "ONNXGraphImporter", None)
+        with watched_import(job, importer, RelaxPrinter):
+            module = frontend.from_onnx(model, shape_dict=shapes)
         job.enter("compile")
         module = tvm.relax.transform.DecomposeOpsForInference()(module)
-        machine = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
+        for each in self.pipeline:
+            with tvm.target.Target(self.target):
+                module = _build(each)(module)
+            if not isinstance(module, tvm.IRModule):
+                raise OnnxdbgError(f"A pipeline returns the new IRModule; this one returned {module!r:.80}.")
+        machine = tvm.relax.VirtualMachine(tvm.compile(module, self.target), self._device)
         job.enter("run")
-        names = [value.name for value in model.graph.input if value.name in job.feeds]
-        result = machine["main"](*(tvm.runtime.tensor(job.feeds[name]) for name in names))
+        result = machine["main"](*(tvm.runtime.tensor(value, self._device) for value in feeds.values()))
         return [_to_numpy(value) for value in ([result] if len(model.graph.output) == 1 else result)]
+
+    def code(self, model: onnx.ModelProto | None = None) -> str:
+        helpers: list[Any] = [_TO_NUMPY]
+        body = ["feeds = {value.name: feeds[value.name] for value in model.graph.input}"]
+        if _code.has_overridable(model):
+            helpers.append(bake_overrides)
+            body = ["feeds = bake_overrides(model, feeds)"]
+        shapes = "" if self.dynamic else ", shape_dict={name: list(x.shape) for name, x in feeds.items()}"
+        body += [
+            f"module = from_onnx(model{shapes})",
+            "module = relax.transform.DecomposeOpsForInference()(module)",
+        ]
+        target = json.dumps(self.target)
+        if self.pipeline:
+            body.append(f"with tvm.target.Target({self.target!r}):")
+        for number, each in enumerate(self.pipeline):
+            if not isinstance(each, str):
+                source, call = _user_code.define(each, f"pipeline_{number}", _RESERVED)
+                helpers.append(source)
+            else:
+                call = f"relax.transform.{each}()" if _is_pass(each) else f"relax.get_pipeline({each!r})"
+            body.append(f"    module = {call}(module)")
+        device = "tvm.cpu()"
+        if self.target != "llvm":
+            target = repr(self.target)
+            device = f"tvm.device(tvm.target.Target({target}).get_target_device_type())"
+        body += [
+            f"device = {device}",
+            f"machine = relax.VirtualMachine(tvm.compile(module, {target}), device)",
+            'result = machine["main"](*(tvm.runtime.tensor(x, device) for x in feeds.values()))',
+            "return [to_numpy(y) for y in ([result] if len(model.graph.output) == 1 else result)]",
+        ]
+        return _code.script(_IMPORTS, helpers, body)
+
+
+_RESERVED = ("to_numpy", "from_onnx", "module", "device", "machine", "result")
+_IMPORTS = """
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax.frontend.onnx import from_onnx
+"""
+_TO_NUMPY = """
+def to_numpy(value):
+    if hasattr(value, "numpy"):
+        return value.numpy()
+    if isinstance(value, (bool, int, float)):
+        return np.array(value)
+    if "Shape" in type(value).__name__:
+        return np.array(list(value), np.int64)
+    return [to_numpy(item) for item in value]
+"""
 
 
 def _to_numpy(value: Any) -> Any:
@@ -52,3 +151,52 @@ def _to_numpy(value: Any) -> Any:
     if "Shape" in type(value).__name__:
         return np.array(list(value), np.int64).view(Untyped)
     return [_to_numpy(item) for item in value]
+
+
+def _passes(pipeline: Any) -> list[Pass]:
+    if isinstance(pipeline, str):
+        pipeline = [name.strip() for name in pipeline.split(",")]
+    passes = list(pipeline) if isinstance(pipeline, (list, tuple)) else [] if pipeline is None else [pipeline]
+    for each in passes:
+        if not (each.isidentifier() if isinstance(each, str) else callable(each)):
+            raise OnnxdbgError(f"A pipeline is made of functions and names such as 'FuseOps', not {each!r}.")
+        if hasattr(each, "info") and hasattr(each, "same_as"):  # it pickles, but without its C++ function
+            raise OnnxdbgError(
+                "A TVM pass object cannot move to a worker process. Give its name, or make it inside a "
+                "function: pipeline=lambda module: tvm.transform.Sequential([...])(module)."
+            )
+    return passes
+
+
+def _is_pass(name: str) -> bool:
+    return name[0].isupper()
+
+
+def _build(each: Pass) -> Callable[[Any], Any]:
+    from tvm import relax
+
+    if not isinstance(each, str):
+        return each
+    try:
+        built: Callable[[Any], Any] = (
+            getattr(relax.transform, each)() if _is_pass(each) else relax.get_pipeline(each)
+        )
+    except Exception as error:
+        raise OnnxdbgError(
+            f"TVM cannot make the pass or pipeline {each!r}: {one_line(error)}. Name a pass of "
+            "tvm.relax.transform that needs no arguments, or a pipeline such as 'zero', or give a function."
+        ) from None
+    return built
+
+
+def _has_relay() -> bool:
+    from importlib.util import find_spec
+
+    return find_spec("tvm.relay") is not None
+
+
+def _ffi_version() -> dict[str, str]:
+    """Not every release of it works with every TVM, so a bug report needs it."""
+    from importlib.metadata import distributions
+
+    return {found.name: found.version for found in distributions(name="apache-tvm-ffi")}

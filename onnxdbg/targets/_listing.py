@@ -1,0 +1,66 @@
+"""Which converters an interpreter has, told from its package list so that none is imported."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.targets import _options
+from onnxdbg.targets._resolve import known_targets
+
+_SURVEY = """
+import importlib.metadata as metadata, importlib.util as util, json, os, sys
+sys.path[:] = filter(None, sys.path)
+releases = [(str(d.name).lower().replace("_", "-"), d.version) for d in metadata.distributions()][::-1]
+found = {}
+for path in sys.argv[1:]:
+    top, _, rest = path.partition("/")
+    spec = util.find_spec(top)
+    folders = spec and spec.origin and spec.submodule_search_locations or ()
+    found[path] = any(os.path.isdir(os.path.join(folder, rest)) for folder in folders)
+print(json.dumps([releases, found]))
+"""
+# Target -> the packages that it imports, and the names under which its converter is published.
+_NEEDS = {
+    "tvm": (("tvm/relax/frontend/onnx",), "apache-tvm|tlcpack|tlcpack-nightly|tvm"),
+    "relay": (("tvm/relay",), "hhb-tvm|apache-tvm|tlcpack|tvm"),
+    "openvino": (("openvino",), "openvino"),
+    "qnn": (("onnxruntime_qnn", "onnxruntime"), "onnxruntime-qnn"),
+    "ort": (("onnxruntime",), "onnxruntime|onnxruntime-gpu|onnxruntime-directml|onnxruntime-openvino"),
+    "evaluator": (("onnx/reference",), "onnx|onnx-weekly"),
+}
+
+
+def listing(python: _options.Interpreter = None) -> list[dict[str, Any]]:
+    """For each target: `name`, `installed`, `version` (None if absent or built from source) and `install`."""
+    interpreter = sys.executable if python is None else os.fspath(python)
+    paths = ["onnx", *(path for needed, _ in _NEEDS.values() for path in needed)]
+    try:
+        done = subprocess.run(
+            [interpreter, "-c", _SURVEY, *paths], capture_output=True, check=True, timeout=60
+        )
+        releases, found = json.loads(done.stdout.splitlines()[-1])
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+        cause = getattr(error, "strerror", None) or "it does not answer as Python does"
+        raise OnnxdbgError(
+            f"Cannot ask the interpreter {interpreter!r}: {cause}. Give the path of a Python executable."
+        ) from None
+    versions, rows = dict(releases), []
+    for name, (needed, published) in _NEEDS.items():
+        installed = all(found[path] for path in ("onnx", *needed))
+        version = next(
+            (versions[each] for each in published.split("|") if installed and each in versions), None
+        )
+        rows.append(
+            {
+                "name": name,
+                "installed": installed,
+                "version": version,
+                "install": known_targets()[name].install,
+            }
+        )
+    return rows

@@ -1,0 +1,181 @@
+"""The statements that one ONNX node became in Relax or Relay.
+
+Both importers keep a table from tensor names to nested expressions, and TVM's printer would show each with
+all that leads to it. So we walk back from a node's outputs, only as far as its inputs.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable
+from typing import Any
+
+MOST_STATEMENTS = 40
+MOST_ELEMENTS = 8
+_CONSTANTS = ("Constant", "GenericConst")
+_COMPOUND = ("Call", "TupleGetItem", "If")
+
+
+def _kind(expression: Any) -> str:
+    return type(expression).__name__
+
+
+class _Printer:
+    """Called with each node just after it was imported."""
+
+    def __init__(self, importer: Any) -> None:
+        self.importer = importer
+
+    def key(self, expression: Any) -> Hashable:
+        return hash(expression)  # its address: `==` builds an expression
+
+    def resolve(self, expression: Any) -> Any:
+        return expression
+
+    def foreign(self, expression: Any) -> str | None:
+        """A name for an expression that an earlier node made."""
+        return None
+
+    def annotation(self, expression: Any) -> str:
+        return ""
+
+    def operator(self, call: Any) -> str:
+        return str(getattr(call.op, "name", None) or getattr(call.op, "name_hint", "function"))
+
+    def attributes(self, call: Any) -> list[str]:
+        raise NotImplementedError
+
+    def __call__(self, node: Any) -> str:
+        table = self.importer._nodes
+        self.node, self.room, self.temporaries = node, MOST_STATEMENTS, 0
+        self.lines: list[str] = []
+        self.held = [self.resolve(table[name]) for name in node.input if name]  # keeps addresses unique
+        self.names = {self.key(e): name for e, name in zip(self.held, filter(None, node.input), strict=True)}
+        for name in node.output:
+            if name in table:
+                self.output(name, self.resolve(table[name]))
+        text = "\n".join(["# earlier statements are left out"] * (self.room < 0) + self.lines)
+        return re.sub(r"\bT\.int64\((-?\d+)\)", r"\1", text)
+
+    def output(self, name: str, expression: Any) -> None:
+        known, kind = self.names.get(self.key(expression)), _kind(expression)
+        if known:
+            self.lines.append(f"{name} = {known}  # no statement")
+        elif kind in _COMPOUND and self.is_computed(expression):
+            self.statement(expression, name)
+        else:
+            remark = "" if kind == "Tuple" or self.node.op_type == "Constant" else "  # folded at import"
+            self.lines.append(f"{name} = {self.operand(expression)}{remark}")
+
+    def is_computed(self, expression: Any) -> bool:
+        return True
+
+    def operand(self, expression: Any) -> str:
+        if isinstance(expression, (str, int, float)):
+            return repr(expression)
+        expression = self.resolve(expression)
+        kind = _kind(expression)
+        if name := self.names.get(self.key(expression)):
+            return name
+        if kind in _CONSTANTS:
+            return _constant(expression.data if hasattr(expression, "data") else expression.value)
+        if kind == "Tuple":
+            return f"({', '.join(map(self.operand, expression.fields))})"
+        if kind == "ShapeExpr":
+            return f"shape({list(expression.values)})"
+        if kind == "SeqExpr":
+            return self.operand(expression.body)
+        if kind in _COMPOUND and self.is_computed(expression):
+            return self.foreign(expression) or self.statement(expression, None)
+        if kind.endswith("Var"):
+            return str(getattr(expression, "name_hint", None) or expression.name)
+        if kind in ("Function", "Let"):
+            return "<function>"
+        return " ".join(str(getattr(expression, "value", expression)).split())[:80]
+
+    def statement(self, expression: Any, name: str | None) -> str:
+        self.room -= 1
+        if self.room < 0 and name is None:
+            return "..."
+        kind = _kind(expression)
+        if kind == "Call":
+            arguments = [*map(self.operand, expression.args), *self.attributes(expression)]
+            text = f"{self.operator(expression)}({', '.join(arguments)})"
+        elif kind == "TupleGetItem":
+            text = f"{self.operand(expression.tuple_value)}[{expression.index}]"
+        else:
+            test, yes, no = map(
+                self.operand, (expression.cond, expression.true_branch, expression.false_branch)
+            )
+            text = f"{yes} if {test} else {no}"
+        if name is None:
+            name, self.temporaries = f"%{self.temporaries}", self.temporaries + 1
+        self.held.append(expression)
+        self.names[self.key(expression)] = name
+        self.lines.append(f"{name}{self.annotation(expression)} = {text}")
+        return name
+
+
+def _constant(tensor: Any) -> str:
+    shape = [int(size) for size in tensor.shape]
+    if math.prod(shape) > MOST_ELEMENTS:
+        return f"const({tensor.dtype}{shape})".replace(" ", "")
+    import numpy as np
+
+    values = np.array2string(tensor.numpy(), separator=", ", formatter={"all": str})
+    return f"const({' '.join(values.split())}, {tensor.dtype})"
+
+
+class RelaxPrinter(_Printer):
+    def resolve(self, expression: Any) -> Any:
+        """A call is bound to a variable only when a later one reads it; the two are the same value."""
+        while _kind(expression) in ("Var", "DataflowVar"):
+            bound = self.importer.bb.lookup_binding(expression)
+            if bound is None:
+                break
+            expression = bound
+        return expression
+
+    def is_computed(self, expression: Any) -> bool:
+        return _kind(expression) != "Call" or _kind(_type_of(expression)) != "PrimType"
+
+    def annotation(self, expression: Any) -> str:
+        kind = _type_of(expression)
+        if not _kind(kind).startswith("Tensor"):
+            return ""
+        if _kind(kind.shape) == "ShapeExpr":
+            return f": {kind.dtype}[{','.join(str(getattr(d, 'value', d)) for d in kind.shape.values)}]"
+        return f": {kind.dtype}[{','.join('?' * kind.ndim) if kind.ndim >= 0 else '...'}]"
+
+    def operator(self, call: Any) -> str:
+        return super().operator(call).replace("relax.", "R.", 1)
+
+    def attributes(self, call: Any) -> list[str]:
+        inside = "" if call.attrs is None else " ".join(str(call.attrs).split()).partition("(")[2][:-1]
+        return [inside[:300]] if inside else []
+
+
+def _type_of(expression: Any) -> Any:
+    return expression.ty if hasattr(expression, "ty") else expression.struct_info_  # renamed in 0.26
+
+
+class RelayPrinter(_Printer):
+    """Relay copies a node's whole past to fold it, so only spans, which name nodes, tell whose a call is."""
+
+    def key(self, expression: Any) -> Hashable:
+        if _kind(expression) == "TupleGetItem" and self.foreign(expression.tuple_value):
+            return self.foreign(expression.tuple_value), int(expression.index)
+        if _kind(expression) in _COMPOUND:
+            return self.foreign(expression) or hash(expression)
+        return hash(expression)
+
+    def foreign(self, expression: Any) -> str | None:
+        span = getattr(expression, "span", None)
+        name = str(span.source_name.name) if span else None
+        return None if name == self.node.name or name in self.node.output else name
+
+    def attributes(self, call: Any) -> list[str]:
+        keys = call.attrs.keys() if hasattr(call.attrs, "keys") else ()
+        values = {key: " ".join(str(call.attrs[key]).split()) for key in keys}
+        return [f"{key}={value[:80]}" for key, value in values.items() if value not in ("", "None")]
