@@ -165,6 +165,9 @@ class Result:
     _inputs: list[Tensor] = field(default_factory=list)  # only their expected side is set
     _graph: bytes = b""  # the ModelProto with unique node names and without its large weights
     _converted_graph: bytes | None = None
+    _unexplained: bool = (
+        False  # the final outputs differ, or were never compared, and no step accounts for it
+    )
 
     @property
     def ok(self) -> bool:

@@ -25,7 +25,9 @@ def summary(result: Result) -> str:
     blocks += [_sites(result), _outputs(result), [f"  Note: {note}" for note in result.notes]]
     if result.first and result.first._case:
         blocks.append(
-            ['  report.explore() steps through the graph; report.first.reproduce("bug/") writes a minimal case.']
+            [
+                '  report.explore() steps through the graph; report.first.reproduce("bug/") writes a minimal case.'
+            ]
         )
     return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
 
@@ -49,7 +51,11 @@ def _fault(result: Result, group: list[Finding], tensor: Tensor | None) -> list[
 
 def _sites(result: Result) -> list[str]:
     lines = [f"    {site.cost:<9.3g} {some(site.nodes, 2)}" for site in result.sites[:MOST_SITES]]
-    return [f"  What the costliest of {count(len(result.sites), 'site')} cost the outputs:", *lines] if lines else []
+    return (
+        [f"  What the costliest of {count(len(result.sites), 'site')} cost the outputs:", *lines]
+        if lines
+        else []
+    )
 
 
 def _outputs(result: Result) -> list[str]:

@@ -7,7 +7,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +34,14 @@ class OutOfTimeError(Exception):
 class Runner:
     """Creating one starts the worker and returns at once, so that it loads while the caller does."""
 
-    def __init__(self, target: Target, workspace: Workspace, timeout: float = math.inf) -> None:
+    def __init__(
+        self,
+        target: Target,
+        workspace: Workspace,
+        timeout: float = math.inf,
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.tick = tick  # called now and then while waiting
         self.target = target
         self.workspace = workspace
         self.timeout = timeout
@@ -99,14 +106,15 @@ class Runner:
     def close(self) -> None:
         """Hand the worker back, warm."""
         self._closed = True
+        self.tick = lambda: None
         if self._worker and not self._loading:
             pool.release(self._worker)
             self._worker = None
         self.restart()
 
     def abort(self) -> None:
-        self._closed = True
         self.restart()
+        self.close()
 
     def _start(self, worker: pool.Worker) -> pool.Worker:
         self._worker, self._loading = worker, True
@@ -120,7 +128,7 @@ class Runner:
         if not self._loading:
             return worker
         try:
-            reply = worker.receive(LOAD_SECONDS)
+            reply = worker.receive(LOAD_SECONDS, self.tick)
         except (pool.WorkerDiedError, TimeoutError):
             reply = {"stale": True} if worker.runs else {"exception": "its process ended", "message": ""}
         if reply.get("stale"):
@@ -142,12 +150,14 @@ class Runner:
         worker.runs += 1
         worker.send({**request, "timeout": min(allowed, 1e9)})
         try:
-            reply = worker.receive(allowed)
+            reply = worker.receive(allowed, self.tick)
         except TimeoutError:
             self.restart()
             if allowed < self.timeout:
                 raise OutOfTimeError from None
-            return Outcome(failure=Failure("timeout", "timeout", f"no answer in {allowed:g} s", *_place(worker)))
+            return Outcome(
+                failure=Failure("timeout", "timeout", f"no answer in {allowed:g} s", *_place(worker))
+            )
         except pool.WorkerDiedError as death:
             self.restart()
             if death.returncode == KILLED:

@@ -73,11 +73,14 @@ class Server:
         return {**facts, "versions": {**facts.get("versions", {}), **common}}
 
     def sources_changed(self) -> bool:
+        changed = False
         for module in list(sys.modules.values()):
             with contextlib.suppress(OSError, TypeError, KeyError):
                 if os.stat(vars(module)["__file__"]).st_mtime > self.started:  # noqa: PTH116 (thousands of calls)
-                    return True
-        return False
+                    changed = True
+                    # Python trusts its bytecode after an edit of equal length within the same second.
+                    Path(vars(module)["__cached__"]).unlink()
+        return changed
 
     def run(
         self, model: str, weights: str | None, feeds: dict[str, Any], out: str, explain: bool, timeout: float
@@ -122,7 +125,11 @@ def describe_exception(error: BaseException) -> dict[str, Any]:
         return {"exhausted": "disk"}
     if isinstance(error, MemoryError):
         return {"exhausted": "memory"}
-    return {"exception": type(error).__name__, "message": str(error), "missing": isinstance(error, ImportError)}
+    return {
+        "exception": type(error).__name__,
+        "message": str(error),
+        "missing": isinstance(error, ImportError),
+    }
 
 
 def import_own_package() -> None:

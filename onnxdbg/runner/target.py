@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from onnxdbg.runner.job import Job
+
+if TYPE_CHECKING:
+    import onnx
 
 
 class Target:
@@ -32,8 +35,11 @@ class Target:
         """In the worker: return the model's outputs in order. Any exception but OnnxdbgError is a finding."""
         raise NotImplementedError
 
-    def code(self) -> str:
-        """Short Python, free of onnxdbg, that defines `run(model, feeds)` as this target does it."""
+    def code(self, model: onnx.ModelProto | None = None) -> str:
+        """Short Python, free of onnxdbg, that defines `run(model, feeds)` as this target does it.
+
+        Given the model, it leaves out what that one does not need.
+        """
         raise NotImplementedError
 
     def __repr__(self) -> str:

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -89,12 +90,13 @@ class Worker:
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
             self._process.stdin.flush()
 
-    def receive(self, timeout: float) -> dict[str, Any]:
+    def receive(self, timeout: float, tick: Callable[[], None]) -> dict[str, Any]:
         deadline = time.monotonic() + timeout
         while True:
             try:
                 reply = self._replies.get(timeout=POLL_SECONDS)
             except queue.Empty:
+                tick()
                 if self.alive and time.monotonic() > deadline:
                     raise TimeoutError from None
                 if self.alive or not self._replies.empty():

@@ -1,0 +1,5 @@
+import sys
+
+from onnxdbg.cli import main
+
+sys.exit(main())

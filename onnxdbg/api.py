@@ -1,0 +1,101 @@
+"""`diff`: checks its arguments, starts the workers and hands over to the right kind of comparison."""
+
+from __future__ import annotations
+
+import errno
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from numbers import Real
+from typing import Any
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.locate.lab import Lab
+from onnxdbg.records import Step, Tensor
+from onnxdbg.render.progress import Progress
+from onnxdbg.report import Report
+from onnxdbg.runner.runner import exhausted
+from onnxdbg.targets._resolve import default_reference, resolve
+
+TIMEOUT_SECONDS = 300.0
+BUDGET_SECONDS = 1200.0
+
+
+def diff(
+    model: Any,
+    inputs: Any = None,
+    target: Any = None,
+    *,
+    converted: Any = None,
+    reference: Any = None,
+    tolerance: float | None = None,
+    inspectors: Iterable[Callable[[Step, Tensor], str | None]] = (),
+    timeout: float | None = TIMEOUT_SECONDS,
+    budget: float | None = BUDGET_SECONDS,
+    progress: bool = True,
+    names: Mapping[str, str] | None = None,
+    metric: Callable[..., float] | None = None,
+) -> Report:
+    """Run a model on a target and on a reference, and find the nodes at which the target goes wrong.
+
+    Args:
+        model: A path (.onnx or .onnxtxt), bytes, a ModelProto or an onnx_ir.Model. It is never changed.
+        inputs: A mapping by name, arrays in graph order, an .npz or .npy file, a test_data_set folder,
+            or a list of mappings, which are samples. None generates inputs from a fixed seed.
+        target: A name, one of `onnxdbg.targets`, an onnx.backend or a function `(ModelProto, dict) -> arrays`.
+            None means "tvm" if it is installed, else "ort".
+        converted: A rewritten copy of the model, to compare with it. Without a target it runs on the reference.
+        reference: The target that is taken to be right. None means onnxruntime with its optimiser off.
+        tolerance: The limit on a node's own relative L2 error. None sets it from the target's precision.
+        inspectors: Functions `(Step, Tensor) -> str | None`, each message of which is a finding.
+        timeout: Seconds for one run on the target, after which it is a finding. None means no limit.
+        budget: Seconds for the whole search, after which the rest is unchecked. None means no limit.
+        progress: Whether long work shows a progress bar.
+        names: With `converted`, the name there of each tensor that the rewrite renamed.
+        metric: With `converted`, a function `(expected, actual) -> float` of two dicts of final outputs,
+            by which the sites of a lossy rewrite are ranked.
+
+    Raises:
+        OnnxdbgError: For a bad model, bad inputs or a missing converter. A fault of the target is a finding.
+    """
+    checks = [inspectors] if callable(inspectors) else list(inspectors)
+    if not all(map(callable, checks)):
+        raise OnnxdbgError("Each of inspectors must be a function (Step, Tensor) -> str or None.")
+    if converted is None and (names is not None or metric is not None):
+        raise OnnxdbgError("names= and metric= describe a rewritten model, so they need converted= too.")
+    limits = (
+        None if tolerance is None else _amount("tolerance", tolerance),
+        math.inf if timeout is None else _amount("timeout", timeout, positive=True),
+        math.inf if budget is None else _amount("budget", budget),
+    )
+    trusted = default_reference() if reference is None else resolve(reference)
+    tested = trusted if converted is not None and target is None else resolve(target)
+    with closing(Progress(progress)) as bar, Lab(*limits, bar.show) as lab:
+        try:
+            lab.start(tested, trusted)
+            # Only now, since onnx takes a while to import and the workers can load meanwhile.
+            from onnxdbg.locate.whole import compare_with_target, load
+
+            loaded, samples = load(lab, model, inputs)
+            if converted is None:
+                return Report._of(compare_with_target(lab, loaded, samples, checks))
+            from onnxdbg.rewrite import compare_with_rewrite
+
+            return Report._of(compare_with_rewrite(lab, loaded, samples, checks, converted, names, metric))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise exhausted("disk", lab.workspace.path) from None
+            raise
+
+
+def _amount(name: str, value: Any, *, positive: bool = False) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not float(value) >= 0
+        or (positive and not value)
+    ):
+        raise OnnxdbgError(
+            f"{name} must be a number {'above' if positive else 'of at least'} 0, not {value!r}."
+        )
+    return float(value)

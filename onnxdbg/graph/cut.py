@@ -1,0 +1,170 @@
+"""Some of a graph's nodes as a model of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
+
+import onnx
+
+from onnxdbg.graph.index import Graph, Origin
+from onnxdbg.graph.model import Model, subgraphs, walk
+from onnxdbg.graph.types import Value, inferred_types, is_array, static_dims, value_info
+
+V = TypeVar("V", bound=Value)
+
+MOST_FROZEN_BYTES = 64 << 20
+IR_WITH_UNLISTED_INITIALIZERS = 4
+
+
+@dataclass(frozen=True)
+class Piece(Generic[V]):
+    model: Model
+    feeds: dict[str, V]
+
+
+class Cutter(Generic[V]):
+    """Cuts pieces out of `graph`. `known` holds the reference's value of each tensor, as far as it has run."""
+
+    def __init__(self, graph: Graph, known: Mapping[str, V]) -> None:
+        self.graph = graph
+        self.known = known
+
+    def cut(
+        self,
+        nodes: Sequence[int],
+        outputs: Iterable[str],
+        values: Mapping[str, V] | None = None,
+        *,
+        apart: bool = False,
+        static: bool = False,
+    ) -> Piece[V]:
+        """`nodes`, in order, with `values` (by default the reference's) standing in for all other nodes.
+
+        What a converter could know in advance stays a constant; only data becomes an input. With `apart`,
+        the edges between the nodes are cut too. With `static`, every input gets the shape of its value.
+        """
+        graph, source = self.graph, self.graph.model.proto
+        values = self.known if values is None else values
+        proto = onnx.ModelProto(
+            ir_version=max(source.ir_version, IR_WITH_UNLISTED_INITIALIZERS),
+            opset_import=source.opset_import,
+            producer_name=source.producer_name,
+            functions=self._functions(nodes),
+        )
+        body = proto.graph
+        body.name = source.graph.name or "piece"
+        body.node.extend(graph.nodes[at] for at in nodes)
+        produced = set(graph.all_writes(nodes))
+        needed = dict.fromkeys(name for at in nodes for name in graph.reads[at])
+        aliases = {name: self._alias(name) for name in needed if name in produced} if apart else {}
+        if aliases:
+            _rename_reads(body.node, aliases)
+        feeds: dict[str, V] = {}
+        for name in needed:
+            if name in aliases or name not in produced:
+                self._supply(body, feeds, name, aliases.get(name, name), values, static)
+        wanted = dict.fromkeys(outputs)
+        body.output.extend(self._output(name, static) for name in wanted)
+        if graph.value_info and not static:
+            inner = (name for name in graph.all_writes(nodes) if name not in wanted)
+            body.value_info.extend(graph.value_info[name] for name in inner if name in graph.value_info)
+        return Piece(Model(proto, graph.model.weights), feeds)
+
+    def _supply(
+        self,
+        body: onnx.GraphProto,
+        feeds: dict[str, V],
+        name: str,
+        alias: str,
+        values: Mapping[str, V],
+        static: bool,
+    ) -> None:
+        graph = self.graph
+        if name not in values:
+            body.initializer.append(graph.initializers[name])
+            if name in graph.inputs and graph.model.proto.ir_version >= IR_WITH_UNLISTED_INITIALIZERS:
+                body.input.append(graph.inputs[name])
+            return
+        value = values[name]
+        if graph.origin[name] != Origin.DATA and is_array(value) and value.nbytes <= MOST_FROZEN_BYTES:
+            body.initializer.append(onnx.numpy_helper.from_array(value.read(), alias))
+            return
+        feeds[alias] = value
+        declared = graph.inputs.get(name)
+        if declared is not None and not (static and declared.type.HasField("tensor_type")):
+            body.input.append(declared)
+        elif is_array(value):
+            body.input.append(value_info(alias, value, None if static else self._dims(name, value)))
+        else:
+            inferred = self._inferred.get(name)
+            typed = value_info(alias, value) if inferred is None else inferred
+            body.input.add(name=alias, type=typed.type)
+
+    def _output(self, name: str, static: bool) -> onnx.ValueInfoProto:
+        value = self.known.get(name)
+        if name in self.graph.outputs and not static:
+            return self.graph.outputs[name]
+        if value is None:
+            return onnx.ValueInfoProto(name=name)
+        if not is_array(value) or self.graph.ops[self.graph.producer[name]] == "Optional":
+            return self._inferred.get(name) or value_info(name, value)
+        # Sizes are the converter's to work out: telling it would hide its mistakes, or turn them into errors.
+        return value_info(name, value, [None] * len(value.shape))
+
+    def _dims(self, name: str, value: V) -> list[int | str]:
+        """Symbolic where the tensor takes its size from a symbolic input, as it does in the whole model."""
+        if not self._symbols:
+            return list(value.shape)
+        static = static_dims(self._inferred.get(name))
+        if static is None or len(static) != len(value.shape):
+            return [self._symbols.get(size, size) if size > 1 else size for size in value.shape]
+        pairs = zip(value.shape, static, strict=True)
+        return [self._symbols.get(size, size) if fixed is None else size for size, fixed in pairs]
+
+    @cached_property
+    def _symbols(self) -> dict[int, str]:
+        """The name of each size that a symbolic dimension of an input has."""
+        return {
+            size: dim.dim_param or f"dim_{size}"
+            for name, declared in self.graph.inputs.items()
+            if name in self.known
+            for dim, size in zip(declared.type.tensor_type.shape.dim, self.known[name].shape, strict=False)
+            if not dim.HasField("dim_value") or dim.dim_value < 0
+        }
+
+    @cached_property
+    def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
+        return inferred_types(self.graph.model.proto)
+
+    def _alias(self, name: str) -> str:
+        alias = f"{name}_in"
+        while alias in self.graph.origin:
+            alias += "_"
+        return alias
+
+    def _functions(self, nodes: Sequence[int]) -> list[onnx.FunctionProto]:
+        if not self.graph.functions:
+            return []
+        used: set[int] = set()
+        pending = list(walk(self.graph.nodes[at] for at in nodes))
+        while pending:
+            function = self.graph.function(pending.pop())
+            if function is not None and id(function) not in used:
+                used.add(id(function))
+                pending.extend(walk(function.node))
+        return [function for function in self.graph.functions.values() if id(function) in used]
+
+
+def _rename_reads(nodes: Collection[onnx.NodeProto], aliases: Mapping[str, str]) -> None:
+    for node in nodes:
+        node.input[:] = [aliases.get(name, name) for name in node.input]
+        for graph in subgraphs(node).values():
+            local = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+            local.update(name for child in graph.node for name in child.output)
+            visible = {old: new for old, new in aliases.items() if old not in local}
+            _rename_reads(graph.node, visible)
+            for value in graph.output:
+                value.name = visible.get(value.name, value.name)

@@ -1,0 +1,153 @@
+"""A model's top-level graph with its links, where a node is its position in sorted order."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import onnx
+
+from onnxdbg.graph.model import Model, read_weights, reads, subgraphs
+
+RANDOM_OPS = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+
+
+class Origin(IntEnum):
+    """What a tensor derives from. A converter knows the first two before any data arrives."""
+
+    CONSTANT = 0
+    SHAPE = 1
+    DATA = 2
+
+
+class Graph:
+    def __init__(self, model: Model, fed: Collection[str]) -> None:
+        graph = model.proto.graph
+        self.model = model
+        self.nodes = list(graph.node)
+        self.names = [node.name for node in self.nodes]
+        self.ops = [node.op_type for node in self.nodes]
+        self.reads = [reads(node) for node in self.nodes]
+        self.writes = [[name for name in node.output if name] for node in self.nodes]
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in fed}
+        self.inputs = {value.name: value for value in graph.input}
+        self.outputs = {value.name: value for value in graph.output}
+        self.value_info = {value.name: value for value in graph.value_info}
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
+        self.position = {name: at for at, name in enumerate(self.names)}
+        self.producer = {name: at for at, names in enumerate(self.writes) for name in names}
+        self.consumers: dict[str, list[int]] = defaultdict(list)
+        for at, names in enumerate(self.reads):
+            for name in names:
+                self.consumers[name].append(at)
+        self.random = [at for at, node in enumerate(self.nodes) if self._is_random(node)]
+        self.origin = self._origins(fed)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    @cached_property
+    def opset(self) -> int:
+        return max(
+            (o.version for o in self.model.proto.opset_import if o.domain in ("", "ai.onnx")), default=0
+        )
+
+    def label(self, at: int) -> str:
+        return f"{self.names[at]} ({self.ops[at]})"
+
+    def function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self.functions.get((node.domain, node.op_type, node.overload)) if self.functions else None
+
+    def is_container(self, at: int) -> bool:
+        return bool(subgraphs(self.nodes[at]) or self.function(self.nodes[at]))
+
+    def attribute(self, at: int, name: str, default: Any = None) -> Any:
+        for attribute in self.nodes[at].attribute:
+            if attribute.name == name:
+                return onnx.helper.get_attribute_value(attribute)
+        return default
+
+    def initializer_value(self, name: str) -> Any:
+        holder = onnx.ModelProto(graph=onnx.GraphProto(initializer=[self.initializers[name]]))
+        read_weights(holder, self.model.weights)
+        return onnx.numpy_helper.to_array(holder.graph.initializer[0])
+
+    def node_origin(self, at: int) -> Origin:
+        return max((self.origin[name] for name in self.writes[at]), default=Origin.DATA)
+
+    def parents(self, at: int) -> list[int]:
+        return [self.producer[name] for name in self.reads[at] if name in self.producer]
+
+    def children(self, at: int) -> list[int]:
+        return [child for name in self.writes[at] for child in self.consumers.get(name, ())]
+
+    def all_writes(self, nodes: Iterable[int]) -> list[str]:
+        return [name for at in nodes for name in self.writes[at]]
+
+    def boundary(self, nodes: Collection[int]) -> list[str]:
+        """What the rest of the model sees of these nodes. Exposing no more than this lets fusions survive."""
+        inside = set(nodes)
+        seen = [
+            name
+            for name in self.all_writes(nodes)
+            if name in self.outputs or not inside.issuperset(self.consumers.get(name, ()))
+        ]
+        return seen or [name for name in self.all_writes(nodes) if not self.consumers.get(name)]
+
+    def nearest(self, anchor: int, among: Iterable[int]) -> list[int]:
+        """`among` without the anchor, by distance from it. Upstream counts as nearer; the unlinked come last."""
+        remaining = set(among)
+        remaining.add(anchor)
+        order: list[int] = []
+        shared: set[str] = set()
+        frontier = [(0, -anchor)]
+        while frontier:
+            distance, negated = heapq.heappop(frontier)
+            if (at := -negated) not in remaining:
+                continue
+            remaining.remove(at)
+            order.append(at)
+            links = [(1, other) for other in self.parents(at)] + [(4, other) for other in self.children(at)]
+            for name in self.reads[at]:
+                if name not in shared and self.origin[name] == Origin.DATA:
+                    shared.add(name)
+                    links += [(5, other) for other in self.consumers[name]]
+            for length, other in links:
+                if other in remaining:
+                    heapq.heappush(frontier, (distance + length, -other))
+        return order[1:] + sorted(remaining, key=lambda at: abs(at - anchor))
+
+    def _origins(self, fed: Collection[str]) -> dict[str, Origin]:
+        origin = dict.fromkeys(self.initializers, Origin.CONSTANT) | dict.fromkeys(fed, Origin.DATA)
+        random = set(self.random)
+        for at, op in enumerate(self.ops):
+            source = max((origin[name] for name in self.reads[at]), default=Origin.CONSTANT)
+            if at in random:
+                source = Origin.DATA
+            elif op in ("Shape", "Size"):
+                source = min(source, Origin.SHAPE)
+            origin.update(dict.fromkeys(self.writes[at], source))
+        return origin
+
+    def _is_random(self, node: onnx.NodeProto) -> bool:
+        if node.op_type == "Dropout":
+            return len(node.input) > 2 and bool(node.input[2]) and self._may_be_true(node.input[2])
+        if function := self.function(node):
+            return any(map(self._is_random, function.node))
+        inner = (child for graph in subgraphs(node).values() for child in graph.node)
+        return node.op_type in RANDOM_OPS or any(map(self._is_random, inner))
+
+    def _may_be_true(self, name: str) -> bool:
+        if name in self.initializers:
+            return bool(self.initializer_value(name).any())
+        with contextlib.suppress(KeyError, AttributeError):
+            if self.ops[self.producer[name]] == "Constant":
+                return bool(onnx.numpy_helper.to_array(self.attribute(self.producer[name], "value")).any())
+        return True

@@ -1,0 +1,42 @@
+"""How much rounding each float type brings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from onnxdbg.records import Limit
+
+PEAK_OVER_L2 = 8
+
+
+@dataclass(frozen=True, order=True)
+class Precision:
+    l2: float  # the limit on a node's own error
+    rounding: float  # the relative error of one step
+    tiny: float  # smaller values may be flushed to zero
+    name: str
+
+    @property
+    def reduced(self) -> bool:
+        return self.name != "float32"
+
+    def limit(self, tolerance: float | None = None) -> Limit:
+        """A user's tolerance bounds the relative L2 error and nothing else."""
+        return Limit(self.l2, PEAK_OVER_L2 * self.l2) if tolerance is None else Limit(tolerance, math.inf)
+
+
+FLOAT32 = Precision(1e-5, 2.0**-21, 1.2e-38, "float32")  # a few ulps, as float32 kernels are not exact
+FLOAT16 = Precision(5e-3, 2.0**-11, 6.2e-5, "float16")
+BFLOAT16 = Precision(1e-2, 2.0**-8, 1.2e-38, "bfloat16")
+_REDUCED = {"float16": FLOAT16, "bfloat16": BFLOAT16, "sequence(float16)": FLOAT16}
+
+
+def coarsest(dtypes: Iterable[str]) -> Precision:
+    """float64 counts as float32, in which many converters compute it."""
+    return max((_REDUCED.get(dtype, FLOAT32) for dtype in dtypes), default=FLOAT32)
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.startswith(("float", "bfloat", "complex"))

@@ -1,0 +1,165 @@
+"""Runs pieces of one graph on the target, fed with the reference's values for one sample."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from onnxdbg.graph.cut import Cutter, Piece
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.jitter import Jitter
+from onnxdbg.graph.types import is_array
+from onnxdbg.inspectors._compare import compare
+from onnxdbg.inspectors._precision import Precision
+from onnxdbg.locate.lab import Lab
+from onnxdbg.records import Limit, Tensor
+from onnxdbg.runner.outcome import Failure, Outcome
+from onnxdbg.runner.runner import Runner
+from onnxdbg.runner.store import Stored, numpy_dtype
+
+
+@dataclass(eq=False)
+class Trial:
+    """One run of some nodes on the target."""
+
+    nodes: tuple[int, ...]
+    outputs: tuple[str, ...]
+    outcome: Outcome
+    apart: bool = False
+    memo: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.outcome.failure
+
+    @property
+    def values(self) -> dict[str, Stored]:
+        return self.outcome.values
+
+
+class Bench:
+    def __init__(
+        self, lab: Lab, graph: Graph, feeds: Mapping[str, Stored], expected: dict[str, Stored]
+    ) -> None:
+        self.lab = lab
+        self.graph = graph
+        self.feeds = feeds
+        self.expected = expected
+        self.cutter = Cutter(graph, expected)
+        self.unexposable: set[str] = set()  # tensors that make the target fail merely by being outputs
+        self.lowered: dict[str, str] = {}
+        self.jitters: dict[str, Jitter | None] = {}
+        self._trials: dict[tuple[tuple[int, ...], tuple[str, ...], bool], Trial] = {}
+
+    def untouched(self) -> Trial:
+        """The user's model, exactly as the user would run it."""
+        trial = self.submit(
+            range(len(self.graph)), self.graph.outputs, Piece(self.graph.model, dict(self.feeds))
+        )
+        if len(self.graph) == 1 and not trial.failure:
+            self._trials[trial.nodes, trial.outputs, False] = trial
+        return trial
+
+    def run(self, nodes: Iterable[int], also: Iterable[str] = (), *, again: bool = False) -> Trial:
+        """These nodes with their links intact, exposing only what the rest of the model sees, and `also`."""
+        ordered = sorted(nodes)
+        boundary = [name for name in self.graph.boundary(ordered) if name not in self.unexposable]
+        return self._cached(ordered, [*boundary, *also], again=again)
+
+    def expose(self, nodes: Sequence[int], *, apart: bool = False, runner: Runner | None = None) -> Trial:
+        """These nodes with every output exposed. With `apart`, each one gets the reference's inputs."""
+        return self._cached(
+            nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1, runner=runner
+        )
+
+    def repeat(self, trial: Trial) -> Trial:
+        return self._cached(trial.nodes, trial.outputs, apart=trial.apart, again=True)
+
+    def submit(
+        self, nodes: Iterable[int], outputs: Iterable[str], piece: Piece[Stored], runner: Runner | None = None
+    ) -> Trial:
+        trial = Trial(tuple(nodes), tuple(outputs), Outcome())
+        if trial.outputs:
+            explain = any(self.graph.names[at] not in self.lowered for at in trial.nodes)
+            trial.outcome = (runner or self.lab.target).run(piece.model, piece.feeds, explain=explain)
+            for name, text in trial.outcome.lowered.items():
+                self.lowered.setdefault(name, text)
+            self._give_types(trial.values)
+        return trial
+
+    def on_reference(
+        self,
+        nodes: Sequence[int],
+        outputs: Iterable[str],
+        given: Mapping[str, Stored],
+        *,
+        apart: bool = False,
+    ) -> Outcome:
+        """What the reference makes of these nodes when `given` replaces some of their inputs."""
+        piece = self.cutter.cut(
+            nodes, outputs, ChainMap(dict(given), self.expected), apart=apart, static=True
+        )
+        return self.lab.reference.run(piece.model, piece.feeds)
+
+    def array(self, name: str, given: Mapping[str, Stored] | None = None) -> Any:
+        """The value of any tensor, initializers included."""
+        value = (given or {}).get(name) or self.expected.get(name)
+        return self.graph.initializer_value(name) if value is None else value.read()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        value = self.expected.get(name)
+        return tuple(self.graph.initializers[name].dims) if value is None else value.shape
+
+    def written_bytes(self, at: int) -> int:
+        return sum(self.expected[name].nbytes for name in self.graph.writes[at])
+
+    def precision(self, nodes: Iterable[int]) -> Precision:
+        names = (name for at in nodes for name in (*self.graph.reads[at], *self.graph.writes[at]))
+        return self.lab.precision({self._dtype(name) for name in names})
+
+    def limit(self, nodes: Iterable[int]) -> Limit:
+        return self.precision(nodes).limit(self.lab.tolerance)
+
+    def compare(
+        self, name: str, actual: Stored, limit: Limit, run: str, expected: Stored | None = None
+    ) -> Tensor:
+        return compare(name, expected or self.expected[name], actual, limit, run, self.lab.workspace)
+
+    def _dtype(self, name: str) -> str:
+        if name in self.expected:
+            return self.expected[name].dtype
+        return onnx.helper.tensor_dtype_to_np_dtype(self.graph.initializers[name].data_type).name
+
+    def _cached(
+        self,
+        nodes: Sequence[int],
+        outputs: Iterable[str],
+        *,
+        apart: bool = False,
+        again: bool = False,
+        runner: Runner | None = None,
+    ) -> Trial:
+        key = (tuple(nodes), tuple(dict.fromkeys(outputs)), apart)
+        if not again and key in self._trials:
+            return self._trials[key]
+        trial = self.submit(key[0], key[1], self.cutter.cut(key[0], key[1], apart=apart), runner)
+        trial.apart = apart
+        self._trials.setdefault(key, trial)
+        return trial
+
+    def _give_types(self, values: dict[str, Stored]) -> None:
+        """A shape object or a plain number has no dtype or rank of its own, so it takes the expected ones."""
+        typed = {}
+        for name, value in values.items():
+            expected = self.expected.get(name)
+            if not value.untyped or expected is None or not is_array(expected) or expected.dtype == "string":
+                continue
+            if (value.dtype, value.shape) != (expected.dtype, expected.shape):
+                array = value.read().astype(numpy_dtype(expected.dtype))
+                typed[name] = array.reshape(expected.shape) if array.size == expected.size else array
+        if typed:
+            values.update(self.lab.workspace.store(typed))

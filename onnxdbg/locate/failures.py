@@ -1,0 +1,212 @@
+"""Pins a refusal, an error, a crash or a hang to its node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx
+
+from onnxdbg.graph.cut import Piece
+from onnxdbg.graph.model import Model
+from onnxdbg.graph.twins import twins
+from onnxdbg.graph.types import is_array, value_info
+from onnxdbg.locate import roles
+from onnxdbg.locate.bench import Bench, Trial
+from onnxdbg.locate.evidence import labels
+from onnxdbg.locate.ledger import Blame, Ledger
+from onnxdbg.locate.shrink import all_showing, first_showing, grow
+from onnxdbg.locate.symptom import symptom
+from onnxdbg.runner.outcome import Failure
+
+SHARED_WORDS = 0.8
+STAGES = {"import": "The import", "compile": "Compiling", "run": "Running"}
+_WORD = re.compile(r"[A-Za-z]{3,}")
+_NAME = re.compile(r"[^\s'\"(),<>\[\]]+")
+
+
+def describe(failure: Failure) -> str:
+    return f"{STAGES.get(failure.stage or '', 'The target')} fails: {failure.message}"
+
+
+def same_fault(first: Failure, second: Failure | None) -> bool:
+    """Loosely: messages name tensors, shapes and lists of operators, all of which change as a graph shrinks."""
+    if second is None or first.kind != second.kind:
+        return False
+    if first.kind in ("crash", "timeout"):
+        return True
+    ours, theirs = set(_WORD.findall(first.message)), set(_WORD.findall(second.message))
+    return first.cause == second.cause and len(ours & theirs) >= SHARED_WORDS * min(len(ours), len(theirs))
+
+
+class FailureHunt:
+    """One failing trial, followed to its cause. `examine` judges some nodes and says if any was retired."""
+
+    def __init__(
+        self, bench: Bench, ledger: Ledger, trial: Trial, examine: Callable[[Sequence[int]], bool]
+    ) -> None:
+        assert trial.failure
+        self.bench = bench
+        self.graph = bench.graph
+        self.ledger = ledger
+        self.trial = trial
+        self.failure = trial.failure
+        self.examine = examine
+
+    def run(self) -> bool:
+        """Whether it got further: some node was retired, or a tensor was found that must not be exposed."""
+        self.bench.lab.tell(f"locating the {self.failure.kind} ({len(self.ledger.blames)} found so far)")
+        nodes = list(self.trial.nodes)
+        anchor, among = self._named_node(nodes), nodes
+        bisected = anchor is None
+        if anchor is None:
+            among = nodes[: first_showing(nodes, self._shows)]
+            anchor = among[-1]
+        elif self.failure.node and self.failure.stage == "import" and self._cause(self.bench.run([anchor])):
+            among = [anchor]
+        group = grow(self.graph, anchor, among, self._shows) or (among if among == [anchor] else None)
+        if group is None:
+            return False
+        if bisected and self._is_made_by_exposing(group):
+            return True
+        trial = self.bench.run(group)
+        if not trial.failure:  # a crash has turned into wrong values
+            return self.examine(group)
+        if len(group) == 1 or not self._upstream_is_wrong(group, trial.failure):
+            self._blame(group, anchor, trial)
+        return True
+
+    def _cause(self, trial: Trial) -> bool:
+        return same_fault(self.failure, trial.failure)
+
+    def _shows(self, nodes: Sequence[int]) -> bool:
+        trial = self.bench.run(nodes)
+        if self.failure.kind == "crash" and not trial.failure:
+            # Writing out of bounds crashes on some runs and gives wrong values on the others.
+            return symptom(self.bench, trial) is not None
+        return self._cause(trial)
+
+    def _named_node(self, nodes: list[int]) -> int | None:
+        """Where the converter says that it failed."""
+        graph, failure = self.graph, self.failure
+        if graph.position.get(failure.node or "") in nodes:
+            return graph.position[failure.node or ""]
+        if failure.kind != "unsupported":
+            return None
+        words = set(_NAME.findall(failure.message))
+        firsts = {graph.ops[at]: at for at in reversed(nodes) if graph.ops[at] in words}
+        return next((at for at in sorted(firsts.values()) if self._cause(self.bench.run([at]))), None)
+
+    def _is_made_by_exposing(self, group: list[int]) -> bool:
+        """Whether the group fails only because our cut turned its results into outputs."""
+        graph, whole = self.graph, self.trial
+        exposed = [name for name in self.bench.run(group).outputs if name not in whole.outputs]
+        wider = {at for name in exposed for at in graph.consumers.get(name, ())}.intersection(whole.nodes)
+        if not wider or self.failure.kind in ("crash", "timeout") or self.bench.run({*group, *wider}).failure:
+            return False
+        self.bench.unexposable.update(exposed)
+        return True
+
+    def _upstream_is_wrong(self, group: list[int], failure: Failure) -> bool:
+        """A wrong dtype, shape or value upstream is the cause, and the node that fails is its victim."""
+        known = len(self.ledger.blames)
+        if not self.examine(group[:-1]):
+            return False
+        for blame in self.ledger.blames[known:]:
+            if group[-1] in roles.downstream(self.graph, blame.nodes, group):
+                self.ledger.victims.setdefault(group[-1], blame.nodes[0])
+                stage = STAGES.get(failure.stage or "", "The target")
+                blame.facts.insert(
+                    1, f"{stage} then fails at {self.graph.label(group[-1])}, which is not at fault."
+                )
+        return True
+
+    def _blame(self, group: list[int], anchor: int, trial: Trial) -> None:
+        culprits = self._culprits(group, anchor, trial)
+        self._record(group, culprits, trial)
+        assert trial.failure
+        failure = trial.failure
+
+        def shows(repeats: Sequence[dict[int, int]]) -> bool:
+            nodes = {at for repeat in repeats for at in repeat.values()}
+            return same_fault(failure, self.bench.run(nodes).failure)
+
+        repeats = twins(self.graph, group, self.ledger.live)
+        for repeat in all_showing(repeats, shows):
+            twin = sorted(repeat.values())
+            if self.ledger.retired.isdisjoint(twin):
+                self._record(twin, sorted(repeat[at] for at in culprits), self.bench.run(twin))
+
+    def _culprits(self, group: list[int], anchor: int, trial: Trial) -> list[int]:
+        graph = self.graph
+        cast = roles.actors(graph, group)
+        if len(cast) == 1:
+            return cast
+        assert trial.failure
+        # Importers go node by node, so nothing is fused there: the last trips over what the first produced.
+        importing = trial.failure.stage == "import" and trial.failure.node == graph.names[anchor]
+        if graph.ops[cast[0]] in roles.SIZED_BY_DATA and importing:
+            return [cast[0], cast[-1]]
+        if importing:
+            return cast[:1]
+        if roles.has_computed_parameter(graph, cast[0], set(group)) and self._cause(self.bench.expose(group)):
+            return cast[:1]
+        while len(cast) > 1 and self._fails_with_any_consumer(group, cast[-1]):
+            group = [at for at in group if at < cast[-1]]
+            cast = cast[:-1]
+        return cast
+
+    def _fails_with_any_consumer(self, group: list[int], last: int) -> bool:
+        """Whether the fault stays when an unrelated operator takes the place of `last`."""
+        bench, rest = self.bench, [at for at in group if at < last]
+        names = [name for name in self.graph.reads[last] if self.graph.producer.get(name) in rest]
+        if not names or not all(is_array(bench.expected[name]) for name in names):
+            return False
+        piece = bench.cutter.cut(rest, [])
+        body = piece.model.proto.graph
+        for name in names:
+            value = bench.expected[name]
+            op = "Not" if value.dtype == "bool" else "Neg" if self.graph.ops[last] == "Abs" else "Abs"
+            body.node.append(onnx.helper.make_node(op, [name], [f"{name}~used"], name=f"{name}~use"))
+            body.output.append(value_info(f"{name}~used", value, [None] * len(value.shape)))
+        return self._cause(bench.submit(rest, [output.name for output in body.output], piece))
+
+    def _record(self, group: list[int], culprits: list[int], trial: Trial) -> None:
+        assert trial.failure
+        victims = roles.downstream(self.graph, culprits, group)
+        facts = [describe(trial.failure)]
+        if victims:
+            facts.append(
+                f"The failure comes at {self.graph.label(victims[-1])}, which is not at fault: "
+                "it converts once the reference's tensor, with its static shape, stands in for this output."
+            )
+        if context := [at for at in group if at not in culprits and at not in victims]:
+            facts.append(f"It shows only with an input computed by {labels(self.bench, context[::-1])}.")
+        if len(culprits) > 1:
+            facts.append("Each of these nodes converts alone.")
+        words = " ".join(_WORD.findall(self._without_names(trial))[:12])
+        key = f"{trial.failure.kind} {[self.graph.ops[at] for at in culprits]} {words}"
+        self.ledger.blame(Blame(culprits, trial.failure.kind, facts, trial, repeat_key=key), victims)
+
+    def _without_names(self, trial: Trial) -> str:
+        assert trial.failure
+        graph = self.graph
+        names = {
+            name for at in trial.nodes for name in (graph.names[at], *graph.reads[at], *graph.writes[at])
+        }
+        return " ".join(word for word in _NAME.findall(trial.failure.message) if word not in names)
+
+
+def fails_on_anything(bench: Bench, failure: Failure) -> bool:
+    """Whether the target fails in the same way on a model that has nothing of the user's but its opset."""
+    source = bench.graph.model.proto
+    feeds = bench.lab.workspace.store({"x": np.ones((2, 3), np.float32)})
+    node = onnx.helper.make_node("Relu", ["x"], ["y"], name="relu")
+    body = onnx.helper.make_graph([node], "any", [value_info("x", feeds["x"])], [value_info("y", feeds["x"])])
+    proto = onnx.ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, graph=body)
+    if not same_fault(failure, bench.submit([], ["y"], Piece(Model(proto), feeds)).failure):
+        return False
+    body = proto.graph
+    body.node[0].op_type = "Identity"
+    return same_fault(failure, bench.submit([], ["y"], Piece(Model(proto), feeds)).failure)

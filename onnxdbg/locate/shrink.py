@@ -1,0 +1,69 @@
+"""Searches for the fewest nodes that still show something, in a number of runs that grows as log n."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from onnxdbg.graph.index import Graph
+
+T = TypeVar("T")
+Shows = Callable[[Sequence[int]], bool]
+
+
+def first_showing(items: Sequence[T], shows: Callable[[Sequence[T]], bool]) -> int:
+    """The length of the shortest prefix that shows it, given that the whole does.
+
+    A prefix of a graph cuts no input, so what it shows is true of the model and not of our surgery.
+    """
+    clean, showing = 0, len(items)
+    while showing - clean > 1:
+        middle = (clean + showing) // 2
+        if shows(items[:middle]):
+            showing = middle
+        else:
+            clean = middle
+    return showing
+
+
+def grow(
+    graph: Graph, anchor: int, among: Sequence[int], shows: Shows, most: int | None = None
+) -> list[int] | None:
+    """The anchor with the fewest of its neighbours that show it, or None if all (or the `most` nearest) do not."""
+    near = graph.nearest(anchor, among)[:most]
+    size = 0
+    while not shows([anchor, *near[:size]]):
+        if size >= len(near):
+            return None
+        size = min(len(near), 2 * size + 1)
+    return sorted([anchor, *_prune([anchor], near[:size], shows)])
+
+
+def _prune(fixed: list[int], optional: list[int], shows: Shows) -> list[int]:
+    """Drop nodes from the far end, in strides that double while that works and halve when it does not."""
+    kept: list[int] = []
+    stride = max(1, len(optional) // 4)
+    while optional:
+        stride = min(stride, len(optional))
+        rest = optional[:-stride]
+        if shows([*fixed, *rest, *kept]):
+            optional, stride = rest, 2 * stride
+        elif stride > 1:
+            stride //= 2
+        else:
+            kept.append(optional.pop())
+    return kept
+
+
+def all_showing(candidates: Sequence[T], shows: Callable[[Sequence[T]], bool]) -> list[T]:
+    """Those that show it alone: one run for each of them, and few for all the innocent ones together."""
+    found: list[T] = []
+    rest = list(candidates)
+    while rest:
+        if shows(rest[:1]):
+            found.append(rest.pop(0))
+        elif len(rest) > 1 and shows(rest[1:]):
+            rest = rest[first_showing(rest[1:], shows) :]
+        else:
+            break
+    return found

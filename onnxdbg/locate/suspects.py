@@ -1,0 +1,138 @@
+"""From nodes that look wrong when exposed to findings: each must show again on the reference's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from onnxdbg.inspectors._compare import Mismatch, mismatch
+from onnxdbg.locate import evidence
+from onnxdbg.locate.bench import Bench, Trial
+from onnxdbg.locate.judge import Ruling, judge_alone
+from onnxdbg.locate.ledger import Ledger
+from onnxdbg.locate.roles import actors, downstream
+from onnxdbg.locate.shrink import grow
+from onnxdbg.locate.symptom import symptom
+from onnxdbg.locate.trace import parts
+from onnxdbg.records import Limit
+
+CLEARLY = 4  # times the limit
+
+
+class Suspects:
+    def __init__(self, bench: Bench, ledger: Ledger) -> None:
+        self.bench = bench
+        self.graph = bench.graph
+        self.ledger = ledger
+        self._proven: dict[
+            tuple[str, str], list[str]
+        ] = {}  # (operator, kind) -> facts that its repeats share
+
+    def settle(self, rulings: Mapping[int, Ruling]) -> bool:
+        """Blame or clear the suspects among these rulings. False if there are none."""
+        suspects = {at: ruling.mismatch for at, ruling in rulings.items() if ruling.mismatch}
+        if not suspects:
+            return False
+        self.bench.lab.tell("isolating suspects")
+        ops = {self.graph.ops[at] for at in suspects}
+        # A wrong dtype or shape blinds all that follows, which may hold repeats of the same fault.
+        blind = downstream(
+            self.graph, [at for at, m in suspects.items() if m.kind != "values"], list(rulings)
+        )
+        alike = [at for at in blind if self.graph.ops[at] in ops and rulings[at].verdict == "pending"]
+        alone = self._isolate(sorted([*suspects, *alike]))
+        polluted = set(downstream(self.graph, list(suspects), list(rulings)))
+        for at in sorted([*suspects, *alike]):
+            if at in self.ledger.retired:
+                continue
+            ruling, trial = alone[at]
+            if ruling.mismatch and (
+                at in suspects or (self.graph.ops[at], ruling.mismatch.kind) in self._proven
+            ):
+                self._convict([at], ruling.mismatch, trial)
+                self.ledger.record({at: ruling})
+            elif at in suspects and at not in polluted:
+                self._settle_in_context(at, suspects[at], ruling, list(rulings))
+        return True
+
+    def _isolate(self, nodes: Sequence[int]) -> dict[int, tuple[Ruling, Trial]]:
+        """The isolated run: all in one model, each fed the reference's tensors."""
+        found: dict[int, tuple[Ruling, Trial]] = {}
+        pending = list(parts(nodes, self.bench.written_bytes))
+        while pending:
+            part = pending.pop()
+            trial = self.bench.expose(part, apart=True)
+            if trial.failure and len(part) > 1:
+                pending += [part[: len(part) // 2], part[len(part) // 2 :]]
+                continue
+            for at in part:
+                ruling = Ruling("pending") if trial.failure else judge_alone(self.bench, at, trial.values)
+                found[at] = ruling, Trial((at,), tuple(self.graph.writes[at]), trial.outcome)
+        return found
+
+    def _settle_in_context(self, at: int, seen: Mismatch, alone: Ruling, among: Sequence[int]) -> None:
+        bench, name = self.bench, seen.tensor.name
+        if alone.verdict == "tolerated":
+            self.ledger.retire(at, alone)
+            return
+        bench.lab.tell(f"finding the context of {self.graph.label(at)}")
+        live = [other for other in among if other not in self.ledger.retired]
+        group = grow(
+            self.graph, at, live, lambda nodes: bool(symptom(bench, bench.run(nodes, [name]), [name]))
+        )
+        trial = None if group is None else bench.run(group, [name])
+        found = trial and symptom(bench, trial, [name], sure=True)
+        if group and trial and found:
+            upstream = [other for other in actors(self.graph, group) if other < at]
+            self._convict([*upstream, at], found, trial)
+        elif evidence.changes_between_runs(bench, bench.expose(live)):
+            self.ledger.unchecked[at] = "it was wrong in one run and right in others"
+            self.ledger.retired.add(at)
+        else:
+            self._clear(at, seen, alone)
+
+    def _convict(self, nodes: list[int], found: Mismatch, trial: Trial) -> None:
+        bench, at = self.bench, nodes[-1]
+        key = (self.graph.ops[at], found.kind)
+        if key not in self._proven:
+            if self._is_right_when_hidden(found, trial):
+                self._clear(at, found, Ruling("match"))
+                return
+            unstable = found.kind in ("values", "nonfinite") and evidence.changes_between_runs(bench, trial)
+            self._proven[key] = [evidence.UNSTABLE] if unstable else []
+        self.ledger.blame(evidence.wrong_output(bench, nodes, found, trial, *self._proven[key]))
+
+    def _is_right_when_hidden(self, found: Mismatch, trial: Trial) -> bool:
+        """Whether the consumers get the right value: they come out right, and with the wrong one they could not."""
+        bench, name = self.bench, found.tensor.name
+        consumers = self.graph.consumers.get(name, [])
+        if name in self.graph.outputs or not consumers or not self.ledger.retired.isdisjoint(consumers):
+            return False
+        results = self.graph.all_writes(consumers)
+        misled = bench.on_reference(consumers, results, {name: trial.values[name]})
+        limit = bench.limit([*trial.nodes, *consumers])
+        clear = Limit(CLEARLY * limit.l2, CLEARLY * limit.peak)
+        telling = [
+            n for n, value in misled.values.items() if mismatch(bench.compare(n, value, clear, "isolated"))
+        ]
+        misled.discard()
+        # The reference refuses many a wrong dtype or shape, which a target may then mend or not; but an empty
+        # tensor has no values to be wrong about.
+        if misled.failure and not bench.expected[name].size:
+            telling = results
+        if not telling:
+            return False
+        hidden = bench.run({*trial.nodes, *consumers}, telling)
+        if hidden.failure or not hidden.outcome.fallback.isdisjoint(
+            self.graph.names[at] for at in hidden.nodes
+        ):
+            return False
+        return not mismatch(*(bench.compare(n, hidden.values[n], limit, "isolated") for n in telling))
+
+    def _clear(self, at: int, seen: Mismatch, alone: Ruling) -> None:
+        reason = "compared through its neighbours, since exposing its output changes it"
+        self.ledger.retire(at, replace(alone, verdict="match", reason=reason, mismatch=None))
+        self.bench.lab.note(
+            f"The {seen.kind} of {self.graph.ops[at]} differs only when intermediates are exposed, "
+            "which is an effect of looking and no fault of the model's own run."
+        )

@@ -1,0 +1,116 @@
+"""Whether a group of nodes, run together, is further from the reference than rounding can carry it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable
+
+import numpy as np
+
+from onnxdbg.graph.index import Origin
+from onnxdbg.graph.jitter import FIRST_OPSET, Jitter, jittered
+from onnxdbg.inspectors._compare import Mismatch, mismatch
+from onnxdbg.inspectors._measure import SMALLEST_MASK, measure
+from onnxdbg.locate.bench import Bench, Trial
+from onnxdbg.locate.judge import judge_alone
+from onnxdbg.locate.rounding import MARGIN, is_round
+from onnxdbg.locate.slack import slack
+from onnxdbg.records import Difference, Tensor
+
+DRAWS = 3
+SURE_DRAWS = 7
+JITTERED_TYPES = ("float16", "float32", "float64")
+
+
+def boundary_tensors(bench: Bench, trial: Trial) -> dict[str, Tensor]:
+    if "tensors" not in trial.memo:
+        limit = bench.limit(trial.nodes)
+        trial.memo["tensors"] = {n: bench.compare(n, v, limit, "isolated") for n, v in trial.values.items()}
+    return trial.memo["tensors"]
+
+
+def symptom(
+    bench: Bench, trial: Trial, only: Iterable[str] | None = None, *, sure: bool = False
+) -> Mismatch | None:
+    """The gravest difference in the trial's outputs. With `sure`, rounding gets every benefit of the doubt."""
+    tensors = boundary_tensors(bench, trial)
+    names = tensors if only is None else [name for name in only if name in tensors]
+    differing = [tensors[name] for name in names if mismatch(tensors[name])]
+    found = mismatch(*differing)
+    if found is None or found.kind in ("dtype", "shape"):
+        return found
+    if len(trial.nodes) == 1 and trial.values.keys() >= set(bench.graph.writes[trial.nodes[0]]):
+        return judge_alone(bench, trial.nodes[0], trial.values).mismatch
+    return mismatch(*(tensor for tensor in differing if not _is_rounding(bench, trial, tensor, sure)))
+
+
+def _is_rounding(bench: Bench, trial: Trial, tensor: Tensor, sure: bool) -> bool:
+    difference, limit = tensor._difference, tensor._limit
+    if difference is None or limit is None or difference.nonfinite:
+        return False
+    if bench.lab.tolerance is None and not difference.unequal:
+        if "slack" not in trial.memo:
+            trial.memo["slack"] = slack(bench, trial.nodes, {})[0]
+        limit = trial.memo["slack"]
+        if difference.l2 <= limit.l2 and difference.peak <= limit.peak:
+            return True
+    draws = [
+        d
+        for draw in range(SURE_DRAWS if sure else DRAWS)
+        if (d := _noise(bench, trial, draw).get(tensor.name))
+    ]
+    if not draws:
+        return False
+    # One draw that flips a comparison must not excuse everything.
+    typical = max if sure else statistics.median
+    l2, peak = typical([d.l2 for d in draws]), typical([d.peak for d in draws])
+    if difference.unequal:
+        return difference.l2 <= MARGIN * l2
+    return difference.l2 <= limit.l2 + MARGIN * l2 and difference.peak <= limit.peak + MARGIN * peak
+
+
+def _noise(bench: Bench, trial: Trial, draw: int) -> dict[str, Difference | None]:
+    """How far each output moves on the reference when every node of the group rounds a little differently."""
+    key = f"noise {draw}"
+    if key not in trial.memo:
+        trial.memo[key] = {}
+        outputs = [name for name in trial.outputs if name in bench.graph.producer]
+        if "jitters" not in trial.memo:
+            names = bench.graph.all_writes(trial.nodes)
+            trial.memo["jitters"] = {name: jitter for name in names if (jitter := _jitter(bench, name))}
+        if trial.memo["jitters"] and bench.graph.opset >= FIRST_OPSET:
+            piece = bench.cutter.cut(trial.nodes, outputs, static=True)
+            outcome = bench.lab.reference.run(jittered(piece.model, trial.memo["jitters"], draw), piece.feeds)
+            trial.memo[key] = {
+                n: measure(bench.array(n), value.read()) for n, value in outcome.values.items()
+            }
+            outcome.discard()
+    return trial.memo[key]
+
+
+def _jitter(bench: Bench, name: str) -> Jitter | None:
+    if name not in bench.jitters:
+        bench.jitters[name] = _make_jitter(bench, name)
+    return bench.jitters[name]
+
+
+def _make_jitter(bench: Bench, name: str) -> Jitter | None:
+    graph, stored = bench.graph, bench.expected[name]
+    if graph.origin[name] != Origin.DATA or stored.dtype not in JITTERED_TYPES or not stored.size:
+        return None
+    values, precision = stored.read(), bench.precision([graph.producer[name]])
+    magnitudes = np.abs(values)
+    if not np.isfinite(values).all() or (stored.dtype != "float16" and is_round(values, precision).all()):
+        return None
+    if values.min() <= -SMALLEST_MASK and magnitudes.max() >= 0.5 * np.finfo(values.dtype).max:
+        return None
+    # An optimiser may merge a pair of quantizations, which moves a value by up to a step.
+    quantizers = [
+        graph.nodes[at] for at in graph.consumers.get(name, ()) if graph.ops[at] == "QuantizeLinear"
+    ]
+    step = max(
+        (float(np.max(bench.array(q.input[1]))) for q in quantizers if q.input[0] == name), default=0.0
+    )
+    return Jitter(
+        stored.dtype, max(float(magnitudes.mean(dtype=np.float64)), 1e-30), precision.rounding, step / 2
+    )

@@ -1,0 +1,91 @@
+"""Differences that the ONNX specification leaves open. Each rule gives its reason, or None."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from onnxdbg.inspectors._precision import is_float
+from onnxdbg.locate.exhibit import Exhibit
+
+# Defined by comparisons, and silent on what a NaN does to them.
+SILENT_ON_NAN = frozenset(
+    """Relu LeakyRelu PRelu ThresholdedRelu Clip HardSigmoid HardSwish Shrink Sign Max Min ReduceMax ReduceMin
+    MaxPool GlobalMaxPool ArgMax ArgMin TopK Hardmax QuantizeLinear""".split()  # noqa: SIM905
+)
+MAY_OVERFLOW = frozenset(
+    """Add Sub Mul Neg Abs Pow Sum MatMul Gemm CumSum ReduceSum ReduceProd ReduceSumSquare
+    ReduceL1""".split()  # noqa: SIM905
+)
+
+
+def unsorted_top_k(exhibit: Exhibit) -> str | None:
+    if exhibit.op != "TopK" or exhibit.attribute("sorted", 1):
+        return None
+    axis = exhibit.attribute("axis", -1)
+    if not exhibit.agrees(np.sort(exhibit.actual, axis), np.sort(exhibit.expected, axis)):
+        return None
+    if len(exhibit.siblings) == 2:  # the values must still belong to their indices
+        values, indices = (tensor.actual for tensor in exhibit.siblings)
+        source = exhibit.input(0)
+        picked = np.take_along_axis(source, np.clip(indices, 0, source.shape[axis] - 1), axis)
+        if not exhibit.agrees(values, picked):
+            return None
+    return "TopK with sorted=0 may give its elements in any order"
+
+
+def nan_through_comparison(exhibit: Exhibit) -> str | None:
+    if exhibit.op not in SILENT_ON_NAN:
+        return None
+    poisoned = {name: array for name, array in exhibit.float_inputs.items() if np.isnan(array).any()}
+    if not poisoned:
+        return None
+    # An output is free if it depends on what stands in the place of a NaN.
+    low, high = (
+        exhibit.on_reference({n: np.where(np.isnan(a), a.dtype.type(fill), a) for n, a in poisoned.items()})
+        for fill in (-np.inf, np.inf)
+    )
+    if low is None or high is None:
+        return None
+    free = (low != high) | (low != exhibit.expected)
+    if exhibit.op in ("ArgMax", "ArgMin", "TopK", "Hardmax"):
+        axis = exhibit.attribute("axis", 0 if exhibit.op.startswith("Arg") else -1)
+        rows = np.isnan(exhibit.input(0)).any(axis, keepdims=free.ndim == exhibit.input(0).ndim)
+        free = free | rows
+    return f"the spec does not say what {exhibit.op} makes of NaN" if exhibit.agrees_outside(free) else None
+
+
+def cast_out_of_range(exhibit: Exhibit) -> str | None:
+    if exhibit.op not in ("Cast", "CastLike") or "int" not in exhibit.expected.dtype.name:
+        return None
+    source = exhibit.input(0)
+    if is_float(source.dtype.name) and exhibit.agrees_outside(_outside(source, exhibit.expected.dtype)):
+        return "casting a float that is out of the integer's range is undefined"
+    return None
+
+
+def integer_overflow(exhibit: Exhibit) -> str | None:
+    if exhibit.op not in MAY_OVERFLOW or exhibit.expected.dtype.kind not in "iu":
+        return None
+    exact = exhibit.in_float64(integers=True)
+    if exact is not None and exhibit.agrees_outside(_outside(exact, exhibit.expected.dtype)):
+        return f"the result overflows {exhibit.expected.dtype.name}, which may wrap or saturate"
+    return None
+
+
+def unused_dropout_mask(exhibit: Exhibit) -> str | None:
+    if (
+        exhibit.op == "Dropout"
+        and exhibit.bench.graph.opset < 12
+        and exhibit.tensor is not exhibit.siblings[0]
+    ):
+        return "before opset 12, Dropout's mask is not filled in at inference"
+    return None
+
+
+def _outside(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    bounds, wide = ml_dtypes.iinfo(dtype), values.astype(np.float64)
+    return np.asarray(~((np.trunc(wide) >= float(bounds.min)) & (wide < float(bounds.max) + 1)))
+
+
+RULES = (unsorted_top_k, nan_through_comparison, cast_out_of_range, integer_overflow, unused_dropout_mask)
