@@ -23,12 +23,15 @@ INDEXED = {
 }
 FIXED = {
     **dict.fromkeys([("Slice", 1), ("Range", 0), ("Trilu", 1), ("Dropout", 2), ("Clip", 1)], 0),
-    **dict.fromkeys([("SequenceAt", 1), ("SequenceErase", 1), ("SequenceInsert", 2)], 0),
-    **dict.fromkeys([("Slice", 4), ("Range", 2), ("Pad", 1), ("Loop", 1), ("SplitToSequence", 1)], 1),
+    **dict.fromkeys(
+        [("SequenceAt", 1), ("SequenceErase", 1), ("SequenceInsert", 2), ("TensorScatter", 2)], 0
+    ),
+    **dict.fromkeys([("Slice", 4), ("Range", 2), ("Loop", 1), ("SplitToSequence", 1)], 1),
     **dict.fromkeys([("Slice", 2), ("Tile", 1), ("Clip", 2)], 2),
     **dict.fromkeys([("Loop", 0), ("NonMaxSuppression", 2)], 3),
     **dict.fromkeys([("Range", 1), ("OneHot", 1)], 5),
-    **dict.fromkeys([("HannWindow", 0), ("HammingWindow", 0), ("BlackmanWindow", 0)], 8),
+    **dict.fromkeys([("HannWindow", 0), ("HammingWindow", 0), ("BlackmanWindow", 0), ("DFT", 1)], 8),
+    ("DFT", 2): -2,
     **dict.fromkeys([("Dropout", 1), ("NonMaxSuppression", 3), ("NonMaxSuppression", 4)], 0.5),
 }
 
@@ -72,9 +75,11 @@ def operand(use: Use, length: int | None, usage: Usage) -> list[float] | None:
     known = usage.shape(use.node)
     data = [size or 1 for size in known or ()]
     per_axis = length or len(data) or 1
+    if use.key == ("Pad", 1):
+        reflects = use.attribute("mode", b"") == b"reflect" and length in (None, 2 * len(data))
+        return [int(size > 1) for size in data * 2] if reflects else [1] * (length or 2 * per_axis)
     if use.key in FIXED:
-        natural = {"Pad": 2 * per_axis, "Tile": per_axis}.get(kind, 1)
-        return [FIXED[use.key]] * (length or natural)
+        return [FIXED[use.key]] * (length or (per_axis if kind == "Tile" else 1))
     if use.key == ("Reshape", 1):
         count = length or 2
         lead = (data if known and None not in known else [])[: count - 1]
@@ -113,6 +118,8 @@ def longest(use: Use, usage: Usage) -> int | None:
     """The length of the sequences, where this use is as their lengths."""
     if use.key == ("ReverseSequence", 1):
         return usage.size(use.node, 0, use.attribute("time_axis", 0)) or 1
+    if use.key == ("Attention", 6):
+        return usage.size(use.node, 1, -2) or 1
     if use.key in (("LSTM", 4), ("GRU", 4), ("RNN", 4)):
         return usage.size(use.node, 0, use.attribute("layout", 0)) or 1
     return None

@@ -30,7 +30,7 @@ def fit_versions(model: Model, max_opset: int | None, max_ir_version: int | None
     if new_ir_version < ir_version:
         proto.ir_version = new_ir_version
         changes.append(f"IR version {ir_version} to {new_ir_version}")
-    notes.append(f"The model was lowered from {' and from '.join(changes)}, the reference's newest.")
+    notes.append(f"The model was lowered from {' and from '.join(changes)} for the reference.")
     return Model(proto, model.weights)
 
 
@@ -41,8 +41,8 @@ def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
 def _lower(proto: onnx.ModelProto, old: int, new: int) -> None:
     def refusal(reason: str) -> OnnxdbgError:
         return OnnxdbgError(
-            f"The model has opset {old}, the reference takes at most {new}, and {reason}. Export the model at "
-            f'opset {new}, upgrade onnx and onnxruntime, or pass another reference=, such as "evaluator".'
+            f"The model has opset {old}, the reference takes at most {new}, and {reason}. Export the model "
+            f'at opset {new}, upgrade onnx and onnxruntime, or pass another reference=, such as "evaluator".'
         )
 
     if old > onnx.defs.onnx_opset_version():

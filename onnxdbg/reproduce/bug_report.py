@@ -167,7 +167,7 @@ def _without_local_paths(text: str, python: str | None) -> str:
     starts = [re.escape(str(root)) for root in roots if len(root.parts) > 1]
     starts += [r"/(?:home|Users)/[^\s/]+", r"[A-Za-z]:\\Users\\[^\s\\]+"]
     longest_first = "|".join(sorted(starts, key=len, reverse=True))
-    return re.sub(rf"(?<![\w/])(?:{longest_first})(?:[\\/][^\s'\"]*)?(?:[\\/]|(?![\w.-]))", "", text)
+    return re.sub(rf"(?<![\w/])(?:{longest_first})(?:(?:[\\/][^\s'\"]*)?[\\/]|(?![\w.-]))", "", text)
 
 
 def _fence(text: str, least: int) -> str:

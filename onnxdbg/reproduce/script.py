@@ -78,7 +78,7 @@ def _mask_bounds(value: Any) -> Any:
         return NO_MASKS
     with np.errstate(all="ignore"):
         threshold, limit = mask_threshold(value.ravel()), _near_limit(value.dtype)
-        extreme = np.isfinite(value) & (np.abs(value.astype(np.float64)) >= limit)
+        extreme = np.abs(value.astype(np.float64)) >= limit
     return (threshold, limit) if threshold > -math.inf or extreme.any() else NO_MASKS
 
 

@@ -1,0 +1,93 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import onnxdbg
+from onnxdbg.runner import environments
+
+
+def write_wheel(folder, name, version):
+    info = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}.py", f"version = {version!r}\n")
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """The real uv, with a folder of tiny wheels as its only index."""
+    wheels = tmp_path / "wheels"
+    wheels.mkdir()
+    for name in ("converter", "numpy", "onnx"):
+        for version in ("1.0", "2.0"):
+            write_wheel(wheels, name, version)
+    settings = f"no-index = true\noffline = true\nfind-links = [{wheels.as_posix()!r}]\n"
+    (tmp_path / "uv.toml").write_text(settings, encoding="utf-8")
+    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("ONNXDBG_CACHE", str(tmp_path / "my cache"))
+    return tmp_path / "my cache"
+
+
+def installed(python):
+    code = "import converter, numpy, onnx; print(converter.version, numpy.version, onnx.version)"
+    return subprocess.check_output([python, "-c", code], encoding="utf-8").split()
+
+
+def test_an_environment_is_made_once_with_what_a_worker_needs(cache, monkeypatch):
+    python = onnxdbg.env("converter==1.0", "NumPy<2")
+    assert Path(python).is_relative_to(cache)
+    assert installed(python) == ["1.0", "1.0", "2.0"]
+    assert onnxdbg.env("converter==2.0") != python
+    monkeypatch.delattr(environments, "_create")
+    assert onnxdbg.env("NumPy<2", "converter==1.0") == python
+
+
+def test_callers_at_the_same_time_all_get_a_whole_environment():
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda _: installed(onnxdbg.env("converter")), range(3)))
+    assert found == [["2.0"] * 3] * 3
+
+
+def test_a_half_made_environment_is_made_again():
+    folder = Path(onnxdbg.env("converter")).parent.parent
+    (folder / environments.READY).unlink()
+    shutil.rmtree(folder / ("Lib" if sys.platform == "win32" else "lib"))
+    assert installed(onnxdbg.env("converter")) == ["2.0"] * 3
+
+
+def test_a_failure_gives_the_cause_and_leaves_no_environment(cache):
+    with pytest.raises(onnxdbg.OnnxdbgError, match=r"(?s)Cannot install converter==3\.0.*uv said.*converter"):
+        onnxdbg.env("converter==3.0")
+    assert not [path for path in (cache / "envs").iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize("requirement", ["--no-deps", " -r list.txt", "", "a\n--no-deps", ["converter"], 3])
+def test_only_requirements_are_taken(cache, requirement):
+    with pytest.raises(onnxdbg.OnnxdbgError, match="is not a requirement"):
+        onnxdbg.env(requirement)
+    assert not cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("version", "cause"),
+    [(3.10, "must be a string"), ("--help", "must be"), ("3.8", "or later"), ("3.99", "not found")],
+)
+def test_bad_python_versions(version, cause):
+    with pytest.raises(onnxdbg.OnnxdbgError, match=cause):
+        onnxdbg.env(python_version=version)
+
+
+def test_pyenv_versions_are_found(tmp_path, monkeypatch):
+    for version in ("3.10.9", "3.10.13", "3.100.1"):
+        (tmp_path / "versions" / version / "bin").mkdir(parents=True)
+        (tmp_path / "versions" / version / "bin" / "python").touch()
+    monkeypatch.setenv("PYENV_ROOT", str(tmp_path))
+    assert environments._find_python("3.10") == str(tmp_path / "versions" / "3.10.13" / "bin" / "python")
