@@ -1,0 +1,139 @@
+"""Generated variations of an operator through a target."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.render.summary import some
+from onnxdbg.sweep.bench import Bench, Task, seconds
+from onnxdbg.sweep.cases import Case
+from onnxdbg.sweep.faults import Suspect, Triage, specimen_of
+from onnxdbg.sweep.meter import Meter
+from onnxdbg.sweep.node_tests import operator
+from onnxdbg.sweep.result import Sweep
+from onnxdbg.sweep.variations.model_nodes import model_nodes
+from onnxdbg.sweep.variations.stream import Stream
+from onnxdbg.sweep.variations.variation import Variation
+from onnxdbg.sweep.variations.vetting import Vetted, Vetter
+
+SECONDS_FOR_AN_OPERATOR = 60
+MOST_DEFAULT_SECONDS = 300
+TIMEOUT_SECONDS = 15
+# A count bounds the search as well as the clock, so that a fast machine repeats a run exactly.
+VARIATIONS_PER_SECOND = 6
+SEARCH_SHARE = 0.65  # of the budget, once there is a fault to reduce
+REDUCTION_SHARE = 0.93
+
+
+def probe(
+    op_or_model: Any,
+    target: Any = None,
+    *,
+    inputs: Any = None,
+    budget: float | None = None,
+    seed: int | None = None,
+    timeout: float | None = None,
+    executor: Executor | None = None,
+    progress: bool = True,
+) -> Sweep:
+    """Compare spec-valid variations on a target, or a list of them, and reduce each distinct fault.
+
+    `op_or_model` is an operator's name, a list of names, or a model as `diff` takes it, whose nodes are then
+    the starting points (with `inputs`, as for `diff`). `budget` is in seconds for the whole search: by
+    default a minute for each operator, and five at most. One `seed` always gives the same variations in the
+    same order. `timeout` and `executor` are as for `conformance`.
+    """
+    began = time.monotonic()
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, Integral) or seed < 0):
+        raise OnnxdbgError(f"seed must be a whole number that is not negative, not {seed!r}.")
+    budget = None if budget is None else seconds("budget", budget)
+    names = _operator_names(op_or_model)
+    if names and inputs is not None:
+        raise OnnxdbgError("inputs belong to a model. Leave them out to probe an operator by its name.")
+    notes: list[str] = []
+    with (
+        Bench(target, None, TIMEOUT_SECONDS if timeout is None else timeout, executor) as bench,
+        Vetter() as vetter,
+    ):
+        nodes = {name: [] for name in names} if names else model_nodes(op_or_model, inputs, notes)
+        budget = budget or min(SECONDS_FOR_AN_OPERATOR * len(nodes), MOST_DEFAULT_SECONDS)
+        bench.load()
+        # Loading counts, but must not use up a short budget.
+        began = max(began, time.monotonic() - budget / 5)
+        with closing(Meter(progress)) as meter:
+            return _Search(bench, vetter, meter, began, budget).run(nodes, int(seed or 0), notes)
+
+
+class _Search:
+    def __init__(self, bench: Bench, vetter: Vetter, meter: Meter, began: float, budget: float) -> None:
+        self.bench, self.vetter, self.meter = bench, vetter, meter
+        self.began, self.budget = began, budget
+        self.cases: dict[tuple[int, int], Case] = {}
+        self.suspects: list[Suspect] = []
+
+    def run(self, nodes: Mapping[str, Sequence[Variation]], seed: int, notes: list[str]) -> Sweep:
+        streams = [Stream(op_type, own, self.vetter, seed) for op_type, own in nodes.items()]
+        columns = range(len(self.bench.columns))
+        variations = zip(
+            range(math.ceil(self.budget * VARIATIONS_PER_SECOND)), _in_turn(streams), strict=False
+        )
+        self.bench.drive(
+            (self._compare(order, *named, column) for order, named in variations for column in columns),
+            lambda: self.began + self.budget * (SEARCH_SHARE if self.suspects else REDUCTION_SHARE),
+        )
+        triage = Triage(self.suspects, self.vetter, seed, self._tick)
+        self.bench.drive(triage.reductions(), lambda: self.began + self.budget * REDUCTION_SHARE)
+        self.bench.drive(triage.cross_checks(columns), lambda: self.began + self.budget + 1)
+        cases = [self.cases[key] for key in sorted(self.cases)] + triage.examples()
+        tried = {case.op_type for case in cases}
+        if barren := [stream.op_type for stream in streams if stream.exhausted and not stream.given]:
+            notes.append(
+                f"Not probed, as onnxruntime and onnx.reference agree on no variation: {some(barren, 20)}."
+            )
+        if unreached := [op_type for op_type in nodes if op_type not in tried and op_type not in barren]:
+            notes.append(f"Not probed, as the budget ended first: {some(unreached, 20)}.")
+        return Sweep(self.bench.columns, cases, triage.faults(), notes, _complete=not (barren or unreached))
+
+    def _compare(self, order: int, name: str, vetted: Vetted, column: int) -> Task:
+        case = self.cases[order, column] = yield specimen_of(name, vetted), column
+        self.suspects += [Suspect(vetted, case, column, symptom) for symptom in dict.fromkeys(case._symptoms)]
+        self._tick()
+
+    def _tick(self) -> None:
+        text = f"{len(self.cases):,} variations, {len(self.suspects):,} diverged"
+        self.meter.advance((time.monotonic() - self.began) / self.budget, text)
+
+
+def _in_turn(streams: Sequence[Stream]) -> Iterator[tuple[str, Vetted]]:
+    """One variation of each operator, then the next of each, with its name."""
+    active = [(stream.op_type, enumerate(stream, 1)) for stream in streams]
+    while active:
+        for op_type, numbered in list(active):
+            if found := next(numbered, None):
+                yield f"{op_type}_{found[0]}", found[1]
+            else:
+                active.remove((op_type, numbered))
+
+
+def _operator_names(given: Any) -> list[str]:
+    """Empty for a model. An operator's name wins over a file that has no suffix."""
+    if isinstance(given, (list, tuple)):
+        if not given:
+            raise OnnxdbgError('The list of operators is empty. Name at least one, such as "TopK".')
+        return list(dict.fromkeys(map(operator, given)))
+    if not isinstance(given, str) or not given.isidentifier():
+        return []
+    try:
+        return [operator(given)]
+    except OnnxdbgError:
+        if Path(given).exists():
+            return []
+        raise

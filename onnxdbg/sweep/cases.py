@@ -1,0 +1,87 @@
+"""What a sweep found, as plain data that can cross between machines."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.records import Finding, TargetInfo
+
+if TYPE_CHECKING:
+    from onnxdbg.report import Report
+
+# From the worst to the best.
+OUTCOMES = ("wrong", "crashed", "refused", "inconclusive", "match", "skipped")
+_OUTCOME_OF_KIND = {"unsupported": "refused", "error": "refused", "crash": "crashed", "timeout": "crashed"}
+
+
+@dataclass(frozen=True)
+class Column(TargetInfo):
+    label: str  # unique in its sweep
+
+
+@dataclass(eq=False)
+class Case:
+    """One model on one target."""
+
+    name: str
+    op_type: str
+    target: Column
+    status: str  # its report's, or "skipped"
+    findings: list[Finding] = field(default_factory=list, repr=False)
+    reason: str = field(default="", repr=False)  # why it is skipped or inconclusive
+    description: str = field(default="", repr=False)  # the node and its operands, for a variation
+    _summary: str = field(default="", repr=False)
+    _saved: bytes | None = field(default=None, repr=False)
+    _symptoms: list[str] = field(default_factory=list, repr=False)  # one for each finding
+
+    @property
+    def outcome(self) -> str:
+        """The status, with "diverged" split into "wrong" (silently), "crashed" and "refused"."""
+        return min(map(outcome_of, self.findings), key=OUTCOMES.index, default=self.status)
+
+    @property
+    def report(self) -> Report:
+        """The whole report, unpacked anew each time so that a sweep holds no files."""
+        from onnxdbg.report import load
+
+        if self._saved is None:
+            raise OnnxdbgError(f"{self.name} has no report on {self.target.label}: {self.reason}")
+        with tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
+            path = Path(folder, "case.onnxdbg")
+            path.write_bytes(self._saved)
+            return load(path)
+
+
+@dataclass(eq=False)
+class Fault:
+    """One distinct fault that `probe` found on one target."""
+
+    example: Case  # the smallest case that shows it
+    finding: Finding
+    trigger: list[str]  # what the example still has that a plain node has not
+    cases: list[str]  # the names of the variations that showed it
+    minimal: bool  # False if the budget ended before the example was fully reduced
+
+    @property
+    def outcome(self) -> str:
+        return outcome_of(self.finding)
+
+
+def outcome_of(finding: Finding) -> str:
+    return _OUTCOME_OF_KIND.get(finding.kind, "wrong")
+
+
+@dataclass(frozen=True, eq=False)
+class Specimen:
+    """A model to be compared."""
+
+    name: str
+    op_type: str
+    model: bytes
+    inputs: dict[str, Any]
+    description: str = ""
+    outputs: list[Any] | None = None  # what the reference must give, where that is known

@@ -1,0 +1,122 @@
+"""The work that an executor is given. Only values go in and come out, so no folder need be shared."""
+
+from __future__ import annotations
+
+import re
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import onnx
+
+import onnxdbg
+from onnxdbg.errors import OnnxdbgError, ResourceError
+from onnxdbg.records import Finding, TargetInfo
+from onnxdbg.render.summary import unchecked
+from onnxdbg.runner.runner import Runner
+from onnxdbg.runner.target import Target
+from onnxdbg.runner.workspace import Workspace
+from onnxdbg.sweep.agreement import agree
+from onnxdbg.sweep.cases import Case, Column, Specimen, outcome_of
+
+if TYPE_CHECKING:
+    from onnxdbg.report import Report
+
+NODE_TEST_TOLERANCE = 1e-3
+MOST_SYMPTOM_WORDS = 14
+# Dtypes, shapes, numbers and quoted names differ between the repeats of one refusal.
+_PARTICULARS = re.compile(r"""\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|"[^"]*"|'[^']*'|\S*\d\S*|\bbool\b""")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A target on its way to wherever a case runs."""
+
+    pickled: bytes
+    home: str  # the sender's interpreter, which another machine replaces with its own
+
+    @classmethod
+    def of(cls, target: Target) -> Parcel:
+        try:
+            return cls(cloudpickle.dumps(target), sys.executable)
+        except Exception as error:
+            raise OnnxdbgError(
+                f"The target {target.name!r} cannot be sent to a worker process: {error}. "
+                "Create sessions, files and locks inside the function, not around it."
+            ) from None
+
+    def open(self) -> Target:
+        target: Target = cloudpickle.loads(self.pickled)
+        if target.python == self.home:
+            target.python = sys.executable
+        return target
+
+
+def identify(parcel: Parcel) -> TargetInfo:
+    """Load the target once, so that a missing converter is one refusal and not a thousand skipped cases."""
+    runner = Runner(parcel.open(), Workspace())
+    try:
+        return runner.info
+    finally:
+        runner.close()
+
+
+def compare(
+    specimen: Specimen, target: Parcel, column: Column, reference: Parcel, limits: dict[str, Any]
+) -> Case:
+    case = Case(specimen.name, specimen.op_type, column, "inconclusive", description=specimen.description)
+    try:
+        report = onnxdbg.diff(
+            specimen.model,
+            specimen.inputs,
+            target.open(),
+            reference=reference.open(),
+            progress=False,
+            **limits,
+        )
+    except ResourceError as error:
+        return replace(case, reason=str(error))
+    except OnnxdbgError as error:
+        return replace(case, status="skipped", reason=str(error))
+    if specimen.outputs is not None and not _reference_passes(specimen, report):
+        return replace(
+            case, status="skipped", reason=f"{report.reference.name} does not pass this test itself."
+        )
+    return replace(
+        case,
+        status=report.status,
+        findings=[replace(finding, _case=None, _write_case=None) for finding in report.findings],
+        reason="; ".join(unchecked(report) or report.notes) if report.status == "inconclusive" else "",
+        _summary=str(report).partition("\n\n  report.explore()")[0],
+        _saved=_pack(report),
+        _symptoms=[_symptom(finding) for finding in report.findings],
+    )
+
+
+def _reference_passes(specimen: Specimen, report: Report) -> bool:
+    from onnxdbg.graph.index import Graph
+    from onnxdbg.graph.model import Model
+
+    if agree([tensor.expected for tensor in report.outputs], specimen.outputs, NODE_TEST_TOLERANCE):
+        return True
+    # A test's random numbers are numpy's, which no runtime draws.
+    return bool(Graph(Model(onnx.ModelProto.FromString(specimen.model)), specimen.inputs).random)
+
+
+def _pack(report: Report) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
+        return report.save(Path(folder, "case.onnxdbg"), tensors="all").read_bytes()
+
+
+def _symptom(finding: Finding) -> str:
+    """Equal for findings that look like one fault."""
+    if outcome_of(finding) == "refused":
+        words = re.findall(r"[A-Za-z_.]+", _PARTICULARS.sub(" ", finding.message.partition("\n")[0]))
+        return " ".join(words[:MOST_SYMPTOM_WORDS])
+    if outcome_of(finding) == "crashed":
+        return finding.kind
+    kind = "values" if finding.kind == "nonfinite" else finding.kind
+    return kind if kind != "dtype" else f"{kind} {re.sub(r'_[0-9]+$', '', finding.tensor or '')}"

@@ -1,0 +1,1 @@
+"""A sweep as text, as an HTML table and as a widget."""

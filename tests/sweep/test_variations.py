@@ -1,0 +1,101 @@
+"""The generator alone, with no target."""
+
+import itertools
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from onnxdbg.sweep.variations import signature
+from onnxdbg.sweep.variations.stream import Stream
+from onnxdbg.sweep.variations.variation import Operand, Variation
+from onnxdbg.sweep.variations.vetting import Vetter
+
+
+@pytest.fixture(scope="module")
+def vetter():
+    with Vetter() as vetter:
+        yield vetter
+
+
+def first(count, op_type, vetter, seed=0):
+    return list(itertools.islice(Stream(op_type, [], vetter, seed), count))
+
+
+def node(op_type, *arrays, opset=18, outputs=1, **attributes):
+    operands = tuple(Operand(np.array(array)) for array in arrays)
+    return Variation(op_type, "", opset, attributes, operands, (True,) * outputs)
+
+
+@pytest.mark.parametrize("op_type", ["Gather", "ReduceMax", "Slice"])
+def test_every_kind_of_variation_comes_early(op_type, vetter):
+    variations = [vetted.variation for vetted in first(100, op_type, vetter)]
+    data = [variation.inputs[0] for variation in variations]
+    others = [operand for variation in variations for operand in variation.inputs[1:] if operand]
+    assert any((operand.value < 0).any() for operand in others)
+    assert any(operand.value.size == 0 for operand in data)
+    assert any(operand.symbolic for operand in data)
+    assert {operand.constant for operand in data} == {operand.constant for operand in others} == {True, False}
+    assert len({operand.value.dtype for operand in data}) >= 4
+    assert len({operand.value.ndim for operand in data}) >= 4
+    assert len({variation.opset for variation in variations}) >= 3
+    assert len({(len(variation.inputs), *variation.attributes) for variation in variations}) >= 2
+
+
+def test_zero_rank_tensors_and_sizes_that_do_not_divide(vetter):
+    assert any(vetted.variation.shape == () for vetted in first(60, "Add", vetter))
+    splits = [vetted.variation for vetted in first(60, "Split", vetter)]
+    parts = [(v.shape[v.attributes.get("axis", 0)], v.attributes.get("num_outputs", 1)) for v in splits]
+    assert len({(size, count) for size, count in parts if size % count}) >= 3
+
+
+@pytest.mark.parametrize("op_type", ["Pad", "Conv", "LayerNormalization", "SequenceAt"])
+def test_what_is_kept_is_valid_and_undisputed(op_type, vetter):
+    kept = first(25, op_type, vetter)
+    assert len({vetted.variation.fingerprint() for vetted in kept}) == len(kept) >= 5
+    for vetted in kept:
+        onnx.checker.check_model(vetted.model, full_check=True)
+        if "bfloat16" in str(vetted.variation):  # which InferenceSession.run cannot carry
+            continue
+        expected = onnxruntime.InferenceSession(vetted.model).run(None, vetted.inputs)
+        for one, other in zip(
+            expected, ReferenceEvaluator(vetted.model).run(None, vetted.inputs), strict=True
+        ):
+            np.testing.assert_allclose(one.astype(float), other.astype(float), rtol=0.02, atol=0.1)
+
+
+def test_a_seed_fixes_the_order(vetter):
+    def prints(seed):
+        return [vetted.variation.fingerprint() for vetted in first(30, "Tile", vetter, seed)]
+
+    assert prints(1) == prints(1) != prints(2)
+
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("valid", "invalid"),
+    [
+        (node("Gather", X, [-1], opset=11), node("Gather", X, [-1], opset=10)),
+        (node("ScatterND", X, [[0], [1]], X), node("ScatterND", X, [[0], [-2]], X)),
+        (node("Add", np.int8([60]), np.int8([60])), node("Add", np.int8([100]), np.int8([100]))),
+        (node("Sqrt", X), node("Sqrt", -X)),
+        (node("Cast", X, to=onnx.TensorProto.UINT8), node("Cast", -X, to=onnx.TensorProto.UINT8)),
+        (node("Div", [-7], [2]), node("Div", [-7], [0])),
+        (node("Pad", X, [0, 1, 0, 1], mode=b"wrap", opset=19), node("Pad", X, [0, 1, 0, 1], mode=b"wrap")),
+    ],
+    ids=lambda variation: variation.op_type,
+)
+def test_what_the_spec_forbids_or_leaves_open_is_dropped(valid, invalid, vetter):
+    assert vetter.vet(lambda: valid)
+    assert vetter.vet(lambda: invalid) is None
+
+
+def test_an_input_becomes_an_attribute_in_an_older_opset_and_back():
+    old = signature.with_opset(node("Unsqueeze", X, [1]), 11)
+    assert (old.attributes, len(old.inputs)) == ({"axes": [1]}, 1)
+    new = signature.with_opset(old, 13)
+    assert (new.attributes, new.inputs[1].value.tolist()) == ({}, [1])
