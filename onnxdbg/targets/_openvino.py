@@ -151,7 +151,7 @@ class OpenVINO(Target):
         shares = self._core.query_model(network, self.device, self.properties) if self._is_shared else {}
         wanted = self.device.partition(":")[2].partition(",")[0]
         for node in job.model.graph.node:
-            used = {shares.get(each.get_friendly_name()) for each in made.get(node.name, ())} - {None}
+            used = {shares.get(each.get_friendly_name(), "") for each in made.get(node.name, ())} - {""}
             if node.op_type == "Constant" or (shares and not used):
                 job.placement[node.name] = "folded"
                 continue

@@ -122,8 +122,8 @@ class ORT(Target):
         if self.provider not in offered:
             raise OnnxdbgError(
                 f"The onnxruntime in {self.python} has no {self.provider}, only {', '.join(offered)}. "
-                "Install a build that has it (onnxruntime-gpu for CUDA and TensorRT), give a plugin's file as "
-                "library=, or for Qualcomm use the target 'qnn'."
+                "Install a build that has it (onnxruntime-gpu for CUDA and TensorRT), give a plugin's "
+                "file as library=, or for Qualcomm use the target 'qnn'."
             )
 
     def _settings(self, weights: Path | None, optimize: bool | str) -> Any:

@@ -96,4 +96,4 @@ def without_maps(value: Any) -> Any:
     return value
 
 
-HELPERS = [run_session, to_ort, to_ort_sequence, from_ort, session_of, without_maps]
+HELPERS: list[Any] = [run_session, to_ort, to_ort_sequence, from_ort, session_of, without_maps]

@@ -96,7 +96,7 @@ class QNN(ORT):
             told = _read_trace(folder / "qnn_op_trace.json")
         for name, nodes in replaced.items():
             lines = [line for node in nodes for line in told.get(node.name, ())]
-            job.lowered[name] = "\n".join([job.lowered[name], *(lines or told.get(name, ()))])
+            job.lowered[name] = "\n".join([job.lowered[name], *(lines or told.get(name, []))])
 
 
 def _read_trace(path: Path) -> dict[str, list[str]]:

@@ -110,8 +110,8 @@ class Relay(Target):
             "    main = executor.evaluate()",
             "return call_main(main, module, feeds, len(model.graph.output))",
         ]
-        helpers = [bake_overrides, call_main] if overridable else [call_main]
-        return _code.script("import tvm\nfrom tvm import relay", list(helpers), body)
+        helpers: list[Any] = [bake_overrides, call_main] if overridable else [call_main]
+        return _code.script("import tvm\nfrom tvm import relay", helpers, body)
 
 
 def call_main(main: Any, module: Any, feeds: dict[str, Any], count: int) -> list[Any]:

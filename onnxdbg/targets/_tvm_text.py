@@ -6,6 +6,7 @@ all that leads to it. So we walk back from a node's outputs, only as far as its 
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Hashable
@@ -15,6 +16,7 @@ MOST_STATEMENTS = 40
 MOST_ELEMENTS = 8
 _CONSTANTS = ("Constant", "GenericConst")
 _COMPOUND = ("Call", "TupleGetItem", "If")
+_RUN_TIME = ("Tuple", "Var", "DataflowVar", "Let", "Function")
 
 
 def _kind(expression: Any) -> str:
@@ -65,8 +67,8 @@ class _Printer:
         elif kind in _COMPOUND and self.is_computed(expression):
             self.statement(expression, name)
         else:
-            remark = "" if kind == "Tuple" or self.node.op_type == "Constant" else "  # folded at import"
-            self.lines.append(f"{name} = {self.operand(expression)}{remark}")
+            folded = kind not in _RUN_TIME and self.node.op_type != "Constant"
+            self.lines.append(f"{name} = {self.operand(expression)}{'  # folded at import' * folded}")
 
     def is_computed(self, expression: Any) -> bool:
         return True
@@ -128,10 +130,23 @@ def _constant(tensor: Any) -> str:
 
 
 class RelaxPrinter(_Printer):
+    def __init__(self, importer: Any) -> None:
+        super().__init__(importer)
+        self.casts: dict[int, Any] = {}  # the builder looks up every binding but these
+        with contextlib.suppress(AttributeError):
+            match_cast = importer.bb.match_cast
+
+            def recorded(value: Any, *args: Any, **keywords: Any) -> Any:
+                variable = match_cast(value, *args, **keywords)
+                self.casts[hash(variable)] = value
+                return variable
+
+            importer.bb.match_cast = recorded
+
     def resolve(self, expression: Any) -> Any:
         """A call is bound to a variable only when a later one reads it; the two are the same value."""
         while _kind(expression) in ("Var", "DataflowVar"):
-            bound = self.importer.bb.lookup_binding(expression)
+            bound = self.casts.get(hash(expression), self.importer.bb.lookup_binding(expression))
             if bound is None:
                 break
             expression = bound
