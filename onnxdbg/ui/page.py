@@ -1,0 +1,96 @@
+"""One offline file with the summary, the steps and the graph."""
+
+from __future__ import annotations
+
+import base64
+import json
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.records import Result
+from onnxdbg.render.html import summary_html
+from onnxdbg.render.summary import count, headline, repeats, some
+from onnxdbg.ui import assets, netron_files
+from onnxdbg.ui.contents import Contents, opening_step
+from onnxdbg.ui.slices import Slicer
+
+MOST_TENSORS = 12
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline' blob:; worker-src blob:; "
+    "style-src 'unsafe-inline'; img-src data:"
+)
+
+
+def write_page(result: Result, path: Path) -> Path:
+    contents = Contents(result)
+    slices = _slices(contents)
+    parts = {
+        # The converter's log stays out: it is full of local paths.
+        "report": contents.packed(with_log=False),
+        "viewer": netron_files.viewer(),
+        "slices": assets.pack(slices),
+    }
+    embedded = {name: base64.b64encode(part).decode() for name, part in parts.items()}
+    data = json.dumps({**embedded, "selected": opening_step(result)}).replace("<", "\\u003c")
+    page = f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<link rel="icon" href="data:,">
+<title>{escape(headline(result))}</title>
+<style>{assets.read("style.css")}{assets.read("page.css")}</style>
+</head>
+<body>
+{summary_html(result)}
+<noscript><p>The steps and the graph need JavaScript.</p></noscript>
+<main id="debugger"></main>
+<footer>
+<p><b>Tensor data in this file:</b> {_disclosure([contents.tensors[place].name for place in slices])}</p>
+<details><summary>Written by onnxdbg. The graph is drawn by Netron, under the MIT licence.</summary>
+<pre>{escape(assets.read("netron-licence.txt"))}</pre></details>
+</footer>
+<script id="contents" type="application/json">{data}</script>
+<script type="module">{assets.script("page.js")}</script>
+</body>
+</html>
+"""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise OnnxdbgError(
+            f"Cannot write {path}: {error.strerror}. Name a file in a writable folder."
+        ) from error
+    return path
+
+
+def _slices(contents: Contents) -> dict[int, list[dict[str, Any]]]:
+    """For the tensor of each fault, the slice through its worst element: as it opens, then in the other form."""
+    result = contents.result
+    produced = {tensor.name: tensor for step in result.steps for tensor in step.outputs}
+    blamed = [produced[name] for group in repeats(result) if (name := group[0].tensor) in produced]
+    slices = {}
+    for tensor in blamed[:MOST_TENSORS]:
+        slicer = Slicer(tensor)
+        first = slicer.view()
+        if first["planes"]:
+            slices[contents.place(tensor)] = [first, slicer.view(numbers=not first["numbers"])]
+    return slices
+
+
+def _disclosure(names: list[str]) -> str:
+    values = "no values that the model computed."
+    if names:
+        values = (
+            f"statistics, the worst elements and one slice of {count(len(names), 'tensor')} "
+            f"(<code>{escape(some(names, MOST_TENSORS))}</code>), on both sides."
+        )
+    return (
+        f"{values} It also holds the graph with its names, attributes and constants of up to "
+        f"{netron_files.LARGEST_CONSTANT} elements, each tensor's type and error, and the converter's messages "
+        "and lowered code. It holds no larger weights and none of the model's inputs."
+    )

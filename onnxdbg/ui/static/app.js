@@ -1,0 +1,89 @@
+// Puts the panes together, in a notebook or on a page of its own.
+import { errorChart } from "./chart.js";
+import { tensorTable, verdictPane } from "./details.js";
+import { fill, h } from "./dom.js";
+import { sign } from "./format.js";
+import { graphPanes } from "./graphs.js";
+import { nodeList } from "./list.js";
+import { Session } from "./session.js";
+import { tabs } from "./tabs.js";
+import { keyLegend, pressKey, toolbar } from "./toolbar.js";
+
+/** `mode` is "debugger", or "graph" for Netron with little around it. */
+export function mount(parent, { report, viewer, host, mode, selected }) {
+  const session = new Session(report, host);
+  const root = h("", { class: "odbg", tabindex: 0, "data-mode": mode, "data-graphs": report.graphs.length });
+  const status = report.status === "inconclusive" ? "unchecked" : report.status;
+  const header = host.live && h(".header", { "data-verdict": status }, sign(status), report.headline);
+  parent.append(root);
+  followTheme(session, root);
+  if (!session.steps.length) {
+    fill(root, header, h("p.empty", {}, "The graph has no nodes."));
+    return session;
+  }
+  session.index = session.places.get(selected) ?? 0;
+  const full = mode === "debugger";
+  fill(
+    root,
+    header,
+    toolbar(session),
+    full && errorChart(session),
+    h(".stage", {}, full && nodeList(session), graphPanes(session, viewer, !full)),
+    verdictPane(session),
+    full && [tensorTable(session), tabs(session), keyLegend()],
+    errorStrip(session),
+  );
+  takeKeys(session, root);
+  let width = 0;
+  const sizes = new ResizeObserver(() => {
+    if (root.clientWidth === width) return;
+    width = root.clientWidth;
+    if (width) session.emit("resize");
+  });
+  sizes.observe(root);
+  session.on("close", () => sizes.disconnect());
+  session.emit("select");
+  return session;
+}
+
+function takeKeys(session, root) {
+  // JupyterLab would otherwise take these keys for its own commands.
+  root.dataset.lmSuppressShortcuts = "true";
+  root.addEventListener("keydown", (event) => {
+    const { target, key } = event;
+    const typing = target.matches("select, input:not([type=range])") || (target.matches("input") && key.length > 1);
+    if (typing || event.ctrlKey || event.metaKey || event.altKey || !pressKey(session, key)) return;
+    event.preventDefault();
+    event.stopPropagation();
+  });
+  // A redraw removes the button that had the focus; the keys should stay with the debugger.
+  const focus = () => root.focus({ preventScroll: true });
+  root.addEventListener("click", ({ target }) => target.closest(".odbg-link, .odbg-row, .odbg-mode, canvas") && focus(), true);
+  session.on("leave", () => root.querySelector(":is(.odbg-tensors, .odbg-verdict, .odbg-values) :focus") && focus());
+  session.on("focus", focus);
+}
+
+function followTheme(session, root) {
+  const preference = matchMedia("(prefers-color-scheme: dark)");
+  const update = () => {
+    const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
+    const named = vscodeThemeKind ?? document.documentElement.getAttribute("theme");
+    const dark = jpThemeLight ? jpThemeLight === "false" : named ? /dark|contrast$/.test(named) : preference.matches;
+    if (dark === session.dark) return;
+    session.dark = dark;
+    root.dataset.theme = dark ? "dark" : "light";
+    session.emit("theme");
+  };
+  const watcher = new MutationObserver(update);
+  for (const element of [document.body, document.documentElement]) watcher.observe(element, { attributes: true });
+  preference.addEventListener("change", update);
+  session.on("close", () => (watcher.disconnect(), preference.removeEventListener("change", update)));
+  update();
+}
+
+function errorStrip(session) {
+  const strip = h(".error", { role: "alert" });
+  const dismiss = h("button", { onclick: () => (session.emit("focus"), fill(strip)) }, "Dismiss");
+  session.on("error", (error) => fill(strip, h("pre", {}, error.message), dismiss));
+  return strip;
+}

@@ -1,0 +1,66 @@
+// The nodes in graph order. Only the rows in view exist, so length costs nothing.
+import { fill, h, nameLabel } from "./dom.js";
+import { sign, typeLabel, typesDiffer } from "./format.js";
+
+const ROW_HEIGHT = 40;
+
+function bothTypes({ expected, actual }) {
+  if (typesDiffer({ expected, actual })) return [typeLabel(expected, actual), " ≠ ", typeLabel(actual, expected)];
+  return [typeLabel(expected), expected && (actual ? " on both sides" : " expected")];
+}
+
+export function nodeList(session) {
+  const rows = h(".rows");
+  const pane = h(".list", { role: "listbox", "aria-label": "Nodes", onscroll: () => draw() }, rows);
+  let drawn = "";
+
+  const row = (index, place) => {
+    const step = session.steps[index];
+    const outputs = step.outputs.map((output) => session.tensors[output]);
+    const shown = outputs.find(typesDiffer) ?? outputs[0];
+    const properties = {
+      role: "option",
+      "aria-selected": String(index === session.index),
+      "data-verdict": step.verdict,
+      style: `top:${place * ROW_HEIGHT}px;height:${ROW_HEIGHT}px`,
+      onclick: () => session.select(index, "list"),
+    };
+    return h(
+      ".row",
+      properties,
+      sign(step.verdict),
+      h(".row-title", {}, h("b", {}, step.op), step.fallback && h("span.cpu", {}, "CPU"), nameLabel(step.node)),
+      shown && h(".row-types", {}, bothTypes(shown)),
+    );
+  };
+
+  const draw = () => {
+    const first = Math.max(0, Math.floor(pane.scrollTop / ROW_HEIGHT) - 6);
+    const indices = session.visible.slice(first, first + Math.ceil(pane.clientHeight / ROW_HEIGHT) + 13);
+    const state = `${first} ${session.index} ${indices}`;
+    if (state === drawn) return;
+    drawn = state;
+    fill(rows, indices.length ? indices.map((index, i) => row(index, first + i)) : h("p.empty", {}, "No node fits the filter."));
+  };
+
+  const reveal = (source) => {
+    rows.style.height = `${session.visible.length * ROW_HEIGHT}px`;
+    const top = session.visible.indexOf(session.index) * ROW_HEIGHT;
+    const offset = top - pane.scrollTop;
+    const room = pane.clientHeight - ROW_HEIGHT;
+    if (source !== "list" && top >= 0) {
+      if (offset < -ROW_HEIGHT || offset > room + ROW_HEIGHT) pane.scrollTop = top - room / 2;
+      else if (offset < ROW_HEIGHT) pane.scrollTop = top - ROW_HEIGHT;
+      else if (offset > room - ROW_HEIGHT) pane.scrollTop = top - room + ROW_HEIGHT;
+    }
+    draw();
+  };
+
+  session.on("select", reveal);
+  session.on("resize", reveal);
+  session.on("filter", () => {
+    pane.scrollTop = 0;
+    reveal();
+  });
+  return pane;
+}

@@ -1,0 +1,103 @@
+// The state that the panes share: the report, the selected step and the filter.
+
+export class Session {
+  /** `host` has ask(kind, arguments), selected(name) and `live`, which is false where there is no kernel. */
+  constructor(report, host) {
+    Object.assign(this, { report, host, steps: report.steps, tensors: report.tensors });
+    this.listeners = {};
+    this.index = 0;
+    this.places = new Map(this.steps.map((step, index) => [step.node, index]));
+    this.filter = { text: "", op: "", verdicts: new Set() };
+    this.visible = this.steps.map((_, index) => index);
+    this.link();
+  }
+
+  link() {
+    const byName = new Map();
+    for (const tensor of this.tensors) tensor.consumers = [];
+    this.steps.forEach((step, index) => {
+      step.findings = [];
+      for (const place of step.outputs) {
+        this.tensors[place].producer = index;
+        byName.set(this.tensors[place].name, place);
+      }
+      for (const input of new Set(step.inputs)) this.tensors[input]?.consumers.push(index);
+    });
+    this.report.findings.forEach((finding, place) => {
+      const steps = finding.nodes.map((node) => this.steps[this.places.get(node)]).filter(Boolean);
+      const own = steps.flatMap((step) => step.outputs).find((p) => this.tensors[p].name === finding.tensor);
+      Object.assign(finding, { place, shownBy: own ?? byName.get(finding.tensor) });
+      for (const step of steps) step.findings.push(finding);
+    });
+    // One stop for each fault, however many nodes it needs.
+    const starts = this.report.findings.map((finding) => this.places.get(finding.nodes[0]));
+    this.stops = [...new Set(starts)].filter((index) => index !== undefined).sort((a, b) => a - b);
+  }
+
+  get step() {
+    return this.steps[this.index];
+  }
+
+  on(event, listener) {
+    (this.listeners[event] ??= []).push(listener);
+  }
+
+  emit(event, ...args) {
+    for (const listener of this.listeners[event] ?? []) {
+      try {
+        listener(...args);
+      } catch (error) {
+        if (event !== "error") this.emit("error", error);
+      }
+    }
+  }
+
+  /** `source` is the pane that the user clicked in, which should then hold still. */
+  select(index, source) {
+    if (!this.steps[index] || index === this.index) return;
+    this.index = index;
+    this.host.selected(this.step.node);
+    this.emit("leave");
+    this.emit("select", source);
+  }
+
+  selectNode(name, source) {
+    this.select(this.places.get(name), source);
+  }
+
+  /** The nearest of `indices` after (1) or before (-1) the selection. */
+  beside(indices, direction) {
+    return direction > 0 ? indices.find((i) => i > this.index) : indices.findLast((i) => i < this.index);
+  }
+
+  move(direction) {
+    this.select(this.beside(this.visible, direction));
+  }
+
+  moveToFault(direction) {
+    this.select(this.beside(this.stops, direction));
+  }
+
+  /** The step that made this one's input, preferring one that differs and passing over constants. */
+  producer() {
+    const made = this.step.inputs.map((input) => this.tensors[input]?.producer).filter((i) => i !== undefined);
+    const differs = (i) => ["diverged", "inherited"].includes(this.steps[i].verdict);
+    return made.find(differs) ?? made.find((i) => this.steps[i].op !== "Constant") ?? made[0];
+  }
+
+  consumers(step = this.step) {
+    return step.outputs.flatMap((place) => this.tensors[place].consumers);
+  }
+
+  setFilter(changes) {
+    const { text, op, verdicts } = Object.assign(this.filter, changes);
+    const words = text.toLowerCase().split(/\s+/).filter(Boolean);
+    const found = (step) => {
+      step.words ??= [step.node, step.op, ...step.outputs.map((p) => this.tensors[p].name)].join(" ").toLowerCase();
+      return words.every((word) => step.words.includes(word));
+    };
+    const wanted = (step) => !verdicts.size || verdicts.has(step.verdict) || (step.fallback && verdicts.has("cpu"));
+    this.visible = this.steps.flatMap((step, i) => ((!op || step.op === op) && wanted(step) && found(step) ? i : []));
+    this.emit("filter");
+  }
+}

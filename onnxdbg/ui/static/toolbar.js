@@ -1,0 +1,96 @@
+// Stepping, search and filters, by button and by key.
+import { h } from "./dom.js";
+import { SIGNS, sign } from "./format.js";
+
+const KEYS = [
+  [["ArrowDown", "ArrowRight", "j"], "↓ j", "next node", (s) => s.move(1)],
+  [["ArrowUp", "ArrowLeft", "k"], "↑ k", "previous node", (s) => s.move(-1)],
+  [["n"], "n", "next divergence", (s) => s.moveToFault(1)],
+  [["p"], "p", "previous divergence", (s) => s.moveToFault(-1)],
+  [["i"], "i", "input's producer", (s) => s.select(s.producer())],
+  [["o"], "o", "output's consumer", (s) => s.select(s.consumers()[0])],
+  [["Home"], "Home", "first", (s) => s.select(s.visible[0])],
+  [["End"], "End", "last", (s) => s.select(s.visible.at(-1))],
+  [["/"], "/", "search", (s) => s.emit("search")],
+];
+export const STEPPING_KEYS = KEYS.flatMap(([keys]) => keys);
+
+/** Whether the key meant something. */
+export function pressKey(session, key) {
+  const entry = KEYS.find(([keys]) => keys.includes(key));
+  entry?.[3](session);
+  return Boolean(entry);
+}
+
+export function keyLegend() {
+  return h(".keys", {}, KEYS.map(([, label, meaning]) => h("span", {}, h("kbd", {}, label), ` ${meaning}`)));
+}
+
+export function toolbar(session) {
+  return h(".toolbar", {}, stepper(session), filters(session));
+}
+
+function stepper(session) {
+  const moves = [
+    ["Previous divergence", "p", ["«", sign("diverged")], () => session.beside(session.stops, -1)],
+    ["Previous node", "↑", "‹ Previous", () => session.beside(session.visible, -1)],
+    ["Next node", "↓", "Next ›", () => session.beside(session.visible, 1)],
+    ["Next divergence", "n", [sign("diverged"), "»"], () => session.beside(session.stops, 1)],
+  ];
+  const buttons = moves.map(([label, key, face, goal]) =>
+    h("button", { "aria-label": label, title: `${label} (${key})`, onclick: () => session.select(goal()) }, face),
+  );
+  const oninput = () => session.select(session.visible[slider.valueAsNumber]);
+  const slider = h("input.slider", { type: "range", min: 0, "aria-label": "Step", oninput });
+  const position = h("span.position");
+  const update = () => {
+    const { visible, steps, index } = session;
+    const place = visible.indexOf(index);
+    // Not `disabled`: a button that loses the focus would hand the next key press to the notebook.
+    moves.forEach((move, i) => buttons[i].setAttribute("aria-disabled", move[3]() === undefined));
+    slider.max = Math.max(0, visible.length - 1);
+    slider.value = visible.filter((i) => i < index).length;
+    const filtered = visible.length < steps.length ? ` of ${steps.length}` : "";
+    position.textContent = `${place < 0 ? "–" : place + 1} / ${visible.length}${filtered}`;
+  };
+  session.on("select", update);
+  session.on("filter", update);
+  return h(".bar", {}, h(".buttons", {}, buttons), slider, position);
+}
+
+function filters(session) {
+  const tally = (key) => session.steps.reduce((n, step) => n.set(step[key], (n.get(step[key]) ?? 0) + 1), new Map());
+  const chip = (name, face, amount) => {
+    const onclick = () => {
+      const { verdicts } = session.filter;
+      if (!verdicts.delete(name)) verdicts.add(name);
+      button.setAttribute("aria-pressed", verdicts.has(name));
+      session.setFilter({});
+    };
+    const properties = { "aria-pressed": "false", "data-filter": name, title: "Show only these", onclick };
+    const button = h("button.chip", properties, face, h("b", {}, amount));
+    return amount ? button : null;
+  };
+  const verdicts = tally("verdict");
+  const chips = Object.keys(SIGNS).map((verdict) => chip(verdict, [sign(verdict), verdict], verdicts.get(verdict)));
+  chips.push(chip("cpu", [h("span.cpu", {}, "CPU"), "fallback"], tally("fallback").get(true)));
+
+  const operators = h(
+    "select",
+    { "aria-label": "Operator", onchange: () => session.setFilter({ op: operators.value }) },
+    h("option", { value: "" }, "All operators"),
+    [...tally("op")].sort().map(([op, amount]) => h("option", { value: op }, `${op} (${amount})`)),
+  );
+  const search = h("input.search", {
+    type: "search",
+    placeholder: "Search nodes, tensors",
+    "aria-label": "Search",
+    oninput: () => session.setFilter({ text: search.value }),
+    onkeydown: (event) => {
+      if (event.key === "Enter") session.select(session.beside(session.visible, 1) ?? session.visible[0]);
+      if (event.key === "Escape") session.emit("focus");
+    },
+  });
+  session.on("search", () => search.focus());
+  return h(".bar.wrap", {}, chips, h(".finders", {}, operators, search));
+}

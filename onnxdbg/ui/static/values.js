@@ -1,0 +1,187 @@
+// The values of one tensor: expected, actual and their difference, a histogram and the worst elements.
+import { cells, fill, h, latestOnly, nameLabel, table } from "./dom.js";
+import { counted, number } from "./format.js";
+import { decodeMap, elementOf, heatMap, numberTable, reachOf } from "./planes.js";
+
+const RUNS = {
+  untouched: "from the untouched run",
+  exposed: "from the run with every tensor exposed",
+  isolated: "from the isolated run, on the reference's inputs",
+};
+
+export function valuesPane(session) {
+  const controls = h(".bar.wrap");
+  const body = h(".values-body");
+  const heading = h(".bar.wrap");
+  const pane = h(".values", {}, heading, controls, body);
+  let wanted = null; // the request that the pane should be showing
+  let shown = null;
+  let controlled = "";
+
+  const fetchSlice = latestOnly(async () => {
+    const request = wanted;
+    let view = null;
+    let absence = "This file does not hold this tensor's values.";
+    try {
+      view = request.tensor === undefined ? null : await session.host.ask("slice", request);
+    } catch (error) {
+      absence = "The values could not be read; the reason is below.";
+      session.emit("error", error);
+    }
+    if (request.tensor !== wanted.tensor) return;
+    shown = { view, absence, tensor: request.tensor };
+    draw();
+    if (request === wanted) pane.setAttribute("aria-busy", "false");
+  });
+  const request = (next) => {
+    wanted = next;
+    pane.setAttribute("aria-busy", "true");
+    fetchSlice();
+  };
+  const change = (changes) => {
+    const { at, axes, numbers, item } = shown.view;
+    if (shown.tensor === wanted.tensor) request({ at, axes, numbers, item, ...wanted, ...changes });
+  };
+
+  const draw = () => {
+    const { view, absence } = shown;
+    const tensor = session.tensors[shown.tensor];
+    const empty = !view || !Object.keys(view.planes).length;
+    fill(heading, tensor && [nameLabel(tensor.name), !empty && [h("span.finding-line", {}, comparison(view, tensor)), modeSwitch(view, change)]]);
+    // Sliders outlive a redraw, or a drag would end after one notch.
+    const layout = empty ? "" : JSON.stringify([shown.tensor, view.shape, view.axes, view.numbers]);
+    if (layout !== controlled) {
+      if (controls.contains(document.activeElement)) session.emit("focus");
+      fill(controls, !empty && (session.host.live ? axisControls(view, change) : fixedSlice(view)));
+    }
+    controlled = layout;
+    if (empty) {
+      const nothing = tensor?.expected?.[0] === "none" || tensor?.expected?.[0] === "sequence";
+      const why = !tensor ? "This node has no tensor to show." : nothing ? "It is empty." : view ? "Its values were not kept." : absence;
+      return fill(body, h("p.empty", {}, why));
+    }
+    for (const slider of controls.querySelectorAll("input[data-axis]")) slider.show((wanted.at ?? view.at)[slider.dataset.axis]);
+    const differs = view.worst?.length > 0;
+    fill(body, panels(session, view, pane, change), differs && h(".spread", {}, !view.text && histogram(view), worstTable(session, view, change)));
+  };
+
+  session.on("tensor", (tensor) => request({ tensor }));
+  session.on("theme", () => shown && draw());
+  return pane;
+}
+
+function comparison(view, tensor) {
+  const run = view.statistics.actual && RUNS[tensor.run] ? `; actual is ${RUNS[tensor.run]}` : "";
+  if (view.size === undefined) return view.statistics.expected && view.statistics.actual ? `The shapes differ${run}` : "";
+  const by = view.threshold ? ` by more than ${number(view.threshold, 2)}` : "";
+  const total = counted(view.size, "element");
+  const outcome = view.marked ? `${view.marked.toLocaleString("en")} of ${total} differ${view.marked > 1 ? "" : "s"}` : `none of ${total} differs`;
+  return `${view.paired ? "" : "The shapes differ; in flat order, "}${outcome}${by}${run}`;
+}
+
+function modeSwitch(view, change) {
+  const button = (label, numbers) => h("button", { "aria-pressed": String(view.numbers === numbers), onclick: () => change({ numbers }) }, label);
+  return !view.text && h(".buttons.mode", {}, button("Heat map", false), button("Numbers", true));
+}
+
+function fixedSlice({ at, axes }) {
+  return at.length > axes.length && h("span.faint", {}, `Slice [${at.map((i, axis) => (axes.includes(axis) ? ":" : i)).join(", ")}]`);
+}
+
+function axisControls(view, change) {
+  const { shape, axes } = view;
+  const at = [...view.at];
+  const slider = (label, size, start, axis, oninput) => {
+    const readout = h("output");
+    const input = h("input", { type: "range", min: 0, max: size - 1, "aria-label": label, "data-axis": axis });
+    input.show = (value) => {
+      input.value = value;
+      readout.textContent = `${value} / ${size - 1}`;
+      if (axis !== null) at[axis] = value;
+    };
+    input.addEventListener("input", () => (input.show(input.valueAsNumber), oninput(input.valueAsNumber)));
+    input.show(start);
+    return h("label.axis", {}, label, input, readout);
+  };
+  const tables = Object.values(view.planes).filter((plane) => view.numbers && plane.cells.length);
+  const cropped = (axis) => {
+    const byRow = axes.length > 1 && axis === axes[0];
+    return tables.some(({ cells, size }) => (byRow ? cells.length < size[0] : cells[0].length < size[1]));
+  };
+  const chooser = (label, slot) => {
+    const onchange = () => {
+      const next = axes.map((axis) => (axis === Number(select.value) ? axes[slot] : axis));
+      change({ axes: next.with(slot, Number(select.value)) });
+    };
+    const options = shape.map((size, axis) => h("option", { value: axis, selected: axis === axes[slot] }, `axis ${axis} (${size})`));
+    const select = h("select", { "aria-label": label, onchange }, options);
+    return h("label.axis", {}, label, select);
+  };
+  return [
+    view.items > 1 && slider("item", view.items, view.item, null, (item) => change({ item, at: undefined, axes: undefined })),
+    shape.filter((size) => size > 1).length > 2 && [chooser("rows", 0), chooser("columns", 1)],
+    shape.map((size, axis) => size > 1 && (!axes.includes(axis) || cropped(axis)) && slider(`axis ${axis}`, size, at[axis], axis, () => change({ at: [...at] }))),
+  ];
+}
+
+function panels(session, view, themed, change) {
+  const titles = { expected: `Expected (${session.report.reference})`, actual: `Actual (${session.report.target})`, difference: "Actual − expected" };
+  const sides = Object.keys(view.planes);
+  const filled = (side) => view.planes[side].size[0] * view.planes[side].size[1] > 0;
+  const panel = (side, content) => h(".panel", { "data-side": side }, h("h4", {}, titles[side]), content || h("p.empty", {}, "No elements here."), statistics(view.statistics[side]));
+  if (view.numbers) {
+    const focus = view.worst?.length ? [0, 0, ...view.axes.map((axis) => view.at[axis])].slice(-2) : [];
+    return h(".panels.tables", {}, sides.map((side) => panel(side, filled(side) && numberTable(view.planes[side], view.axes.length, focus))));
+  }
+  const maps = Object.fromEntries(sides.map((side) => [side, decodeMap(view.planes[side], view.statistics[side]?.far)]));
+  const sampled = sides.some((side) => maps[side].places) ? `Each cell shows the ${view.paired ? "worst" : "largest"} element of its block. ` : "";
+  const hint = `${sampled}Point at a cell for its values${session.host.live ? "; click for the numbers around it" : ""}.`;
+  const readout = h("p.hover", {}, hint);
+  const indexOf = (side, cell) => {
+    const element = elementOf(maps[side], cell).slice(2 - view.axes.length);
+    return view.at.map((i, axis) => (view.axes.includes(axis) ? element[view.axes.indexOf(axis)] : i));
+  };
+  const events = (side) => ({
+    hover: (cell) => {
+      const values = () => (view.paired ? sides : [side]).map((s) => `${s} ${number(maps[s].values[cell], 7)}`);
+      fill(readout, cell === null ? hint : h("code", {}, `[${indexOf(side, cell).join(", ")}]  ${values().join("  ")}`));
+    },
+    pick: (cell) => session.host.live && change({ at: indexOf(side, cell), numbers: true }),
+  });
+  const shared = reachOf([maps.expected, maps.actual].filter(Boolean));
+  // Never finer than the threshold, so that rounding looks as faint as it is.
+  const reach = (side) => (side === "difference" ? Math.max(reachOf([maps[side]]), Number(view.threshold) || 0) : shared);
+  return [h(".panels", {}, sides.map((side) => panel(side, filled(side) && heatMap(maps[side], reach(side), themed, events(side))))), readout];
+}
+
+function statistics(figures) {
+  if (!figures) return null;
+  const range = ["min", "max", "mean"].filter((key) => key in figures).map((key) => `${key} ${number(figures[key])}`);
+  const others = [["nan", "NaN", "nonfinite"], ["infinite", "infinite", "nonfinite"], ["huge", `beyond ±${number(figures.far, 2)}`, "huge"]];
+  const counts = others.map(([key, label, swatch]) => figures[key] > 0 && h(`span.swatch.${swatch}`, {}, `${figures[key].toLocaleString("en")} ${label}`));
+  return h("p.statistics", {}, range.join(" · "), counts);
+}
+
+function histogram({ histogram: { equal, infinite, bars }, threshold }) {
+  const all = [
+    ["equal", equal, false],
+    ...bars.map(([from, to, amount]) => [`${number(from, 2)} to ${number(to, 2)}`, amount, to > Number(threshold)]),
+    ...(infinite ? [["NaN or infinite on one side", infinite, true]] : []),
+  ];
+  // Counts are on a log scale too: one bad element in a million must still show.
+  const tallest = Math.log1p(Math.max(...all.map(([, amount]) => amount)));
+  const columns = all.map(([label, amount, over]) =>
+    h(".column", { title: `${label}: ${counted(amount, "element")}`, "data-over": over }, h("", { style: `height:${(100 * Math.log1p(amount)) / tallest}%` })),
+  );
+  const ends = ["0", bars.length > 1 && number(bars[bars.length >> 1][0], 1), infinite ? "not finite" : number(bars.at(-1)[1], 2)];
+  return h(".histogram", {}, h("h4", {}, "Size of the errors ", h("span.faint", {}, "log scales")), h(".columns", {}, columns), h(".ends", {}, ends.map((end) => end && h("span", {}, end))));
+}
+
+function worstTable(session, view, change) {
+  const rows = view.worst.map(({ index, expected, actual, error }) => {
+    const label = `[${index.join(", ")}]`;
+    const jump = h("button.link", { title: "Show the numbers around it", onclick: () => change({ at: index, numbers: true }) }, label);
+    return h("tr", {}, cells(session.host.live ? jump : label, expected, actual, error));
+  });
+  return h(".scroller", {}, table("worst", ["Worst elements", "Expected", "Actual", "Error"], rows));
+}
