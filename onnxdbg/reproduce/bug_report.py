@@ -52,10 +52,11 @@ def bug_report(
     nodes = ", ".join(
         f"{_code(n)} ({_code(o)})" for n, o in zip(finding.nodes, finding.op_types, strict=False)
     )
+    output = f", output {_code(finding.tensor)}" if finding.tensor else ""
     reference = _plain(f"{about.reference.name} {about.reference.version}".strip())
     sections = [
         f"# {_plain(title(about, finding))}",
-        f"At {nodes}{f', output {_code(finding.tensor)}' if finding.tensor else ''}:",
+        f"At {nodes or 'no node in particular'}{output}:",
         scrubbed(finding.message),
         *_spec_links(finding, model),
         "## To reproduce",

@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 
 from onnxdbg.inspectors._measure import HALF_MAX, SMALLEST_MASK, _near_limit, mask_threshold
+from onnxdbg.inspectors._precision import is_float
 from onnxdbg.records import Case
 from onnxdbg.reproduce.data_set import DataSet
 
 LONGEST_WAIT_SECONDS = 1e6
 NO_MASKS = (-math.inf, math.inf)
-_BLOCK = re.compile(r"^#if (\w+)\n(.*?)(?:^#else\n(.*?))?^#end\n", re.MULTILINE | re.DOTALL)
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
 
 
@@ -27,22 +27,22 @@ def script(case: Case, data: DataSet, title: str) -> str:
     narrow = {
         onnx.helper.np_dtype_to_tensor_dtype(a.dtype): a.dtype.name for a in arrays if a.dtype.isbuiltin == 2
     }
+    expected = [array for value in data.outputs.values() for array in _arrays(value)]
     needs = {
+        "floats": any(is_float(array.dtype.name) for array in expected),
+        "exact": not all(is_float(array.dtype.name) for array in expected),
         "containers": bool(data.containers),
-        "masks": any(_mask_bounds(a) != NO_MASKS for value in data.outputs.values() for a in _arrays(value)),
+        "masks": any(_mask_bounds(a) != NO_MASKS for a in expected),
         "narrow": bool(narrow),
         "strings": any(array.dtype == object for array in arrays),
         "complex": any(array.dtype.kind == "c" for array in arrays),
     }
     template = (files(__package__) / "script.py.in").read_text(encoding="utf-8")
-    template = _BLOCK.sub(lambda block: block[2] if needs[block[1]] else block[3] or "", template)
     future = "".join(_FUTURE.findall(case.code))
-    return Template(template).substitute(
+    return Template(_select(template, needs)).substitute(
         title=re.sub(r"[^A-Za-z0-9 .,:()+_-]", "?", title),
         future=f"\n{future}" if future else "",
-        missing=ascii(
-            f"NOT RUN: the converter did not load. The fault was seen with {_releases(case.versions)}."
-        ),
+        releases=ascii(", ".join(f"{name} {version}" for name, version in case.versions.items())),
         code=_FUTURE.sub("", case.code).strip(),
         model="converted.onnx" if case.converted else "model.onnx",
         inputs=len(data.inputs),
@@ -60,8 +60,19 @@ def script(case: Case, data: DataSet, title: str) -> str:
     )
 
 
-def _releases(versions: Mapping[str, str]) -> str:
-    return ", ".join(f"{name} {version}" for name, version in versions.items())
+def _select(template: str, needs: Mapping[str, bool]) -> str:
+    """Resolve the lines `#if NEED`, `#else` and `#end`."""
+    kept, open_blocks = [], []
+    for line in template.splitlines():
+        if line.startswith("#if "):
+            open_blocks.append(needs[line.removeprefix("#if ")])
+        elif line == "#else":
+            open_blocks[-1] = not open_blocks[-1]
+        elif line == "#end":
+            open_blocks.pop()
+        elif all(open_blocks):
+            kept.append(f"{line}\n")
+    return "".join(kept)
 
 
 def _arrays(value: Any) -> list[np.ndarray]:
