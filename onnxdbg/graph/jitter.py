@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -46,20 +47,20 @@ def _add_noise(graph: onnx.GraphProto, name: str, jitter: Jitter, frequency: flo
         graph.initializer.append(numpy_helper.from_array(np.array(value, wide), f"{name}~{role}"))
         return f"{name}~{role}"
 
-    def emit(op: str, inputs: list[str], role: str) -> str:
-        graph.node.append(helper.make_node(op, inputs, [f"{name}~{role}"]))
+    def emit(op: str, inputs: list[str], role: str, **attributes: Any) -> str:
+        graph.node.append(helper.make_node(op, inputs, [f"{name}~{role}"], **attributes))
         return f"{name}~{role}"
 
-    def cast(source: str, dtype: np.dtype, result: str) -> str:
-        graph.node.append(
-            helper.make_node("Cast", [source], [result], to=helper.np_dtype_to_tensor_dtype(dtype))
-        )
-        return result
+    def cast(source: str, dtype: np.dtype, role: str) -> str:
+        if jitter.dtype == wide.name:
+            return source
+        return emit("Cast", [source], role, to=helper.np_dtype_to_tensor_dtype(dtype))
 
-    exact = cast(f"{name}~exact", wide, f"{name}~wide")
+    exact = cast(f"{name}~exact", wide, "wide")
     phase = emit("Mul", [exact, constant("frequency", frequency / jitter.typical)], "phase")
     size = emit("Mul", [exact, constant("relative", jitter.relative)], "size")
     if jitter.absolute:
         size = emit("Add", [size, constant("absolute", jitter.absolute)], "larger")
     noise = emit("Mul", [emit("Sin", [phase], "wave"), size], "noise")
-    cast(emit("Add", [exact, noise], "noisy"), np.dtype(jitter.dtype), name)
+    cast(emit("Add", [exact, noise], "noisy"), np.dtype(jitter.dtype), "narrow")
+    graph.node[-1].output[0] = name

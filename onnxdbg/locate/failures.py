@@ -21,6 +21,7 @@ from onnxdbg.locate.symptom import symptom
 from onnxdbg.runner.outcome import Failure
 
 SHARED_WORDS = 0.8
+MOST_SWAPS = 4
 STAGES = {"import": "The import", "compile": "Compiling", "run": "Running"}
 _WORD = re.compile(r"[A-Za-z]{3,}")
 _NAME = re.compile(r"[^\s'\"(),<>\[\]]+")
@@ -152,24 +153,43 @@ class FailureHunt:
             return cast[:1]
         if roles.has_computed_parameter(graph, cast[0], set(group)) and self._cause(self.bench.expose(group)):
             return cast[:1]
-        while len(cast) > 1 and self._fails_with_any_consumer(group, cast[-1]):
-            group = [at for at in group if at < cast[-1]]
-            cast = cast[:-1]
-        return cast
+        if len(cast) > MOST_SWAPS:
+            return cast
+        return [at for at in cast if not self._fails_with_any_other(group, at)] or cast
 
-    def _fails_with_any_consumer(self, group: list[int], last: int) -> bool:
-        """Whether the fault stays when an unrelated operator takes the place of `last`."""
-        bench, rest = self.bench, [at for at in group if at < last]
-        names = [name for name in self.graph.reads[last] if self.graph.producer.get(name) in rest]
-        if not names or not all(is_array(bench.expected[name]) for name in names):
+    def _fails_with_any_other(self, group: list[int], member: int) -> bool:
+        """Whether the fault stays when an unrelated operator takes the member's place, so that any would do."""
+        bench, graph = self.bench, self.graph
+        rest = [at for at in group if at != member]
+        reads = [name for name in graph.reads[member] if graph.producer.get(name) in rest]
+        writes = [
+            name for name in graph.writes[member] if not set(graph.consumers.get(name, ())).isdisjoint(rest)
+        ]
+        if reads and writes:
             return False
-        piece = bench.cutter.cut(rest, [])
+        names = reads or writes or graph.writes[member][:1]
+        if not all(
+            is_array(bench.expected[name]) and bench.expected[name].dtype != "string" for name in names
+        ):
+            return False
+        seen = [name for name in bench.run(group).outputs if name not in graph.writes[member]]
+        piece = bench.cutter.cut(rest, seen)
         body = piece.model.proto.graph
         for name in names:
-            value = bench.expected[name]
-            op = "Not" if value.dtype == "bool" else "Neg" if self.graph.ops[last] == "Abs" else "Abs"
-            body.node.append(onnx.helper.make_node(op, [name], [f"{name}~used"], name=f"{name}~use"))
-            body.output.append(value_info(f"{name}~used", value, [None] * len(value.shape)))
+            value, other = bench.expected[name], f"{name}~other"
+            op = "Not" if value.dtype == "bool" else "Neg" if graph.ops[member] == "Abs" else "Abs"
+            if reads:
+                body.node.append(onnx.helper.make_node(op, [name], [other], name=other))
+            else:
+                body.node.insert(0, onnx.helper.make_node(op, [other], [name], name=other))
+                kept = [declared for declared in body.input if declared.name != name]
+                if writes and len(kept) == len(body.input):  # it was frozen into a constant
+                    return False
+                body.ClearField("input")
+                body.input.extend([*kept, value_info(other, value)])
+                piece.feeds[other] = piece.feeds.pop(name, value)
+            if not writes:
+                body.output.append(value_info(other if reads else name, value, [None] * len(value.shape)))
         return self._cause(bench.submit(rest, [output.name for output in body.output], piece))
 
     def _record(self, group: list[int], culprits: list[int], trial: Trial) -> None:
@@ -178,11 +198,11 @@ class FailureHunt:
         facts = [describe(trial.failure)]
         if victims:
             facts.append(
-                f"The failure comes at {self.graph.label(victims[-1])}, which is not at fault: "
-                "it converts once the reference's tensor, with its static shape, stands in for this output."
+                f"It takes {self.graph.label(victims[-1])} to show it, which is not at fault: "
+                "that converts once the reference's tensor, with its static shape, stands in for this output."
             )
         if context := [at for at in group if at not in culprits and at not in victims]:
-            facts.append(f"It shows only with an input computed by {labels(self.bench, context[::-1])}.")
+            facts.append(f"It shows only together with {labels(self.bench, context[::-1])}.")
         if len(culprits) > 1:
             facts.append("Each of these nodes converts alone.")
         words = " ".join(_WORD.findall(self._without_names(trial))[:12])

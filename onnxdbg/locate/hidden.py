@@ -11,11 +11,27 @@ from onnxdbg.locate.judge import judge
 from onnxdbg.locate.ledger import Ledger
 from onnxdbg.locate.rounding import FLIP
 from onnxdbg.locate.shrink import all_showing, first_showing, grow
-from onnxdbg.locate.symptom import symptom
+from onnxdbg.locate.symptom import largest_error, symptom
 
+SMALLEST_PART = 24
+BLURRED = 30  # times the limit
 VANISHES = (
     "Each node is right alone and when its output is exposed, so the fault is in how they are combined."
 )
+
+
+def spoilt_part(bench: Bench, trial: Trial) -> Trial | None:
+    """The trial, or a part of it, whose outputs rounding does not explain.
+
+    A model that magnifies rounding a lot could hide any fault in it, so it is compared in ever smaller parts.
+    """
+    if symptom(bench, trial):
+        return trial
+    nodes = trial.nodes
+    if len(nodes) <= SMALLEST_PART or largest_error(bench, trial) <= BLURRED * bench.limit(nodes).l2:
+        return None
+    halves = (bench.run(half) for half in (nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]))
+    return next(filter(None, (spoilt_part(bench, half) for half in halves if not half.failure)), None)
 
 
 def hunt_hidden(bench: Bench, ledger: Ledger, whole: Trial, examine: Callable[[Sequence[int]], bool]) -> bool:

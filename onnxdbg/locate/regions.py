@@ -12,7 +12,7 @@ from onnxdbg.locate.hidden import blame_group
 from onnxdbg.locate.judge import Ruling
 from onnxdbg.locate.ledger import Ledger
 from onnxdbg.locate.shrink import grow
-from onnxdbg.locate.symptom import boundary_tensors, symptom
+from onnxdbg.locate.symptom import largest_error, symptom
 
 MOST_NEIGHBOURS = 63
 MOST_MISSES = 8
@@ -51,11 +51,15 @@ class Regions:
 
     def point_at_costliest(self, whole: Trial) -> None:
         """Note the kind of region that causes most of the final error, if one does."""
-        error = self._error(whole)
+        error = largest_error(self.bench, whole)
         for ops, regions in self.found.items():
             inner = [name for region in regions for name in self.graph.all_writes(region)]
             unfused = self.bench.run(whole.nodes, inner) if error else None
-            if unfused and not unfused.failure and (rest := self._error(unfused, whole)) < error / 2:
+            if (
+                unfused
+                and not unfused.failure
+                and (rest := largest_error(self.bench, unfused, whole.values)) < error / 2
+            ):
                 self.bench.lab.note(
                     f"The largest source of the final error is the fused {_pattern_name(ops)} at "
                     f"{labels(self.bench, regions[0], 9)}, in {len(regions)} such place(s): the error falls from "
@@ -84,14 +88,10 @@ class Regions:
             return
         if len(region) > 1:
             self.found.setdefault(tuple(self.graph.ops[at] for at in region), []).append(region)
-        error = max(tensor.error or 0.0 for tensor in boundary_tensors(self.bench, trial).values())
+        error = largest_error(self.bench, trial)
         reason = f"compared inside the fused region {labels(self.bench, region, 9)}, whose own error is {error:.2g}"
         for at in strays:
             self.rulings[at] = Ruling("match", reason)
-
-    def _error(self, trial: Trial, like: Trial | None = None) -> float:
-        tensors = boundary_tensors(self.bench, trial)
-        return max((tensors[name].error or 0.0 for name in (like or trial).values), default=0.0)
 
 
 def _pattern_name(ops: tuple[str, ...]) -> str:

@@ -12,7 +12,7 @@ from onnxdbg.inspectors._compare import expected_only, mismatch
 from onnxdbg.locate import evidence
 from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.failures import FailureHunt, describe, fails_on_anything, same_fault
-from onnxdbg.locate.hidden import hunt_hidden
+from onnxdbg.locate.hidden import hunt_hidden, spoilt_part
 from onnxdbg.locate.judge import Ruling, judge
 from onnxdbg.locate.ledger import Blame, Ledger
 from onnxdbg.locate.observe import Observation, observe
@@ -82,19 +82,26 @@ class Search:
         for at in pending:
             if at not in ledger.rulings:
                 ledger.unchecked[at] = "the reference cannot replay it on the target's inputs"
-        if not agree and (found := symptom(bench, whole)):
-            evidence.changes_between_runs(bench, whole)
-            if hunt_hidden(bench, ledger, whole, self._examine):
+        if not agree and (spoilt := spoilt_part(bench, whole)):
+            evidence.changes_between_runs(bench, spoilt)
+            if hunt_hidden(bench, ledger, spoilt, self._examine):
                 return True
-            self.lab.note(f'"{found.tensor.name}" differs, and no node explains it. {found.message}')
+            if found := symptom(bench, spoilt):
+                self.lab.note(f'"{found.tensor.name}" differs, and no node explains it. {found.message}')
             return False
-        if not agree:
-            self.lab.note(
-                "The outputs differ by no more than this model makes of rounding on the reference itself."
-            )
         ledger.outputs_explained = True
+        self._explain_final_error()
         self.regions.point_at_costliest(whole)
         return False
+
+    def _explain_final_error(self) -> None:
+        ledger = self.ledger
+        if ledger.blames or not mismatch(*ledger.outputs):
+            return
+        allowed = [at for at, ruling in sorted(ledger.rulings.items()) if ruling.verdict == "tolerated"]
+        allowed = [at for at in allowed if ledger.rulings[at].differs and at not in self.graph.random]
+        cause = f"what is tolerated at {evidence.labels(self.bench, allowed, 3)}, and " if allowed else ""
+        self.lab.note(f"The final outputs differ through {cause}rounding that adds up from node to node.")
 
     def _pin_random_nodes(self) -> None:
         """A random node is checked alone, for all but its values; all others get the values that were drawn."""

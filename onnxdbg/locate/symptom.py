@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import statistics
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -20,6 +20,7 @@ from onnxdbg.records import Difference, Tensor
 DRAWS = 3
 SURE_DRAWS = 7
 JITTERED_TYPES = ("float16", "float32", "float64")
+MOVING_OPS = frozenset({"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand"})
 
 
 def boundary_tensors(bench: Bench, trial: Trial) -> dict[str, Tensor]:
@@ -54,19 +55,27 @@ def _is_rounding(bench: Bench, trial: Trial, tensor: Tensor, sure: bool) -> bool
         limit = trial.memo["slack"]
         if difference.l2 <= limit.l2 and difference.peak <= limit.peak:
             return True
-    draws = [
-        d
-        for draw in range(SURE_DRAWS if sure else DRAWS)
-        if (d := _noise(bench, trial, draw).get(tensor.name))
-    ]
-    if not draws:
-        return False
-    # One draw that flips a comparison must not excuse everything.
-    typical = max if sure else statistics.median
-    l2, peak = typical([d.l2 for d in draws]), typical([d.peak for d in draws])
-    if difference.unequal:
-        return difference.l2 <= MARGIN * l2
-    return difference.l2 <= limit.l2 + MARGIN * l2 and difference.peak <= limit.peak + MARGIN * peak
+    # One draw that flips a comparison must not excuse everything, so most must agree.
+    needed, most = (1, SURE_DRAWS) if sure else (DRAWS // 2 + 1, DRAWS)
+    excusing = 0
+    for draw in range(most):
+        noise = _noise(bench, trial, draw).get(tensor.name)
+        if noise is not None and difference.unequal:
+            excusing += difference.l2 <= MARGIN * noise.l2
+        elif noise is not None:
+            excusing += (
+                difference.l2 <= limit.l2 + MARGIN * noise.l2
+                and difference.peak <= limit.peak + MARGIN * noise.peak
+            )
+        if excusing >= needed or excusing + most - draw - 1 < needed:
+            break
+    return excusing >= needed
+
+
+def largest_error(bench: Bench, trial: Trial, only: Iterable[str] | None = None) -> float:
+    tensors = boundary_tensors(bench, trial)
+    errors = (tensors[name].error for name in (tensors if only is None else only))
+    return max((math.inf if error is None else error for error in errors), default=0.0)
 
 
 def _noise(bench: Bench, trial: Trial, draw: int) -> dict[str, Difference | None]:
@@ -98,16 +107,18 @@ def _make_jitter(bench: Bench, name: str) -> Jitter | None:
     graph, stored = bench.graph, bench.expected[name]
     if graph.origin[name] != Origin.DATA or stored.dtype not in JITTERED_TYPES or not stored.size:
         return None
-    values, precision = stored.read(), bench.precision([graph.producer[name]])
+    at = graph.producer[name]
+    quantizers = [graph.nodes[q] for q in graph.consumers.get(name, ()) if graph.ops[q] == "QuantizeLinear"]
+    if graph.ops[at] in MOVING_OPS and graph.parents(at) and not quantizers:
+        return None
+    values, precision = stored.read(), bench.precision([at])
     magnitudes = np.abs(values)
     if not np.isfinite(values).all() or (stored.dtype != "float16" and is_round(values, precision).all()):
         return None
     if values.min() <= -SMALLEST_MASK and magnitudes.max() >= 0.5 * np.finfo(values.dtype).max:
         return None
     # An optimiser may merge a pair of quantizations, which moves a value by up to a step.
-    quantizers = [
-        graph.nodes[at] for at in graph.consumers.get(name, ()) if graph.ops[at] == "QuantizeLinear"
-    ]
+
     step = max(
         (float(np.max(bench.array(q.input[1]))) for q in quantizers if q.input[0] == name), default=0.0
     )
