@@ -1,4 +1,4 @@
-"""Two arrays element by element, for showing a difference. Verdicts come from the inspectors, never from here."""
+"""Two arrays element by element, for showing a difference. Verdicts never come from here."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def numbers(array: np.ndarray) -> np.ndarray:
 
 
 def differences(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """actual - expected: 0 where both hold the same NaN, infinity or mask, and infinite where only one does."""
+    """actual - expected: 0 where both hold NaN, one infinity or a mask; infinite where only one is finite."""
     if is_text(expected) or is_text(actual):
         return np.asarray(expected.astype(object) != actual.astype(object), np.float64)
     left, right = numbers(expected), numbers(actual)

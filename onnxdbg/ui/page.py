@@ -69,7 +69,7 @@ def write_page(result: Result, path: Path) -> Path:
 
 
 def _slices(contents: Contents) -> dict[int, list[dict[str, Any]]]:
-    """For the tensor of each fault, the slice through its worst element: as it opens, then in the other form."""
+    """For each fault's tensor, the slice through its worst element, as a heat map and as numbers."""
     result = contents.result
     produced = {tensor.name: tensor for step in result.steps for tensor in step.outputs}
     blamed = [produced[name] for group in repeats(result) if (name := group[0].tensor) in produced]
@@ -91,6 +91,6 @@ def _disclosure(names: list[str]) -> str:
         )
     return (
         f"{values} It also holds the graph with its names, attributes and constants of up to "
-        f"{netron_files.LARGEST_CONSTANT} elements, each tensor's type and error, and the converter's messages "
-        "and lowered code. It holds no larger weights and none of the model's inputs."
+        f"{netron_files.LARGEST_CONSTANT} elements, each tensor's type and error, and the "
+        "converter's messages and lowered code, which can quote single values. It holds no larger weights."
     )

@@ -1,4 +1,4 @@
-"""What the values pane shows of one tensor: statistics of the whole, and one plane as heat maps or numbers."""
+"""What the values pane shows of one tensor: statistics of the whole, and one plane of it."""
 
 from __future__ import annotations
 
@@ -53,7 +53,8 @@ class Slicer:
         text = any(map(elements.is_text, arrays))
         if numbers is None:
             sizes = [1, 1, *(shape[axis] for axis in axes)][-2:]
-            numbers = all(map(elements.is_exact, arrays)) or (np.array(sizes) <= TABLE_CELLS).all().item()
+            small = all(size <= most for size, most in zip(sizes, TABLE_CELLS, strict=True))
+            numbers = small or all("int" in array.dtype.name for array in arrays)
         planes = {side: _plane(array, len(shape), at, axes) for side, array in self._kept.items()}
         centre = [0, 0, *(at[axis] for axis in axes)][-2:]
         numbers = numbers or text

@@ -8,7 +8,7 @@ export function verdictPane(session) {
   const pane = h(".verdict", { "aria-live": "polite" });
   session.on("select", () => {
     const { step } = session;
-    const told = step.findings.some((finding) => finding.message.includes(step.reason));
+    const told = step.findings.some((finding) => finding.message.includes(step.reason) || step.reason.includes(finding.message.split("\n")[0]));
     pane.dataset.verdict = step.verdict;
     fill(
       pane,
