@@ -65,12 +65,19 @@ def _name_nodes(nodes: Sequence[onnx.NodeProto]) -> None:
     taken = {node.name for node in nodes}
     seen = {""}
     for position, node in enumerate(nodes):
+        _require_text(node.name, node.op_type, node.domain, *node.output)
         if node.name in seen:
             name = f"{node.op_type}#{position}"
             while name in taken:
                 name += "'"
             node.name = name
         seen.add(node.name)
+
+
+def _require_text(*names: str | bytes) -> None:
+    for name in names:
+        if isinstance(name, bytes):  # how protobuf hands over what it cannot decode
+            raise OnnxdbgError(f"The name {name!r} is not UTF-8. {MEND}")
 
 
 def _producers(body: Body, nodes: Sequence[onnx.NodeProto], where: str) -> dict[str, int]:
@@ -83,6 +90,7 @@ def _producers(body: Body, nodes: Sequence[onnx.NodeProto], where: str) -> dict[
         }
     producers: dict[str, int] = {}
     for noun, names in groups.items():
+        _require_text(*names)
         seen: set[str] = set()
         for name in names:
             if name in seen:

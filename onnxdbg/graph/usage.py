@@ -47,9 +47,8 @@ class Use:
         return self.node.op_type, self.slot
 
     def attribute(self, name: str, default: Any) -> Any:
-        return next(
-            (onnx.helper.get_attribute_value(a) for a in self.node.attribute if a.name == name), default
-        )
+        given = (a for a in self.node.attribute if a.name == name and a.type and not a.ref_attr_name)
+        return next(map(onnx.helper.get_attribute_value, given), default)
 
 
 class Usage:

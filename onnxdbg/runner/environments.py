@@ -84,6 +84,7 @@ def _check_version(version: str | None) -> str:
 
 
 def _create(folder: Path, python: Path, requirements: list[str], version: str, recipe: str) -> None:
+    print(f"Installing {', '.join(requirements)} for Python {version}, once...", file=sys.stderr)
     shutil.rmtree(folder, ignore_errors=True)
     try:
         _uv(

@@ -195,6 +195,7 @@ def test_other_things_are_refused(load, tmp_path):
         (tmp_path / "absent.onnx", "does not exist"),
         (tmp_path / "model", r"is a folder.*model\.onnx"),
         ("x" * 5000, "Cannot read|does not exist"),
+        (weighted().SerializeToString().replace(b"Mul", b"M\xfcl"), "is not UTF-8"),
         (weighted().graph, "not GraphProto"),
         (parse("g (float x) => () { y = Relu(x) }"), "no outputs"),
     ):

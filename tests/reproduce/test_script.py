@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import mistune
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from support import parse
+from support import HHB, parse, python_with
 
 from onnxdbg import OnnxdbgError
 from onnxdbg.inspectors._compare import compare, mismatch
@@ -110,12 +111,17 @@ def test_the_converted_model_is_the_one_that_runs(tmp_path):
     assert onnx.load(tmp_path / "converted.onnx").graph.node[0].op_type == "Neg"
 
 
+@pytest.mark.parametrize("value", [X.astype(ml_dtypes.float8_e4m3fn), [X, X]], ids=["float8", "sequence"])
+def test_the_oldest_python_and_onnx_read_the_data(tmp_path, value):
+    assert "OK: the outputs" in write(tmp_path, value=value, python=python_with(HHB))
+
+
 def test_names_stay_data(tmp_path):
     name = 'a"""\n```\n<img src=x> `$code` \\ é'
     report = write(tmp_path, "return [-feeds['x']]", name=name, message=f"{name} is wrong.")
     assert "it reproduces" in report
     assert "img" not in (tmp_path / "reproduce.py").read_text(encoding="utf-8")
-    html = pytest.importorskip("mistune").create_markdown(escape=False)(report)
+    html = mistune.create_markdown(escape=False)(report)
     assert "&lt;img" in html
     assert "<img" not in html
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -185,3 +186,17 @@ def test_bad_arguments_to_save(report, tmp_path):
         with pytest.raises(OnnxdbgError, match=cause):
             report.save(*arguments)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"mine"]
+
+
+def test_format_1_still_opens(tmp_path):
+    """Written by `diff` for the case ort-div-mul-integer. It is never made again."""
+    report = onnxdbg.load(Path(__file__).parent / "format-1.onnxdbg")
+    assert (report.status, report.target.name, report.first.kind) == ("diverged", "ort", "values")
+    assert report.first.op_types == ["Div", "Mul"]
+    tensor = report.tensor(report.first.tensor)
+    assert (tensor.expected.tolist(), tensor.actual.tolist()) == (
+        [[0, 0, -5], [0, -7, 0]],
+        [[-4, -3, -5], [5, -7, -6]],
+    )
+    assert "Div" in repr(report)
+    assert (report.first.reproduce(tmp_path) / "test_data_set_0" / "output_0.pb").exists()
