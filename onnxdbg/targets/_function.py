@@ -90,9 +90,16 @@ class Function(Target):
         body = [
             "names = [output.name for output in model.graph.output]",
             f"result = {either if backend is None else through if backend else direct}",
-            "return [to_array(value, numpy.array) for value in in_order(result, names)]",
         ]
-        return _code.script("import numpy", [source, *helpers, in_order, to_array, without_maps], body)
+        if _code.has_only_numbers(model):
+            body.append(
+                'ys = [y.detach().cpu() if hasattr(y, "detach") else y for y in in_order(result, names)]'
+            )
+            body.append('return [numpy.asarray(y.numpy() if hasattr(y, "numpy") else y) for y in ys]')
+        else:
+            helpers += [to_array, without_maps]
+            body.append("return [to_array(y, numpy.array) for y in in_order(result, names)]")
+        return _code.script("import numpy", [source, in_order, *helpers], body)
 
 
 def run_backend(backend: Any, model: onnx.ModelProto, feeds: dict[str, Any]) -> Any:

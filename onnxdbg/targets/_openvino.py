@@ -87,13 +87,14 @@ class OpenVINO(Target):
                 network = self._core.read_model(job.model.SerializeToString())
         made = _openvino_graph.operations(job.model, network) if job.explain or self._is_shared else {}
         if job.explain:
-            job.lowered = _openvino_graph.lowered(made)
+            with contextlib.suppress(Exception):  # failing to describe a node is no fault of OpenVINO
+                job.lowered = _openvino_graph.lowered(made)
         with stage(job, "compile"):
             compiled = self._core.compile_model(network, self.device, self.properties)
         job.precision = self._precision(compiled)
         self._place(job, network, compiled, made)
         if job.explain:
-            with contextlib.suppress(RuntimeError):  # not every device tells
+            with contextlib.suppress(Exception):  # not every device tells
                 _openvino_graph.add_kernels(job.lowered, made, compiled.get_runtime_model())
         with stage(job, "run"):
             request = compiled.create_infer_request()

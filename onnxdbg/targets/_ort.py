@@ -170,11 +170,10 @@ class ORT(Target):
             session = onnxruntime.InferenceSession(
                 job.model.SerializeToString(), settings, [CPU], enable_fallback=False
             )
+            optimised = onnx.load(saved, load_external_data=False).graph
         except Exception:
             return None, {}
-        return session, _ort_graph.replacements(
-            job.model.graph, onnx.load(saved, load_external_data=False).graph
-        )
+        return session, _ort_graph.replacements(job.model.graph, optimised)
 
     def _open_on_provider(self, job: Job, folder: Path, **more: str) -> Any:
         session = self._open(job.model, job.weights, **more)

@@ -20,6 +20,12 @@ _NAMED = re.compile(
     r"Name:'(.+?)' Status|node with name '(.+?)'|Node \((.+?)\) Op|<Node\(\w+\): (.+?)>|in node \((.+?)\)"
     r"|Node:(\S+)|with friendly_name '(.+?)'"
 )
+# Relay puts its C++ stack before the message, and OpenVINO each place that passed the error on.
+_NOISE = re.compile(
+    r"^Traceback \(most recent call last\):\n(?: .*\n)+|^Exception from src/\S+:\n"
+    r"|^Check 'false' failed at \S+:\n",
+    re.MULTILINE,
+)
 _REFUSED_OPERATORS = re.compile(
     r"(?:not supported for frontend ONNX|No conversion rule found for operations): (.+)"
 )
@@ -78,11 +84,14 @@ def one_line(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def stage(job: Job, name: str) -> Iterator[None]:
-    """Enter a stage. If it fails with a message that names a node, that node is the hint."""
+    """Enter a stage. If it fails, trim the message; a node that it names is the hint."""
     job.enter(name)
     try:
         yield
     except Exception as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            message = _NOISE.sub("", error.args[0]).strip().removeprefix(f"{type(error).__name__}: ")
+            error.args = (message or error.args[0],)
         if node := named_node(job.model, str(error)):
             job.enter(name, node)
         raise

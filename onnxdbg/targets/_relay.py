@@ -11,7 +11,7 @@ from onnxdbg.errors import OnnxdbgError
 from onnxdbg.runner.job import Job
 from onnxdbg.runner.target import Target
 from onnxdbg.targets import _code, _options
-from onnxdbg.targets._prepare import bake_overrides, one_line, tensor_inputs
+from onnxdbg.targets._prepare import bake_overrides, one_line, stage, tensor_inputs
 from onnxdbg.targets._tvm_text import RelayPrinter
 from onnxdbg.targets._tvm_watch import watched_import
 
@@ -91,12 +91,11 @@ class Relay(Target):
         feeds = tensor_inputs(job, "the Relay importer")
         with watched_import(job, getattr(relay.frontend.onnx, "GraphProto", None), RelayPrinter):
             module, weights = relay.frontend.from_onnx(model, {name: x.shape for name, x in feeds.items()})
-        job.enter("compile")
         device = tvm.device(tvm.target.Target(self.target).kind.name)
-        with tvm.transform.PassContext(opt_level=self.opt_level):
+        with stage(job, "compile"), tvm.transform.PassContext(opt_level=self.opt_level):
             main = relay.create_executor(self.executor, module, device, self.target, weights).evaluate()
-        job.enter("run")
-        return call_main(main, module, feeds, len(model.graph.output))
+        with stage(job, "run"):
+            return call_main(main, module, feeds, len(model.graph.output))
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         overridable = _code.has_overridable(model)

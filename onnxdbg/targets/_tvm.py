@@ -119,7 +119,8 @@ class TVM(Target):
             f"device = {device}",
             f"machine = relax.VirtualMachine(tvm.compile(module, {target}), device)",
             'result = machine["main"](*(tvm.runtime.tensor(x, device) for x in feeds.values()))',
-            "return [to_numpy(y) for y in ([result] if len(model.graph.output) == 1 else result)]",
+            "outputs = model.graph.output",
+            "return list(map(to_numpy, [result] if len(outputs) == 1 else result, outputs))",
         ]
         return _code.script(_IMPORTS, helpers, body)
 
@@ -128,18 +129,19 @@ _RESERVED = ("to_numpy", "from_onnx", "module", "device", "machine", "result")
 _IMPORTS = """
 import numpy as np
 import tvm
+from onnx import TensorProto
+from onnx.helper import tensor_dtype_to_np_dtype
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 """
 _TO_NUMPY = """
-def to_numpy(value):
+def to_numpy(value, output):
     if hasattr(value, "numpy"):
         return value.numpy()
-    if isinstance(value, (bool, int, float)):
-        return np.array(value)
-    if "Shape" in type(value).__name__:
-        return np.array(list(value), np.int64)
-    return [to_numpy(item) for item in value]
+    if np.isscalar(value) or "Shape" in type(value).__name__:  # these have no dtype of their own
+        dtype = tensor_dtype_to_np_dtype(output.type.tensor_type.elem_type or TensorProto.INT64)
+        return np.array(value if np.isscalar(value) else list(value), dtype)
+    return [to_numpy(item, output) for item in value]
 """
 
 

@@ -69,3 +69,19 @@ def run_code(tmp_path):
         return pickle.loads((folder / "outputs.pickle").read_bytes())
 
     return run_code
+
+
+@pytest.fixture
+def relu_to_abs():
+    """A Relax pipeline with a fault."""
+
+    def relu_to_abs(module):
+        from tvm import relax
+        from tvm.relax import dpl
+
+        operand = dpl.wildcard()
+        pattern = dpl.is_op("relax.nn.relu")(operand)
+        module["main"] = dpl.rewrite_call(pattern, lambda _, at: relax.op.abs(at[operand]), module["main"])
+        return module
+
+    return relu_to_abs

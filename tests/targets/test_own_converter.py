@@ -146,7 +146,7 @@ def test_an_edit_to_the_converters_source_is_picked_up(own_module, run, run_code
     (tmp_path / "own_kernels.py").write_text("SIGN = -1\n", encoding="utf-8")
     assert run(own_module.convert, parse(TWO), {"x": X}).arrays["a"].tolist() == [-1, 2]
     assert "from own_converter import convert" in resolve(own_module.convert).code()
-    assert run_code(own_module.convert, parse(TWO), {"x": X}) == RIGHT
+    assert run_code(own_module.convert, parse(TWO), {"x": X}, short=False) == RIGHT
 
 
 def test_code_shows_source_where_it_can_and_says_when_it_pickles(run_code):

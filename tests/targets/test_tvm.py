@@ -54,6 +54,8 @@ def test_a_failed_import_names_its_node_and_keeps_what_came_before(kind, node, m
     )
     outcome = run(make(kind), model, {"x": X})
     assert message in outcome.failure.message
+    assert "Traceback" not in outcome.failure.message
+    assert outcome.failure.message.count("Error: ") == 1
     assert (outcome.failure.stage, outcome.failure.node) == ("import", "bad" if kind == "TVM" else None)
     assert {"a", "b"} <= outcome.lowered.keys()
 
@@ -100,18 +102,7 @@ def test_a_sequence_comes_out_but_cannot_go_in(make, run):
     assert run(make("TVM"), model, {"x": [X]}).failure.kind == "unsupported"
 
 
-def test_a_pipeline_runs_before_the_compile(make, run, run_code):
-    def relu_to_abs(module):
-        from tvm import relax
-        from tvm.relax import dpl
-
-        operand = dpl.wildcard()
-        pattern = dpl.is_op("relax.nn.relu")(operand)
-        module["main"] = dpl.rewrite_call(
-            pattern, lambda _, found: relax.op.abs(found[operand]), module["main"]
-        )
-        return module
-
+def test_a_pipeline_runs_before_the_compile(make, run, run_code, relu_to_abs):
     model = parse("g (float[3,4] x) => (float[3,4] y) { y = Relu(x) }")
     target = make("TVM", pipeline=[relu_to_abs, "DeadCodeElimination", "zero"])
     assert np.array_equal(run(target, model, {"x": -X}).arrays["y"], X)
