@@ -66,6 +66,7 @@ def probe(
         nodes = {name: [] for name in names} if names else model_nodes(op_or_model, inputs, notes)
         budget = budget or min(SECONDS_FOR_AN_OPERATOR * len(nodes), MOST_DEFAULT_SECONDS)
         bench.load()
+        vetter.load()
         # Loading counts, but must not use up a short budget.
         began = max(began, time.monotonic() - budget / 5)
         with closing(Meter(progress)) as meter:

@@ -42,13 +42,16 @@ class Bench:
         self._reference = trial.Parcel.of(default_reference() if reference is None else resolve(reference))
         self._local = executor is None
         # More threads than the pool can keep warm would spend their time loading converters.
-        threads = min(_cores(), max(2, worker.MOST_IDLE // len(self.targets)))
-        self._executor = executor or ThreadPoolExecutor(threads, "onnxdbg-sweep")
-        self._width = 2 * threads if self._local else CLUSTER_WIDTH
+        self._threads = min(_cores(), max(2, worker.MOST_IDLE // len(self.targets)))
+        self._executor = executor or ThreadPoolExecutor(self._threads, "onnxdbg-sweep")
+        self._width = 2 * self._threads if self._local else CLUSTER_WIDTH
         self._pending: set[Future[Any]] = set()
 
     def __enter__(self) -> Bench:
-        self._loading = [self._submit(trial.identify, parcel) for parcel in (*self._parcels, self._reference)]
+        # Every thread will want a worker of the first target, so let them all load now.
+        spares = self._parcels[:1] * (self._threads - 1 if self._local else 0)
+        parcels = (*spares, *self._parcels, self._reference)
+        self._loading = [self._submit(trial.identify, parcel) for parcel in parcels]
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -69,7 +72,8 @@ class Bench:
         while not all(future.done() for future in self._loading):
             wait(self._loading, worker.POLL_SECONDS)
         self._pending.difference_update(self._loading)
-        self.columns = _columns(self.targets, [future.result() for future in self._loading][:-1])
+        infos = [future.result() for future in self._loading]
+        self.columns = _columns(self.targets, infos[-1 - len(self.targets) : -1])
         return self.columns
 
     def drive(self, tasks: Iterable[Task], deadline: Callable[[], float] = lambda: math.inf) -> None:

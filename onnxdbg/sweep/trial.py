@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from onnxdbg.report import Report
 
 NODE_TEST_TOLERANCE = 1e-3
-MOST_SYMPTOM_WORDS = 14
 # Dtypes, shapes, numbers and quoted names differ between the repeats of one refusal.
 _PARTICULARS = re.compile(r"""\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|"[^"]*"|'[^']*'|\S*\d\S*|\bbool\b""")
 
@@ -114,8 +113,8 @@ def _pack(report: Report) -> bytes:
 def _symptom(finding: Finding) -> str:
     """Equal for findings that look like one fault."""
     if outcome_of(finding) == "refused":
-        words = re.findall(r"[A-Za-z_.]+", _PARTICULARS.sub(" ", finding.message.partition("\n")[0]))
-        return " ".join(words[:MOST_SYMPTOM_WORDS])
+        words = re.findall(r"[A-Za-z_]+", _PARTICULARS.sub(" ", finding.message.partition("\n")[0]))
+        return " ".join(dict.fromkeys(words))
     if outcome_of(finding) == "crashed":
         return finding.kind
     kind = "values" if finding.kind == "nonfinite" else finding.kind

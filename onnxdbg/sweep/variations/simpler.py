@@ -76,7 +76,7 @@ def _smaller(parent: Variation, rng: Rng) -> Changes:
     for lower in range(1, rank):
         yield f"rank {lower}", partial(shapes.with_rank, parent, rng, lower)
     for old, group in sorted(shapes.places(parent).items(), reverse=True):
-        for new in sorted({2, old // 2 + 1} & set(range(2, old))):
+        for new in sorted({2, 3, old // 2 + 1} & set(range(2, old))):
             for end, start in enumerate((parent, _reversed(parent))):
                 for _, change in shapes.resizings(start, rng, old, new, group):
                     yield f"size {old} to {new} from {end}", change

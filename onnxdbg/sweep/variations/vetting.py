@@ -60,6 +60,11 @@ class Vetter:
             (runner.abort if kind else runner.close)()
         self.workspace.remove()
 
+    def load(self) -> None:
+        """Wait for the workers, or raise why one does not load."""
+        for runner in (self.reference, self.evaluator):
+            runner.facts  # noqa: B018
+
     def vet(self, make: Callable[[], Variation]) -> Vetted | None:
         """Equal variations give the very same object."""
         try:

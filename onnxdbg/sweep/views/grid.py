@@ -85,6 +85,7 @@ def releases(sweep: Sweep) -> list[tuple[str, Sequence[str]]]:
     return found
 
 
-def first_line(text: str, most: int = 200) -> str:
+def first_line(text: str, most: int = 220) -> str:
+    """A converter's long message tends to end with its cause, so the middle goes."""
     line = text.partition("\n")[0]
-    return line if len(line) <= most else f"{line[: most - 3]}..."
+    return line if len(line) <= most else f"{line[: most // 3]} ... {line[-2 * most // 3 :]}"

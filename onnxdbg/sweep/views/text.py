@@ -89,9 +89,9 @@ def _not_compared(sweep: Sweep) -> list[str]:
     lines = []
     for status in ("inconclusive", "skipped"):
         cases = [case for case in sweep.cases if case.status == status]
-        reasons = Counter(grid.first_line(case.reason, 110) for case in cases)
+        reasons = Counter(grid.first_line(case.reason) for case in cases)
         for reason, number in reasons.most_common(MOST_REASONS):
-            example = next(case.name for case in cases if grid.first_line(case.reason, 110) == reason)
+            example = next(case.name for case in cases if grid.first_line(case.reason) == reason)
             lines.append(f"{number:,} {status}, such as {example}: {reason}")
         if len(reasons) > MOST_REASONS:
             rest = sum(number for _, number in reasons.most_common()[MOST_REASONS:])

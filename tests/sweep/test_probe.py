@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+import support
+
+import onnxdbg
+
+
+def wrong(sweep, target=0):
+    column = sweep.targets[target]
+    return [fault for fault in sweep.faults if fault.outcome == "wrong" and fault.example.target == column]
+
+
+def test_many_cases_of_one_fault_give_one_minimal_example(converters, bounded_by_count, tmp_path):
+    sweep = onnxdbg.probe("Gather", [converters.clamping, converters.correct], budget=bounded_by_count(50))
+    (fault,) = wrong(sweep)
+    assert fault.trigger == ["negative indices"] and fault.minimal and len(fault.cases) > 1
+    assert fault.example.report.tensor("data").expected.size <= 4
+    assert not wrong(sweep, 1)
+    assert fault.example.name in sweep.changes()["fixed"]
+    assert list(fault.example.report.first.reproduce(tmp_path / "bug").glob("*.onnx"))
+    assert "Gather: values of output, with negative indices" in str(sweep)
+    data = json.loads(json.dumps(sweep.to_dict(), allow_nan=False))
+    assert data["faults"][0]["example"] in {case["name"] for case in data["cases"]}
+
+
+def test_one_seed_gives_one_result(converters, bounded_by_count):
+    first, again, other = (
+        onnxdbg.probe("ArgMax", converters.narrow, budget=bounded_by_count(12), seed=seed).to_dict()
+        for seed in (3, 3, 4)
+    )
+    assert first == again != other
+
+
+def test_a_model_is_probed_from_its_own_nodes(converters, bounded_by_count):
+    model = support.parse(
+        """g (float[40,6] table, int64[3] rows) => (float[3,6] y)
+        { picked = Gather(table, rows)  y = Relu(picked) }""",
+        opset=13,
+    )
+    inputs = {"table": np.arange(240, dtype=np.float32).reshape(40, 6), "rows": np.array([0, 39, 7])}
+    sweep = onnxdbg.probe(model, converters.clamping, inputs=inputs, budget=bounded_by_count(40))
+    assert {case.op_type for case in sweep.cases} == {"Gather", "Relu"}
+    (fault,) = wrong(sweep)
+    assert fault.trigger == ["negative indices"] and fault.example.description.endswith("opset 13")
+
+
+def test_an_operator_without_variations_is_no_match(bounded_by_count):
+    sweep = onnxdbg.probe(["Abs", "RandomNormalLike"], "ort", budget=bounded_by_count(4))
+    assert sweep.status == "inconclusive" and "RandomNormalLike" in sweep.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("subject", "options", "message"),
+    [
+        ("Gahter", {}, "Did you mean Gather"),
+        ("absent.onnx", {}, "absent.onnx"),
+        ("Abs", {"budget": -1}, "budget"),
+        ("Abs", {"seed": 1.5}, "seed"),
+        ("Abs", {"inputs": {}}, "inputs belong to a model"),
+    ],
+)
+def test_bad_arguments_are_refused(subject, options, message):
+    with pytest.raises(onnxdbg.OnnxdbgError, match=message):
+        onnxdbg.probe(subject, "ort", **options)
+
+
+def test_the_faults_of_an_old_tvm_are_found_by_name_and_are_gone_from_the_new(bounded_by_count):
+    releases = [
+        onnxdbg.targets.TVM(python=support.python_with(each)) for each in (support.OLD_TVM, support.TVM)
+    ]
+    sweep = onnxdbg.probe(["TopK", "GatherElements", "Shape", "Mod"], releases, budget=bounded_by_count(100))
+    fixed = sweep.changes()["fixed"]
+    found = {(f.example.op_type, f.finding.kind): f.trigger for f in wrong(sweep) if f.example.name in fixed}
+    assert found["TopK", "dtype"] == []
+    assert found["GatherElements", "values"] == ["negative indices"]
+    assert found["Shape", "shape"] in (["start given"], ["end given"])
+    assert {"constant A", "constant B"} <= set(found["Mod", "values"])
+
+
+def test_the_faults_of_relay_are_found_by_name(bounded_by_count):
+    relay = onnxdbg.targets.Relay(python=support.python_with(support.HHB))
+    sweep = onnxdbg.probe(["Split", "Gather"], relay, budget=bounded_by_count(16), timeout=120)
+    assert any(fault.trigger == ["negative indices"] for fault in wrong(sweep))
+    assert any("divide" in fault.finding.message for fault in sweep.faults)
