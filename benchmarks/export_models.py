@@ -46,7 +46,9 @@ class ResNet18(nn.Module):
 class Logits(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", attn_implementation="eager")
+        self.model = AutoModelForCausalLM.from_pretrained(
+            "distilbert/distilgpt2", attn_implementation="eager"
+        )
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
         return self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits

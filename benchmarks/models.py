@@ -17,7 +17,10 @@ def minilm(batch: int = 2) -> tuple[Path, Feeds]:
     encoded = tokenizer.encode_batch(list(SENTENCES[:batch]))
     longest = max(sum(e.attention_mask) for e in encoded)
     columns = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    feeds = {name: np.array([getattr(e, key) for e in encoded], np.int64)[:, :longest] for name, key in columns.items()}
+    feeds = {
+        name: np.array([getattr(e, key) for e in encoded], np.int64)[:, :longest]
+        for name, key in columns.items()
+    }
     return Path(hf_hub_download(repository, "onnx/model.onnx")), feeds
 
 
@@ -42,4 +45,7 @@ def resnet18(folder: Path) -> tuple[Path, Feeds]:
 
 def distilgpt2(folder: Path) -> tuple[Path, Feeds]:
     tokens = np.array([[464, 11513, 2746, 3607, 584, 7429, 13], [13828, 10139, 318, 379, 8046, 30, 50256]])
-    return folder / "distilgpt2.onnx", {"input_ids": tokens, "attention_mask": (tokens != 50256).astype(np.int64)}
+    return folder / "distilgpt2.onnx", {
+        "input_ids": tokens,
+        "attention_mask": (tokens != 50256).astype(np.int64),
+    }

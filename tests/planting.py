@@ -76,7 +76,9 @@ def _with_fault(node, fault):
         "nonfinite": ("Add", np.float32("nan")),
         "slight": ("Mul", np.float32(1.001)),
     }[fault]
-    constant = helper.make_node("Constant", [], [f"{name}_by"], value=numpy_helper.from_array(np.array(operand)))
+    constant = helper.make_node(
+        "Constant", [], [f"{name}_by"], value=numpy_helper.from_array(np.array(operand))
+    )
     return [node, constant, helper.make_node(op, [right, f"{name}_by"], [name])]
 
 

@@ -74,7 +74,10 @@ def minilm_inputs(*sentences):
     encoded = tokenizer.encode_batch(list(sentences or ("Which node is at fault?", "One converted graph.")))
     longest = max(sum(e.attention_mask) for e in encoded)
     columns = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {name: np.array([getattr(e, key) for e in encoded], np.int64)[:, :longest] for name, key in columns.items()}
+    return {
+        name: np.array([getattr(e, key) for e in encoded], np.int64)[:, :longest]
+        for name, key in columns.items()
+    }
 
 
 def parse(text, opset=18):

@@ -18,7 +18,6 @@ from onnxdbg.inspectors._precision import Precision
 from onnxdbg.locate.lab import Lab
 from onnxdbg.records import Limit, Tensor
 from onnxdbg.runner.outcome import Failure, Outcome
-from onnxdbg.runner.runner import Runner
 from onnxdbg.runner.store import Stored, numpy_dtype
 
 
@@ -30,6 +29,7 @@ class Trial:
     outputs: tuple[str, ...]
     outcome: Outcome
     apart: bool = False
+    until: str | None = None
     memo: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -52,6 +52,7 @@ class Bench:
         self.cutter = Cutter(graph, expected)
         self.unexposable: set[str] = set()  # tensors that make the target fail merely by being outputs
         self.lowered: dict[str, str] = {}
+        self._explained: set[int] = set()
         self.jitters: dict[str, Jitter | None] = {}
         self._trials: dict[tuple[tuple[int, ...], tuple[str, ...], bool], Trial] = {}
 
@@ -64,30 +65,37 @@ class Bench:
             self._trials[trial.nodes, trial.outputs, False] = trial
         return trial
 
-    def run(self, nodes: Iterable[int], also: Iterable[str] = (), *, again: bool = False) -> Trial:
-        """These nodes with their links intact, exposing only what the rest of the model sees, and `also`."""
+    def run(self, nodes: Iterable[int], also: Iterable[str] = (), *, until: str | None = None) -> Trial:
+        """These nodes with their links intact, exposing only what the rest of the model sees, and `also`.
+
+        With `until`, the converter stops after that stage, which is enough to see whether it fails there.
+        """
         ordered = sorted(nodes)
         boundary = [name for name in self.graph.boundary(ordered) if name not in self.unexposable]
-        return self._cached(ordered, [*boundary, *also], again=again)
+        return self._cached(ordered, [*boundary, *also], until=until)
 
-    def expose(self, nodes: Sequence[int], *, apart: bool = False, runner: Runner | None = None) -> Trial:
+    def expose(self, nodes: Sequence[int], *, apart: bool = False) -> Trial:
         """These nodes with every output exposed. With `apart`, each one gets the reference's inputs."""
-        return self._cached(
-            nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1, runner=runner
-        )
+        return self._cached(nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1)
 
     def repeat(self, trial: Trial) -> Trial:
-        return self._cached(trial.nodes, trial.outputs, apart=trial.apart, again=True)
+        piece = self.cutter.cut(trial.nodes, self._produced(trial.outputs), apart=trial.apart)
+        return self.submit(trial.nodes, self._produced(trial.outputs), piece)
+
+    def forget_crashes(self) -> None:
+        self._trials = {k: t for k, t in self._trials.items() if not t.failure or t.failure.kind != "crash"}
 
     def submit(
-        self, nodes: Iterable[int], outputs: Iterable[str], piece: Piece[Stored], runner: Runner | None = None
+        self, nodes: Iterable[int], outputs: Iterable[str], piece: Piece[Stored], until: str | None = None
     ) -> Trial:
         trial = Trial(tuple(nodes), tuple(outputs), Outcome())
         if trial.outputs:
-            explain = any(self.graph.names[at] not in self.lowered for at in trial.nodes)
-            trial.outcome = (runner or self.lab.target).run(piece.model, piece.feeds, explain=explain)
+            explain = not self._explained.issuperset(trial.nodes)
+            trial.outcome = self.lab.target.run(piece.model, piece.feeds, explain=explain, until=until)
             for name, text in trial.outcome.lowered.items():
                 self.lowered.setdefault(name, text)
+            if trial.values:
+                self._explained.update(trial.nodes)
             self._give_types(trial.values)
         return trial
 
@@ -134,21 +142,18 @@ class Bench:
             return self.expected[name].dtype
         return onnx.helper.tensor_dtype_to_np_dtype(self.graph.initializers[name].data_type).name
 
+    def _produced(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.graph.producer]
+
     def _cached(
-        self,
-        nodes: Sequence[int],
-        outputs: Iterable[str],
-        *,
-        apart: bool = False,
-        again: bool = False,
-        runner: Runner | None = None,
+        self, nodes: Sequence[int], outputs: Iterable[str], *, apart: bool = False, until: str | None = None
     ) -> Trial:
         key = (tuple(nodes), tuple(dict.fromkeys(outputs)), apart)
-        if not again and key in self._trials:
-            return self._trials[key]
-        trial = self.submit(key[0], key[1], self.cutter.cut(key[0], key[1], apart=apart), runner)
-        trial.apart = apart
-        self._trials.setdefault(key, trial)
+        trial = self._trials.get(key)
+        if trial is None or not (trial.failure or trial.values or trial.until == until):
+            trial = self.submit(key[0], key[1], self.cutter.cut(key[0], key[1], apart=apart), until)
+            trial.apart, trial.until = apart, until
+            self._trials[key] = trial
         return trial
 
     def _give_types(self, values: dict[str, Stored]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import onnx
@@ -15,6 +15,7 @@ from onnxdbg.graph.types import is_array, value_info
 from onnxdbg.locate import roles
 from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.evidence import labels
+from onnxdbg.locate.flips import LARGEST_FUSION, pin_flip
 from onnxdbg.locate.ledger import Blame, Ledger
 from onnxdbg.locate.shrink import all_showing, first_showing, grow
 from onnxdbg.locate.symptom import symptom
@@ -59,34 +60,59 @@ class FailureHunt:
         """Whether it got further: some node was retired, or a tensor was found that must not be exposed."""
         self.bench.lab.tell(f"locating the {self.failure.kind} ({len(self.ledger.blames)} found so far)")
         nodes = list(self.trial.nodes)
-        anchor, among = self._named_node(nodes), nodes
-        bisected = anchor is None
-        if anchor is None:
-            among = nodes[: first_showing(nodes, self._shows)]
-            anchor = among[-1]
-        elif self.failure.node and self.failure.stage == "import" and self._cause(self.bench.run([anchor])):
-            among = [anchor]
-        group = grow(self.graph, anchor, among, self._shows) or (among if among == [anchor] else None)
-        if group is None:
-            return False
-        if bisected and self._is_made_by_exposing(group):
+        anchor = self._named_node(nodes)
+        group = (
+            self._shrink_crash(nodes, anchor) if self.failure.kind == "crash" else self._shrink(nodes, anchor)
+        )
+        if not group:
+            return group is not None
+        if anchor is None and self._is_made_by_exposing(group):
             return True
         trial = self.bench.run(group)
         if not trial.failure:  # a crash has turned into wrong values
             return self.examine(group)
         if len(group) == 1 or not self._upstream_is_wrong(group, trial.failure):
-            self._blame(group, anchor, trial)
+            self._blame(group, trial)
         return True
+
+    def _shrink(self, nodes: list[int], anchor: int | None) -> list[int] | None:
+        """The smallest group that fails; empty if a flip explained the failure, None if nothing shows it."""
+        if anchor is None:
+            nodes = nodes[: first_showing(nodes, self._shows)]
+            anchor = nodes[-1]
+        if self.failure.stage in ("import", "compile"):
+            return grow(self.graph, anchor, nodes, self._shows)
+        group = grow(self.graph, anchor, nodes, self._shows, LARGEST_FUSION)
+        if group is None and pin_flip(self.bench, self.ledger, nodes, self._shows):
+            return []
+        return group or grow(self.graph, anchor, nodes, self._shows)
+
+    def _shrink_crash(self, nodes: list[int], anchor: int | None) -> list[int] | None:
+        """Each crash costs a new worker, so crashes are believed at first and only the result is checked."""
+        target = self.bench.lab.target
+        target.doubts_crashes = False
+        try:
+            group = self._shrink(nodes, anchor)
+        finally:
+            target.doubts_crashes = True
+        self.bench.forget_crashes()
+        return group if group and self._shows(group) else self._shrink(nodes, anchor)
 
     def _cause(self, trial: Trial) -> bool:
         return same_fault(self.failure, trial.failure)
 
+    def _try(self, nodes: Iterable[int]) -> Trial:
+        return self.bench.run(nodes, until=None if self.failure.kind == "crash" else self.failure.stage)
+
     def _shows(self, nodes: Sequence[int]) -> bool:
-        trial = self.bench.run(nodes)
-        if self.failure.kind == "crash" and not trial.failure:
-            # Writing out of bounds crashes on some runs and gives wrong values on the others.
-            return symptom(self.bench, trial) is not None
-        return self._cause(trial)
+        trial = self._try(nodes)
+        if self.failure.kind != "crash" or trial.failure:
+            return self._cause(trial)
+        # Writing out of bounds crashes on some runs and gives wrong values on the others.
+        wrong = symptom(self.bench, trial) is not None
+        if wrong:
+            self.bench.lab.target.restart()
+        return wrong
 
     def _named_node(self, nodes: list[int]) -> int | None:
         """Where the converter says that it failed."""
@@ -97,7 +123,7 @@ class FailureHunt:
             return None
         words = set(_NAME.findall(failure.message))
         firsts = {graph.ops[at]: at for at in reversed(nodes) if graph.ops[at] in words}
-        return next((at for at in sorted(firsts.values()) if self._cause(self.bench.run([at]))), None)
+        return next((at for at in sorted(firsts.values()) if self._shows([at])), None)
 
     def _is_made_by_exposing(self, group: list[int]) -> bool:
         """Whether the group fails only because our cut turned its results into outputs."""
@@ -123,15 +149,15 @@ class FailureHunt:
                 )
         return True
 
-    def _blame(self, group: list[int], anchor: int, trial: Trial) -> None:
-        culprits = self._culprits(group, anchor, trial)
+    def _blame(self, group: list[int], trial: Trial) -> None:
+        culprits = self._culprits(group, trial)
         self._record(group, culprits, trial)
         assert trial.failure
         failure = trial.failure
 
         def shows(repeats: Sequence[dict[int, int]]) -> bool:
             nodes = {at for repeat in repeats for at in repeat.values()}
-            return same_fault(failure, self.bench.run(nodes).failure)
+            return same_fault(failure, self._try(nodes).failure)
 
         repeats = twins(self.graph, group, self.ledger.live)
         for repeat in all_showing(repeats, shows):
@@ -139,14 +165,14 @@ class FailureHunt:
             if self.ledger.retired.isdisjoint(twin):
                 self._record(twin, sorted(repeat[at] for at in culprits), self.bench.run(twin))
 
-    def _culprits(self, group: list[int], anchor: int, trial: Trial) -> list[int]:
+    def _culprits(self, group: list[int], trial: Trial) -> list[int]:
         graph = self.graph
         cast = roles.actors(graph, group)
         if len(cast) == 1:
             return cast
         assert trial.failure
         # Importers go node by node, so nothing is fused there: the last trips over what the first produced.
-        importing = trial.failure.stage == "import" and trial.failure.node == graph.names[anchor]
+        importing = trial.failure.stage == "import" and trial.failure.node == graph.names[group[-1]]
         if graph.ops[cast[0]] in roles.SIZED_BY_DATA and importing:
             return [cast[0], cast[-1]]
         if importing:
@@ -194,7 +220,7 @@ class FailureHunt:
 
     def _record(self, group: list[int], culprits: list[int], trial: Trial) -> None:
         assert trial.failure
-        victims = roles.downstream(self.graph, culprits, group)
+        victims = roles.downstream(self.graph, culprits[-1:], group)
         facts = [describe(trial.failure)]
         if victims:
             facts.append(
@@ -204,7 +230,7 @@ class FailureHunt:
         if context := [at for at in group if at not in culprits and at not in victims]:
             facts.append(f"It shows only together with {labels(self.bench, context[::-1])}.")
         if len(culprits) > 1:
-            facts.append("Each of these nodes converts alone.")
+            facts.append("It takes all of these nodes: without any one of them, the failure goes.")
         words = " ".join(_WORD.findall(self._without_names(trial))[:12])
         key = f"{trial.failure.kind} {[self.graph.ops[at] for at in culprits]} {words}"
         self.ledger.blame(Blame(culprits, trial.failure.kind, facts, trial, repeat_key=key), victims)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from onnxdbg.graph.twins import twins
 from onnxdbg.locate import evidence, roles
 from onnxdbg.locate.bench import Bench, Trial
+from onnxdbg.locate.flips import LARGEST_FUSION, is_on_the_boundary, pin_flip
 from onnxdbg.locate.judge import judge
 from onnxdbg.locate.ledger import Ledger
 from onnxdbg.locate.rounding import FLIP
@@ -44,7 +45,10 @@ def hunt_hidden(bench: Bench, ledger: Ledger, whole: Trial, examine: Callable[[S
         return trial.failure.kind == "crash" if trial.failure else symptom(bench, trial) is not None
 
     among = nodes[: first_showing(nodes, shows)]
-    group = grow(graph, among[-1], among, shows)
+    group = grow(graph, among[-1], among, shows, LARGEST_FUSION)
+    if group is None and pin_flip(bench, ledger, among, shows):
+        return True
+    group = group or grow(graph, among[-1], among, shows)
     if group is None:
         return False
     trial = bench.run(group)
@@ -85,9 +89,10 @@ def _only_magnifies_rounding(bench: Bench, ledger: Ledger, group: list[int], tri
     if upstream.failure or symptom(bench, upstream) or not symptom(bench, trial, bench.graph.writes[last]):
         return False
     ruling = judge(bench, [last], {**upstream.values, **trial.values}, "isolated")[last]
-    if ruling.verdict not in ("match", "tolerated"):
+    if ruling.verdict not in ("match", "tolerated") and not is_on_the_boundary(bench, last, trial):
         return False
     ruling.verdict, ruling.reason = "tolerated", ruling.reason or FLIP.format(op=bench.graph.ops[last])
+    ruling.mismatch = None
     ledger.retire(last, ruling)
     return True
 

@@ -60,10 +60,11 @@ class Regions:
                 and not unfused.failure
                 and (rest := largest_error(self.bench, unfused, whole.values)) < error / 2
             ):
+                first, last = (self.graph.names[regions[0][end]] for end in (0, -1))
+                repeated = f", and in {len(regions) - 1} more places" if len(regions) > 1 else ""
                 self.bench.lab.note(
-                    f"The largest source of the final error is the fused {_pattern_name(ops)} at "
-                    f"{labels(self.bench, regions[0], 9)}, in {len(regions)} such place(s): the error falls from "
-                    f"{error:.2g} to {rest:.2g} when these nodes are kept from fusing."
+                    f"The largest source of the final error is the fused {_pattern_name(ops)} from {first} to "
+                    f"{last}{repeated}: kept from fusing, the error falls from {error:.2g} to {rest:.2g}."
                 )
 
     def _find(self, at: int, live: Sequence[int]) -> list[int] | None:

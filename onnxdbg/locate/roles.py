@@ -9,7 +9,7 @@ from onnxdbg.graph.index import Graph, Origin
 # Inputs from this slot on are parameters (a shape, axes, a count), which converters want to know early.
 FIRST_PARAMETER = dict.fromkeys(("Range", "ConstantOfShape"), 0) | dict.fromkeys(
     """Reshape Expand Tile Slice Pad Resize Upsample Split TopK Squeeze Unsqueeze OneHot CumSum Trilu Col2Im
-    CenterCropPad AffineGrid DFT STFT""".split(),  # noqa: SIM905
+    CenterCropPad AffineGrid DFT STFT""".split(),
     1,
 )
 SIZED_BY_DATA = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})

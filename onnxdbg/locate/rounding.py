@@ -22,17 +22,20 @@ JUMPING = frozenset({"Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax", "Thresh
 # A jump in these is often exactly where a converter goes wrong, so round inputs are never nudged across one.
 DISCONTINUOUS = JUMPING | frozenset(
     """Resize Upsample GridSample RoiAlign Range OneHot Cast CastLike Unique NonMaxSuppression Where TopK
-    If Loop Scan""".split()  # noqa: SIM905
+    If Loop Scan""".split()
 )
 # These round nothing themselves, so on the very same inputs they have one right answer.
 EXACT = frozenset(
     """Floor Ceil Round Sign Hardmax ThresholdedRelu Cast CastLike Unique Where TopK ArgMax ArgMin Equal Less
-    LessOrEqual Greater GreaterOrEqual NonZero IsInf IsNaN""".split()  # noqa: SIM905
+    LessOrEqual Greater GreaterOrEqual NonZero IsInf IsNaN""".split()
+)
+MOVING_OPS = frozenset(
+    "Reshape Transpose Squeeze Unsqueeze Flatten Identity Expand Slice Concat Split Neg Abs Relu".split()
 )
 # Kernels for these are accurate next to 1, not next to a tiny result.
 APPROXIMATED = frozenset(
     """Sigmoid Tanh Erf Gelu Softplus Mish Swish Elu Selu Celu HardSigmoid HardSwish Log LogSoftmax Sin Cos
-    Sinh Asinh Acosh Atanh Acos ReduceLogSumExp ReduceLogSum""".split()  # noqa: SIM905
+    Sinh Asinh Acosh Atanh Acos ReduceLogSumExp ReduceLogSum""".split()
 )
 REQUANTIZING = frozenset(
     {

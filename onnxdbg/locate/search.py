@@ -90,8 +90,8 @@ class Search:
                 self.lab.note(f'"{found.tensor.name}" differs, and no node explains it. {found.message}')
             return False
         ledger.outputs_explained = True
-        self._explain_final_error()
         self.regions.point_at_costliest(whole)
+        self._explain_final_error()
         return False
 
     def _explain_final_error(self) -> None:

@@ -22,7 +22,7 @@ NORMALIZATIONS = frozenset(
 )
 SUMMING_OPS = frozenset(
     """ReduceSum ReduceMean ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp
-    GlobalAveragePool GlobalLpPool AveragePool""".split()  # noqa: SIM905
+    GlobalAveragePool GlobalLpPool AveragePool""".split()
 )
 
 

@@ -49,8 +49,8 @@ class Suspects:
             if ruling.mismatch and (
                 at in suspects or (self.graph.ops[at], ruling.mismatch.kind) in self._proven
             ):
-                self._convict([at], ruling.mismatch, trial)
                 self.ledger.record({at: ruling})
+                self._convict([at], ruling.mismatch, trial)
             elif at in suspects and at not in polluted:
                 self._settle_in_context(at, suspects[at], ruling, list(rulings))
         return True

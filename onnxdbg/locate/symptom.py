@@ -13,14 +13,13 @@ from onnxdbg.inspectors._compare import Mismatch, mismatch
 from onnxdbg.inspectors._measure import SMALLEST_MASK, measure
 from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.judge import judge_alone
-from onnxdbg.locate.rounding import MARGIN, is_round
+from onnxdbg.locate.rounding import MARGIN, MOVING_OPS, is_round
 from onnxdbg.locate.slack import slack
 from onnxdbg.records import Difference, Tensor
 
 DRAWS = 3
 SURE_DRAWS = 7
 JITTERED_TYPES = ("float16", "float32", "float64")
-MOVING_OPS = frozenset({"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand"})
 
 
 def boundary_tensors(bench: Bench, trial: Trial) -> dict[str, Tensor]:

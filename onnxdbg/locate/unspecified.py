@@ -5,17 +5,19 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
+from onnxdbg.graph.index import Graph
 from onnxdbg.inspectors._precision import is_float
 from onnxdbg.locate.exhibit import Exhibit
 
 # Defined by comparisons, and silent on what a NaN does to them.
 SILENT_ON_NAN = frozenset(
     """Relu LeakyRelu PRelu ThresholdedRelu Clip HardSigmoid HardSwish Shrink Sign Max Min ReduceMax ReduceMin
-    MaxPool GlobalMaxPool ArgMax ArgMin TopK Hardmax QuantizeLinear""".split()  # noqa: SIM905
+    MaxPool GlobalMaxPool ArgMax ArgMin TopK Hardmax QuantizeLinear""".split()
 )
+PACKING_OPS = frozenset({"Unsqueeze", "Squeeze", "Concat", "Reshape", "Identity", "Cast"})
 MAY_OVERFLOW = frozenset(
     """Add Sub Mul Neg Abs Pow Sum MatMul Gemm CumSum ReduceSum ReduceProd ReduceSumSquare
-    ReduceL1""".split()  # noqa: SIM905
+    ReduceL1""".split()
 )
 
 
@@ -83,9 +85,39 @@ def unused_dropout_mask(exhibit: Exhibit) -> str | None:
     return None
 
 
+def clamped_slice_bound(exhibit: Exhibit) -> str | None:
+    """Exporters write "to the end" as the largest int64, and a converter may keep it in 32 bits."""
+    if exhibit.expected.dtype != np.int64 or not _only_bounds_slices(
+        exhibit.bench.graph, exhibit.tensor.name
+    ):
+        return None
+    narrow = np.iinfo(np.int32)
+    if exhibit.agrees(
+        exhibit.actual.clip(-narrow.max, narrow.max), exhibit.expected.clip(-narrow.max, narrow.max)
+    ):
+        return "it only bounds a Slice, for which any very large value means the same"
+    return None
+
+
+def _only_bounds_slices(graph: Graph, name: str) -> bool:
+    def is_bound(at: int) -> bool:
+        if graph.ops[at] in PACKING_OPS:
+            return _only_bounds_slices(graph, graph.writes[at][0])
+        return graph.ops[at] == "Slice" and name != graph.nodes[at].input[0]
+
+    return name not in graph.outputs and all(map(is_bound, graph.consumers.get(name, ())))
+
+
 def _outside(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     bounds, wide = ml_dtypes.iinfo(dtype), values.astype(np.float64)
     return np.asarray(~((np.trunc(wide) >= float(bounds.min)) & (wide < float(bounds.max) + 1)))
 
 
-RULES = (unsorted_top_k, nan_through_comparison, cast_out_of_range, integer_overflow, unused_dropout_mask)
+RULES = (
+    unsorted_top_k,
+    nan_through_comparison,
+    cast_out_of_range,
+    integer_overflow,
+    unused_dropout_mask,
+    clamped_slice_bound,
+)

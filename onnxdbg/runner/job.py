@@ -11,6 +11,13 @@ if TYPE_CHECKING:
     import onnx
 
 
+STAGES = ("import", "compile", "run")
+
+
+class FarEnough(BaseException):
+    """Ends a job that was only asked whether it gets through an earlier stage."""
+
+
 @dataclass
 class Job:
     """Run `model` on `feeds`. The lower fields are the target's to fill in; they survive an exception."""
@@ -21,6 +28,7 @@ class Job:
     scratch: Path  # an existing folder that is removed with the report
     explain: bool  # whether `lowered` is wanted
     announce: Callable[[dict[str, Any]], None]
+    until: str | None = None  # the last stage that is wanted
 
     precision: str | None = None  # the narrowest float type really used for float32 tensors
     placement: dict[str, str] = field(default_factory=dict)  # node name -> provider, device or "folded"
@@ -30,6 +38,8 @@ class Job:
 
     def enter(self, stage: str, node: str | None = None) -> None:
         """Say what comes next ("import", "compile" or "run"), so that even a crash or a hang has a place."""
+        if self.until and STAGES.index(stage) > STAGES.index(self.until):
+            raise FarEnough
         self.announce({"stage": stage, "node": node})
 
     def model_with_weights(self) -> onnx.ModelProto:

@@ -47,13 +47,16 @@ class Runner:
         self.timeout = timeout
         self.deadline = math.inf  # on the monotonic clock
         self.runs = 0
+        self.doubts_crashes = True  # whether a crash in a used worker is tried again in a new one
+        self._spare: pool.Worker | None = None  # already loading, once the target has crashed
         self.log = ""
         self._load_request = _load_request(target)
         self._facts: dict[str, Any] = {}
-        self._worker: pool.Worker | None = None
-        self._loading = False
+        self._worker: pool.Worker | None
+        self._loading = True
         self._closed = False
-        self._start(pool.acquire(target.python, self._family))
+        self._worker = pool.acquire(target.python, self._family)
+        self._worker.send(self._load_request)
 
     @property
     def _family(self) -> str:
@@ -73,8 +76,10 @@ class Runner:
     def has_warm_twin(self) -> bool:
         return pool.has_idle(self.target.python, self._family)
 
-    def run(self, model: Model, feeds: Mapping[str, Stored], *, explain: bool = False) -> Outcome:
-        """A fault of the target comes back as `Outcome.failure`."""
+    def run(
+        self, model: Model, feeds: Mapping[str, Stored], *, explain: bool = False, until: str | None = None
+    ) -> Outcome:
+        """A fault of the target comes back as `Outcome.failure`. With `until`, there may be no values."""
         path = self.workspace.new_file(".onnx")
         path.write_bytes(model.proto.SerializeToString())
         request = {
@@ -84,11 +89,12 @@ class Runner:
             "feeds": {name: value.to_json() for name, value in feeds.items()},
             "out": str(path.with_suffix(".bin")),
             "explain": explain,
+            "until": until,
         }
         try:
             used = self._ready().runs > 0
             outcome = self._attempt(request)
-            if used and outcome.failure and outcome.failure.kind == "crash":
+            if used and self.doubts_crashes and outcome.failure and outcome.failure.kind == "crash":
                 # An earlier graph may have corrupted that worker's heap.
                 outcome = self._attempt(request)
         finally:
@@ -107,6 +113,8 @@ class Runner:
         """Hand the worker back, warm."""
         self._closed = True
         self.tick = lambda: None
+        if self._spare:
+            self._spare.kill()
         if self._worker and not self._loading:
             pool.release(self._worker)
             self._worker = None
@@ -116,15 +124,17 @@ class Runner:
         self.restart()
         self.close()
 
-    def _start(self, worker: pool.Worker) -> pool.Worker:
-        self._worker, self._loading = worker, True
+    def _new_worker(self) -> pool.Worker:
+        worker = pool.Worker(self.target.python, self._family)
         worker.send(self._load_request)
         return worker
 
     def _ready(self) -> pool.Worker:
         if self._closed:
             raise OutOfTimeError
-        worker = self._worker or self._start(pool.Worker(self.target.python, self._family))
+        if self._worker is None:
+            self._worker, self._spare, self._loading = self._spare or self._new_worker(), None, True
+        worker = self._worker
         if not self._loading:
             return worker
         try:
@@ -162,6 +172,8 @@ class Runner:
             self.restart()
             if death.returncode == KILLED:
                 raise exhausted("memory", self.workspace.path) from None
+            self._worker, self._loading = self._spare or self._new_worker(), True
+            self._spare = self._new_worker()
             return Outcome(failure=Failure.from_exit(death.returncode, *_place(worker)))
         printed = self._take_log(worker)
         if "refused" in reply or "exhausted" in reply:

@@ -83,12 +83,19 @@ class Server:
         return changed
 
     def run(
-        self, model: str, weights: str | None, feeds: dict[str, Any], out: str, explain: bool, timeout: float
+        self,
+        model: str,
+        weights: str | None,
+        feeds: dict[str, Any],
+        out: str,
+        explain: bool,
+        timeout: float,
+        until: str | None,
     ) -> dict[str, Any]:
         import onnx
 
         from onnxdbg.errors import OnnxdbgError
-        from onnxdbg.runner.job import Job
+        from onnxdbg.runner.job import FarEnough, Job
         from onnxdbg.runner.store import Stored, write_values
 
         # This watchdog needs no GIL, so a hung worker ends even if its parent was killed.
@@ -100,6 +107,7 @@ class Server:
             scratch=Path(out).parent,
             explain=explain,
             announce=self.send,
+            until=until,
         )
         names = job.output_names
         reply: dict[str, Any]
@@ -109,6 +117,8 @@ class Server:
                 raise ValueError(f"the target returned {len(outputs)} outputs for a model with {len(names)}")
             stored = write_values(Path(out), dict(zip(names, outputs, strict=True)))
             reply = {"values": {name: value.to_json() for name, value in stored.items()}}
+        except FarEnough:
+            reply = {}
         except OnnxdbgError:
             raise
         except BaseException as error:

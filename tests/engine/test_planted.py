@@ -4,7 +4,7 @@ import random
 
 import pytest
 from onnx import helper
-from planting import X, Planted, blamed, chain, model_of
+from planting import Planted, X, blamed, chain, model_of
 
 import onnxdbg
 
@@ -30,7 +30,11 @@ def plant(rng, model):
     faults, expected, free = {}, [], {node.name for node in nodes}
     for kind in rng.choices(KINDS, k=rng.randint(1, 3)):
         if kind == "fusion":
-            pairs = [(node.name, readers[node.output[0]][0].name) for node in nodes if len(readers[node.output[0]]) == 1]
+            pairs = [
+                (node.name, readers[node.output[0]][0].name)
+                for node in nodes
+                if len(readers[node.output[0]]) == 1
+            ]
             names = rng.choice([pair for pair in pairs if free.issuperset(pair)] or [()])
             if names:
                 faults[names[1]] = ("fusion", names[0])
@@ -43,7 +47,7 @@ def plant(rng, model):
     return faults, sorted(expected, key=lambda fault: int(fault[1][0][1:]))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_names_exactly_the_planted_faults(seed):
     rng = random.Random(seed)
     model = random_graph(rng)

@@ -1,0 +1,176 @@
+"""Differences that are not faults are tolerated, and their near neighbours that are faults are not."""
+
+import numpy as np
+import pytest
+from planting import blamed, on_onnxruntime
+from support import parse
+
+import onnxdbg
+
+RNG = np.random.default_rng(1)
+
+
+def floats(*shape):
+    return RNG.standard_normal(shape).astype(np.float32)
+
+
+def with_kernel(op_type, kernel):
+    """onnx.reference with one operator computed in another way."""
+
+    def target(model, feeds):
+        from onnx.reference import ReferenceEvaluator
+        from onnx.reference.op_run import OpRun
+
+        def run(self, *inputs, **attributes):
+            result = kernel(*inputs)
+            return tuple(map(np.asarray, result if isinstance(result, tuple) else (result,)))
+
+        replacement = type(op_type, (OpRun,), {"op_domain": "", "_run": run})
+        return ReferenceEvaluator(model, new_ops=[replacement]).run(None, feeds)
+
+    return target
+
+
+def top_k_in_index_order(x, k):
+    indices = np.sort(np.argsort(-x, axis=-1, kind="stable")[..., : k[0]], axis=-1)[..., ::-1]
+    return np.take_along_axis(x, indices, -1), indices
+
+
+def one_pass_layer_norm(x, scale):
+    mean = x.mean(-1, keepdims=True)
+    return (x - mean) / np.sqrt((x * x).mean(-1, keepdims=True) - mean * mean + np.float32(1e-5)) * scale
+
+
+def saturating_add(a, b):
+    return np.minimum(a.astype(int) + b, 255).astype(np.uint8)
+
+
+TOP_K = "g (float[3,9] x) => (int64[3,4] y) <int64[1] k={4}> {[n] v,i=TopK<sorted=%d>(x,k) [after] y=Neg(i)}"
+UNARY = "g (float[4] x) => (float[4] y) {[n] t=%s(x) [after] y=Neg(t)}"
+CAST = "g (float[3] x) => (int8[3] y) {[n] y=Cast<to=3>(x)}"
+ADD = "g (uint8[2] x) => (uint8[2] y) {[n] y=Add(x,x)}"
+NORM = "g (float[4,8] x) => (float[4,8] y) <float[8] s={1,1,1,1,1,1,1,1}> {[n] y=LayerNormalization(x,s)}"
+SUM = "g (float[200000] x) => (float y) {[n] y=ReduceSum<keepdims=0>(x)}"
+NAN = np.array([np.nan, -1, 2, 3], np.float32)
+
+ALLOWED = {
+    "any order": (TOP_K % 0, floats(3, 9), "TopK", top_k_in_index_order),
+    "NaN": (UNARY % "Relu", NAN, "Relu", lambda x: np.fmax(x, 0)),
+    "out of the integer's range": (
+        CAST,
+        np.float32([300, -1, 5]),
+        "Cast",
+        lambda x: x.clip(-128, 127).astype("i1"),
+    ),
+    "overflows": (ADD, np.uint8([200, 3]), "Add", saturating_add),
+    "large offset": (NORM, floats(4, 8) + 300, "LayerNormalization", one_pass_layer_norm),
+    "sum of": (SUM, np.full(200000, 0.1, np.float32), "ReduceSum", lambda x: np.cumsum(x)[-1]),
+    "tiny": (UNARY % "Sigmoid", np.float32([-15, -16, -17, -18]), "Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+}
+FAULTY = {
+    "sorted TopK": (TOP_K % 1, floats(3, 9), "TopK", top_k_in_index_order),
+    "wrong elements": (TOP_K % 0, floats(3, 9), "TopK", lambda x, k: top_k_in_index_order(-x, k)),
+    "beside a NaN": (UNARY % "Relu", NAN, "Relu", lambda x: np.nan_to_num(np.abs(x))),
+    "cast in range": (
+        CAST,
+        np.float32([300, -1.7, 5]),
+        "Cast",
+        lambda x: np.floor(x).clip(-128, 127).astype("i1"),
+    ),
+    "beside an overflow": (ADD, np.uint8([200, 3]), "Add", lambda a, b: saturating_add(a, b) | 1),
+    "small offset": (
+        NORM,
+        floats(4, 8) + 1,
+        "LayerNormalization",
+        lambda x, s: one_pass_layer_norm(x, s) * 1.001,
+    ),
+    "halves": (UNARY % "Round", np.float32([0.5, 1.5, 2.5, 0.3]), "Round", lambda x: np.floor(x + 0.5)),
+    "equal is not greater": (
+        "g (float[2] x) => (bool[2] y) <float c={0.1}> {[n] y=Greater(x,c)}",
+        np.float32([0.1, 0.7]),
+        "Greater",
+        np.greater_equal,
+    ),
+    "under a mask": (
+        UNARY % "Identity",
+        np.float32([-3.4e38, 1, 2, 3]),
+        "Identity",
+        lambda x: np.where(x > 0, 0, x).astype(np.float32),
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", ALLOWED)
+def test_tolerated_with_its_reason(reason):
+    text, x, op_type, kernel = ALLOWED[reason]
+    report = onnxdbg.diff(parse(text), x, with_kernel(op_type, kernel))
+    assert (report.status, report.step("n").verdict) == ("match", "tolerated")
+    assert reason in report.step("n").reason
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_fault_next_to_an_allowed_difference_is_found(name):
+    text, x, op_type, kernel = FAULTY[name]
+    kind = "nonfinite" if name == "beside a NaN" else "values"
+    assert blamed(onnxdbg.diff(parse(text), x, with_kernel(op_type, kernel))) == [(kind, ["n"])]
+
+
+def test_a_flip_that_changes_shapes_downstream_is_no_fault():
+    model = parse("""g (float x, float[3] z) => (float[3] y) <float zero={0}, float one={1}> {
+        [drift] a=Abs(x) [flip] c=Ceil(a) [range] r=Range(zero,c,one) [add] y=Add(r,z)}""")
+    target = with_kernel("Abs", lambda x: np.nextafter(x, np.float32(9)))
+    report = onnxdbg.diff(model, [np.float32(3), floats(3)], target)
+    assert (report.status, report.step("flip").verdict) == ("match", "tolerated")
+
+
+def test_a_flip_in_the_untouched_run_alone_is_no_fault():
+    def rounds_up_when_hidden(model, feeds):
+        fused = all(output.name != "a" for output in model.graph.output)
+        return with_kernel("Sqrt", lambda x: np.sqrt(x) * np.float32(1 + 2e-7 * fused))(model, feeds)
+
+    model = parse("g (float[2] x) => (float[2] y) {[drift] a=Sqrt(x) [flip] c=Ceil(a) [neg] y=Neg(c)}")
+    report = onnxdbg.diff(model, np.float32([9, 2]), rounds_up_when_hidden)
+    assert (report.status, report.step("flip").verdict) == ("match", "tolerated")
+
+
+def test_random_operators_are_pinned_and_do_not_hide_a_fault():
+    model = parse(
+        "g (float[9] x) => (float[9] y) {[draw] r=RandomNormalLike(x) [add] a=Add(x,r) [n] y=Tanh(a)}"
+    )
+    report = onnxdbg.diff(model, floats(9), "evaluator")
+    assert [step.verdict for step in report.steps] == ["tolerated", "match", "match"]
+    assert report.ok
+    assert blamed(onnxdbg.diff(model, floats(9), with_kernel("Tanh", np.sin))) == [("values", ["n"])]
+
+
+def test_merged_quantization_pairs_are_no_fault():
+    model = parse("""g (float[64] x) => (float[64] y) <float s={0.02}, float t={0.03}, uint8 z={128}, uint8 w={100}> {
+        a=QuantizeLinear(x,s,z) b=DequantizeLinear(a,s,z) c=QuantizeLinear(b,t,w) d=DequantizeLinear(c,t,w) y=Neg(d)}""")
+    report = onnxdbg.diff(model, floats(64), "ort")
+    assert report.ok
+    assert report.outputs[0].error > 1e-3
+
+
+@pytest.mark.parametrize("trouble", ["values", "error"])
+def test_what_only_exposing_causes_is_a_note(trouble):
+    def shy(model, feeds):
+        names = [output.name for output in model.graph.output]
+        if "b" in names and trouble == "error":
+            raise RuntimeError("cannot return b")
+        return [
+            value + (name == "b") for name, value in zip(names, on_onnxruntime(model, feeds), strict=True)
+        ]
+
+    model = parse("g (float[4] x) => (float[4] y) {a=Sin(x) b=Cos(a) c=Exp(b) y=Neg(c)}")
+    report = onnxdbg.diff(model, floats(4), shy)
+    assert (report.status, report.coverage) == ("match", 1)
+    assert any("exposed" in note for note in report.notes)
+
+
+def test_a_target_that_changes_between_runs_is_said_to():
+    def noisy(x):
+        return np.tanh(x) + np.random.default_rng().uniform(0.1, 1, x.shape).astype(x.dtype)
+
+    report = onnxdbg.diff(parse(UNARY % "Tanh"), floats(4), with_kernel("Tanh", noisy))
+    assert blamed(report) == [("values", ["n"])]
+    assert "changes between runs" in report.first.message
