@@ -21,7 +21,26 @@ from onnxdbg.targets._prepare import bake_overrides
 if TYPE_CHECKING:
     import onnx
 
-_RESERVED = ("in_order", "names", "result", "run_backend", "to_array", "without_maps", "bake_overrides")
+_AS_OUTPUT = """
+def as_output(value, elem_type):
+    import numpy as np
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    value = value.detach().cpu() if hasattr(value, "detach") else value
+    value = value.numpy() if hasattr(value, "numpy") else value
+    return np.asarray(value, None if hasattr(value, "dtype") else tensor_dtype_to_np_dtype(elem_type))
+"""
+_RESERVED = (
+    "in_order",
+    "types",
+    "as_output",
+    "names",
+    "result",
+    "run_backend",
+    "to_array",
+    "without_maps",
+    "bake_overrides",
+)
 
 
 def is_backend(converter: Any) -> bool:
@@ -92,14 +111,11 @@ class Function(Target):
             f"result = {either if backend is None else through if backend else direct}",
         ]
         if _code.has_only_numbers(model):
-            body.append(
-                'ys = [y.detach().cpu() if hasattr(y, "detach") else y for y in in_order(result, names)]'
-            )
-            body.append('return [numpy.asarray(y.numpy() if hasattr(y, "numpy") else y) for y in ys]')
-        else:
-            helpers += [to_array, without_maps]
-            body.append("return [to_array(y, numpy.array) for y in in_order(result, names)]")
-        return _code.script("import numpy", [source, in_order, *helpers], body)
+            body.insert(1, "types = [output.type.tensor_type.elem_type for output in model.graph.output]")
+            body.append("return list(map(as_output, in_order(result, names), types))")
+            return _code.script("", [source, in_order, *helpers, _AS_OUTPUT], body)
+        body.append("return [to_array(y, lambda number: number) for y in in_order(result, names)]")
+        return _code.script("", [source, in_order, *helpers, to_array, without_maps], body)
 
 
 def run_backend(backend: Any, model: onnx.ModelProto, feeds: dict[str, Any]) -> Any:

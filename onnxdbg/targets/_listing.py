@@ -26,7 +26,7 @@ print(json.dumps([releases, found]))
 """
 # Target -> the packages that it imports, and the names under which its converter is published.
 _NEEDS = {
-    "tvm": (("tvm/relax/frontend/onnx",), "apache-tvm|tlcpack|tlcpack-nightly|tvm"),
+    "tvm": (("tvm/relax",), "apache-tvm|tlcpack|tlcpack-nightly|tvm"),
     "relay": (("tvm/relay",), "hhb-tvm|apache-tvm|tlcpack|tvm"),
     "openvino": (("openvino",), "openvino"),
     "qnn": (("onnxruntime_qnn", "onnxruntime"), "onnxruntime-qnn"),
@@ -52,6 +52,8 @@ def listing(python: _options.Interpreter = None) -> list[dict[str, Any]]:
     versions, rows = dict(releases), []
     for name, (needed, published) in _NEEDS.items():
         installed = all(found[path] for path in ("onnx", *needed))
+        if name == "tvm" and found["tvm/relay"]:  # the releases with Relay have only an early Relax
+            installed = False
         version = next(
             (versions[each] for each in published.split("|") if installed and each in versions), None
         )

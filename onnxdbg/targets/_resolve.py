@@ -15,10 +15,10 @@ from onnxdbg.targets._function import Function, is_backend
 
 
 def default_name() -> str:
-    """ "tvm" if its Relax importer is installed, which is told without importing it."""
+    """ "tvm" if a release without Relay is installed, which is told without importing it."""
     spec = find_spec("tvm")
-    folders = (spec and spec.submodule_search_locations) or ()
-    return "tvm" if any((Path(folder) / "relax/frontend/onnx").is_dir() for folder in folders) else "ort"
+    folders = (spec and spec.origin and spec.submodule_search_locations) or ()
+    return "tvm" if folders and not any((Path(folder) / "relay").is_dir() for folder in folders) else "ort"
 
 
 def default_reference() -> Target:

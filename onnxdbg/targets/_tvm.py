@@ -49,14 +49,13 @@ class TVM(Target):
     def load(self) -> dict[str, Any]:
         import tvm
 
-        try:
-            import tvm.relax.frontend.onnx
-        except ImportError:
-            if _has_relay():
-                raise OnnxdbgError(
-                    f"The TVM in {self.python} has no Relax importer. Use the target 'relay'."
-                ) from None
-            raise
+        if not hasattr(tvm, "compile") or not hasattr(tvm.runtime, "tensor"):
+            raise OnnxdbgError(
+                f"TVM {tvm.__version__} in {self.python} is too old for the target 'tvm'. "
+                f"Use the target 'relay' for 0.19 and earlier, or get a current release: {self.install}"
+            )
+        import tvm.relax.frontend.onnx
+
         try:
             self._device = tvm.device(tvm.target.Target(self.target).get_target_device_type())
         except Exception as error:
@@ -189,12 +188,6 @@ def _build(each: Pass) -> Callable[[Any], Any]:
             "tvm.relax.transform that needs no arguments, or a pipeline such as 'zero', or give a function."
         ) from None
     return built
-
-
-def _has_relay() -> bool:
-    from importlib.util import find_spec
-
-    return find_spec("tvm.relay") is not None
 
 
 def _ffi_version() -> dict[str, str]:

@@ -99,6 +99,7 @@ def test_a_bad_option_is_refused_at_once(name, options, message):
     [
         ("TVM", {"pipeline": "FuseEverything"}, "FuseEverything"),
         ("TVM", {"target": "abacus"}, "abacus"),
+        ("TVM", {"release": support.HHB}, "Use the target 'relay'"),
         ("Relay", {"target": "llvm"}, "cannot run code"),
         ("OpenVINO", {"device": "abacus"}, "devices here are CPU"),
         ("OpenVINO", {"INFERENCE_PRECISION_HINT": "f33"}, "Wrong value f33"),

@@ -160,4 +160,5 @@ def test_code_shows_source_where_it_can_and_says_when_it_pickles(run_code):
         assert sign in resolve(converter).code()
         assert run_code(converter, parse(TWO), {"x": X}) == RIGHT
     assert "pickle" not in resolve(run).code()
+    assert run_code(lambda model, feeds: [[-1, 2], [1, 2]], parse(TWO), {"x": X}) == RIGHT
     assert run_code("onnxruntime.backend", parse(TWO), {"x": X}) == RIGHT
