@@ -100,7 +100,7 @@ def _worst_elements(tensor: Tensor) -> list[list[str]]:
     for sizes in elements.errors(expected, actual):
         worst.add(sizes)
     return [
-        [f"at {list(row['index'])}", _code(row["expected"]), f"<code>{_marked(row['actual'])}</code>"]
+        [f"at {list(row['index'])}", _code(row["expected"]), _as_code(_marked(row["actual"]))]
         for row in worst.rows(expected, actual)
     ]
 
@@ -114,7 +114,7 @@ def _types(tensor: Tensor) -> list[str]:
     dtype, shape = tensor.actual_dtype, actual.removeprefix(tensor.actual_dtype)
     dtype = escape(dtype) if dtype == tensor.expected_dtype else _marked(dtype)
     shape = escape(shape) if tensor.actual_shape == tensor.expected_shape else _marked(shape)
-    return [_code(expected), f"<code>{dtype}{shape}</code>"]
+    return [_code(expected), _as_code(dtype + shape)]
 
 
 def _step_row(step: Step, selected: bool) -> list[str]:
@@ -164,7 +164,11 @@ def _line(content: str) -> str:
 
 
 def _code(text: str) -> str:
-    return f'<code style="background:none">{escape(text)}</code>'
+    return _as_code(escape(text))
+
+
+def _as_code(content: str) -> str:
+    return f'<code style="background:none;padding:0">{content}</code>'
 
 
 def _marked(text: str) -> str:

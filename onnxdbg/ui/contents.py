@@ -74,6 +74,7 @@ class Contents:
             "op": step.op_type,
             "verdict": step.verdict,
             "reason": step.reason,
+            # A tensor's place or, for one that no step made, [name, dtype, shape].
             "inputs": [known.get(name, [name, *weights.get(name, ())]) for name in step.inputs if name],
             "outputs": [self.place(tensor) for tensor in step.outputs],
             **_given(

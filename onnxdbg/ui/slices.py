@@ -17,7 +17,7 @@ from onnxdbg.render.data import plain
 MAP_CELLS = (96, 128)
 TABLE_CELLS = (10, 6)
 MOST_WORST = 6
-BARS_PER_DECADE, MOST_BARS = 4, 40
+BARS_PER_DECADE, FEWEST_BARS, MOST_BARS = 4, 12, 40
 _LOWEST_BAR, _ALL_BARS = -324 * BARS_PER_DECADE, 633 * BARS_PER_DECADE  # all of float64
 _ROUNDING = 1e-5  # of the largest value, for a tensor that was given no limit
 
@@ -160,7 +160,7 @@ def _trimmed(bars: np.ndarray) -> list[list[Any]]:
     if not used.size:
         return []
     last = int(used[-1])
-    first = max(int(used[0]), last - MOST_BARS + 1)
+    first = max(min(int(used[0]), last - FEWEST_BARS + 1), last - MOST_BARS + 1, 0)
     with np.errstate(over="ignore"):
         edges = np.nan_to_num(10 ** ((np.arange(first, last + 2) + _LOWEST_BAR) / BARS_PER_DECADE)).tolist()
     rows = [[edges[k], edges[k + 1], int(count)] for k, count in enumerate(bars[first : last + 1])]

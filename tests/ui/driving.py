@@ -170,7 +170,8 @@ class Notebook(Tab):
             const run = {self._PANEL}.sessionContext.session.kernel.requestExecute({{ code }});
             let text = "";
             run.onIOPub = ({{ content }}) => (text += content.name === "stdout" ? content.text : "");
-            return [text, (await run.done).content];
+            const reply = await run.done;
+            return [text, reply.content];
         }}"""
         text, reply = self.page.evaluate(script, code)
         assert reply["status"] == "ok", "\n".join(reply["traceback"])
@@ -190,5 +191,5 @@ class Notebook(Tab):
 
     def theme(self, name):
         self.page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', { theme })", name)
-        self.page.locator(f"body[data-jp-theme-name='{name}']").wait_for()
+        self.page.locator(f"body[data-jp-theme-name='{name}']").wait_for(state="attached")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")

@@ -27,10 +27,13 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
     root,
     header,
     toolbar(session),
-    full && errorChart(session),
-    h(".stage", {}, full && nodeList(session), graphPanes(session, viewer, !full)),
-    verdictPane(session),
-    full && [tensorTable(session), tabs(session), keyLegend()],
+    h(
+      ".halves",
+      {},
+      h(".whole", {}, full && errorChart(session), h(".stage", {}, full && nodeList(session), graphPanes(session, viewer, !full))),
+      h(".details", {}, verdictPane(session), full && [tensorTable(session), tabs(session)]),
+    ),
+    full && keyLegend(),
     errorStrip(session),
   );
   takeKeys(session, root);

@@ -5,7 +5,17 @@ import { adoptPage, moduleLoader, netronHost, themeSwitch } from "./netron_host.
 
 const tell = (type, details) => parent.postMessage({ type, ...details }, "*");
 const fail = (error) => tell("error", { message: error.message });
-const state = { selection: null, whole: false, dark: false, given: null, view: null, atlas: null, setTheme: null };
+const state = {
+  given: null, // what the parent sent to open
+  view: null,
+  atlas: null,
+  setTheme: null,
+  opened: false,
+  selection: null,
+  described: null, // the node in Netron's side panel
+  whole: false, // the user asked for all of a large graph
+  stale: false, // the picture must be laid out again
+};
 
 /** The selected nodes, of those that Netron draws. */
 function selectedEntries() {
@@ -80,6 +90,9 @@ const reveal = latestOnly(async (still) => {
   }
   if (state.stale) await view.render(view.activeTarget, view.activeSignature);
   else highlight(still ? "never" : "far");
+  // An open side panel must not go on describing the node that was left.
+  const open = document.getElementById("sidebar").style.opacity === "1";
+  if (entry && open && state.described && state.described !== entry.node) view.describe(entry.node);
 });
 
 function paintedView(View) {
@@ -114,8 +127,13 @@ function paintedView(View) {
     // Beside the debugger's own details, Netron's side panel opens only on a second click.
     showNodeProperties(node, source) {
       const again = this.target.find(node)?.element.dataset.selected === "true";
-      if (state.given.withProperties || again || source === "sidebar") super.showNodeProperties(node, source);
+      if (state.given.withProperties || again || source === "sidebar") this.describe(node, source);
       tell("click", { name: state.atlas.nameOf(node) });
+    }
+
+    describe(node, source) {
+      state.described = node;
+      super.showNodeProperties(node, source);
     }
   };
 }
@@ -150,6 +168,8 @@ function forwardKeys(keys) {
     tell("key", { key: event.key });
   };
   addEventListener("keydown", forward, true);
+  // Netron cancels the default of a press, so a click alone would leave the keys with the notebook.
+  addEventListener("pointerdown", () => focus(), true);
 }
 
 async function open(given) {
@@ -166,7 +186,7 @@ async function open(given) {
   const fetch = async (name) => Promise.reject(new Error(`${name} is not loaded here.`));
   await view.open({ identifier: "model.onnx", stream: new base.BinaryStream(given.model), asset: host.asset, require: host.require, fetch, error() {} });
   forwardKeys(given.keys);
-  addEventListener("resize", () => highlight("always"));
+  new ResizeObserver(() => highlight("far")).observe(document.getElementById("target"));
   state.opened = true;
   await reveal();
 }

@@ -21,7 +21,7 @@ export class Session {
         this.tensors[place].producer = index;
         byName.set(this.tensors[place].name, place);
       }
-      for (const input of new Set(step.inputs)) this.tensors[input]?.consumers.push(index);
+      for (const place of new Set(step.inputs.filter(Number.isInteger))) this.tensors[place].consumers.push(index);
     });
     this.report.findings.forEach((finding, place) => {
       const steps = finding.nodes.map((node) => this.steps[this.places.get(node)]).filter(Boolean);
@@ -80,7 +80,7 @@ export class Session {
 
   /** The step that made this one's input, preferring one that differs and passing over constants. */
   producer() {
-    const made = this.step.inputs.map((input) => this.tensors[input]?.producer).filter((i) => i !== undefined);
+    const made = this.step.inputs.filter(Number.isInteger).flatMap((place) => this.tensors[place].producer ?? []);
     const differs = (i) => ["diverged", "inherited"].includes(this.steps[i].verdict);
     return made.find(differs) ?? made.find((i) => this.steps[i].op !== "Constant") ?? made[0];
   }

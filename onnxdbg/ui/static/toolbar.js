@@ -3,12 +3,12 @@ import { h } from "./dom.js";
 import { SIGNS, sign } from "./format.js";
 
 const KEYS = [
-  [["ArrowDown", "ArrowRight", "j"], "↓ j", "next node", (s) => s.move(1)],
-  [["ArrowUp", "ArrowLeft", "k"], "↑ k", "previous node", (s) => s.move(-1)],
+  [["ArrowDown", "ArrowRight", "j"], "↓ j", "next", (s) => s.move(1)],
+  [["ArrowUp", "ArrowLeft", "k"], "↑ k", "previous", (s) => s.move(-1)],
   [["n"], "n", "next divergence", (s) => s.moveToFault(1)],
   [["p"], "p", "previous divergence", (s) => s.moveToFault(-1)],
-  [["i"], "i", "input's producer", (s) => s.select(s.producer())],
-  [["o"], "o", "output's consumer", (s) => s.select(s.consumers()[0])],
+  [["i"], "i", "producer", (s) => s.select(s.producer())],
+  [["o"], "o", "consumer", (s) => s.select(s.consumers()[0])],
   [["Home"], "Home", "first", (s) => s.select(s.visible[0])],
   [["End"], "End", "last", (s) => s.select(s.visible.at(-1))],
   [["/"], "/", "search", (s) => s.emit("search")],

@@ -62,7 +62,7 @@ export function valuesPane(session) {
     }
     for (const slider of controls.querySelectorAll("input[data-axis]")) slider.show((wanted.at ?? view.at)[slider.dataset.axis]);
     const differs = view.worst?.length > 0;
-    fill(body, panels(session, view, pane, change), differs && h(".spread", {}, !view.text && histogram(view), worstTable(session, view, change)));
+    fill(body, panels(session, view, pane, change), differs && h(".spread", {}, !view.text && tensor.expected?.[0] !== "bool" && histogram(view), worstTable(session, view, change)));
   };
 
   session.on("tensor", (tensor) => request({ tensor }));

@@ -1,0 +1,101 @@
+"""Real comparisons for the views to show. Each is made once."""
+
+import functools
+
+import numpy as np
+import onnx
+import onnxruntime
+import support
+
+import onnxdbg
+
+HOSTILE = "<img src=x onerror=alert(1)>"
+SCRIPT = "</script><script>alert(2)</script>$x$"
+WEIGHT = np.random.default_rng(0).normal(size=(40, 40)).astype(np.float32) / 6
+
+
+def careless(model, feeds):
+    """A converter with two faults: Softmax takes axis 1, and Floor rounds up."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+
+    def spoil(nodes):
+        for node in nodes:
+            node.op_type = {"Floor": "Ceil"}.get(node.op_type, node.op_type)
+            if node.op_type == "Softmax":
+                del node.attribute[:]
+                node.attribute.append(onnx.helper.make_attribute("axis", 1))
+            for attribute in node.attribute:
+                spoil(attribute.g.node)
+
+    for body in (model.graph, *model.functions):
+        spoil(body.node)
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+
+
+def _diff(model, inputs=None, **options):
+    return onnxdbg.diff(model, inputs, progress=False, **options)
+
+
+def _attention():
+    model = support.parse("""g (float[3,20,40] x) => (float[3,20,40] y, float[3,20,40] z) {
+        [project] h = MatMul(x, w)
+        [half] c = Constant<value = float {0.5}>()
+        [scale] s = Mul(h, c)
+        [softmax] p = Softmax<axis = 2>(s)
+        [squash] y = Tanh(p)
+        [flip] n = Neg(x)
+        [floor] z = Floor(n)
+    }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "w"))
+    return model
+
+
+@functools.cache
+def two_faults():
+    return _diff(_attention(), target=careless)
+
+
+@functools.cache
+def hostile():
+    model = _attention()
+    softmax, squash = model.graph.node[3:5]
+    softmax.name, softmax.doc_string = HOSTILE, HOSTILE
+    softmax.output[0] = squash.input[0] = SCRIPT
+    return _diff(model, target=careless)
+
+
+@functools.cache
+def nested():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18, "local" : 1]>
+    g (float[2,3] x, bool flag) => (float[2,3] y) {
+        [first] a = local.Twice(x)
+        [second] b = local.Twice(a)
+        [choose] y = If(flag) <
+            then_branch = yes () => (float[2,3] t) { [flip] n = Neg(b)  [floor] t = Floor(n) },
+            else_branch = no () => (float[2,3] e) { [size] e = Abs(b) }>
+    }
+    <domain: "local", opset_import: ["" : 18]>
+    Twice (p) => (q) { [sum] q = Add(p, p) }""")
+    inputs = {"x": np.linspace(0.1, 0.9, 6, dtype=np.float32).reshape(2, 3), "flag": np.array(True)}
+    return _diff(model, inputs, target=careless)
+
+
+@functools.cache
+def chain(length):
+    nodes = "\n".join(f"[n{k}] t{k + 1} = Neg(t{k})" for k in range(length))
+    return _diff(support.parse(f"g (float[4] t0) => (float[4] t{length}) {{ {nodes} }}"), target="ort")
+
+
+@functools.cache
+def quantized(folder):
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = support.parse("""g (float[8,40] x) => (float[8,40] y) {
+        [first] h = MatMul(x, w)
+        [bend] r = Relu(h)
+        [second] y = MatMul(r, v)
+    }""")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(*w) for w in ((WEIGHT, "w"), (WEIGHT.T, "v")))
+    onnx.save(model, folder / "float.onnx")
+    quantize_dynamic(folder / "float.onnx", folder / "int8.onnx")
+    return _diff(model, converted=folder / "int8.onnx")

@@ -1,0 +1,62 @@
+"""What is shown without a browser's help: the summary, and a widget's stored form."""
+
+import html
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import reports
+import support
+
+import onnxdbg
+
+
+def words(markup):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", markup)).split())
+
+
+def test_the_first_fault_is_on_top_with_expected_beside_actual():
+    report = reports.two_faults()
+    text, tensor = words(report._repr_html_()), report.tensor("p")
+    assert text.index("Diverged") < text.index("softmax (Softmax)") < text.index("floor (Floor)")
+    worst = np.unravel_index(np.abs(tensor.actual - tensor.expected).argmax(), tensor.expected_shape)
+    assert f"{tensor.expected[worst]!s} {tensor.actual[worst]!s}" in text
+    assert all(note in text for note in report.notes)
+
+
+def test_repeats_are_grouped():
+    model = support.parse("""g (float[4] a, float[4] b, float[4] c) => (float[4] x, float[4] y, float[4] z) {
+        [one] x = Floor(a)  [two] y = Floor(b)  [three] z = Floor(c) }""")
+    markup = onnxdbg.diff(model, target=reports.careless, progress=False)._repr_html_()
+    assert markup.count("<details") == 1
+    assert "2 more places: two, three" in words(markup)
+
+
+def test_unchecked_nodes_are_named_with_the_reason():
+    report = reports.nested()
+    step = report.step("choose/else_branch/size")
+    assert f"unchecked , {step.reason}: {step.node}" in words(report._repr_html_())
+
+
+def test_names_stay_text():
+    report = reports.hostile()
+    for markup in (report._repr_html_(), report.explore()._repr_mimebundle_()[0]["text/html"]):
+        assert "<img" not in markup
+        assert "<script" not in markup
+        assert reports.HOSTILE in words(markup)
+
+
+def test_selected_is_checked_and_moves_the_stored_form():
+    widget = reports.two_faults().explore()
+    widget.selected = "floor"
+    assert "▸ ✕ diverged floor Floor" in words(widget._repr_mimebundle_()[0]["text/html"])
+    with pytest.raises(onnxdbg.OnnxdbgError, match="no node named 'flor'"):
+        widget.selected = "flor"
+    assert widget.selected == "floor"
+
+
+def test_the_summary_and_the_page_need_no_widget_library():
+    code = "import sys, onnxdbg.render.html, onnxdbg.ui.page; sys.exit('ipywidgets' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
