@@ -95,6 +95,14 @@ def widened(seed: Variation, rng: Rng) -> Variation:
     return shapes.resized(seed, rng, {place: 2 for place in shapes.places(seed).get(1, []) if place[1] < 2})
 
 
+def as_exported(seed: Variation, rng: Rng) -> Variation:
+    """As exporters write a node, and so as converters are likeliest to take it: int64 indices, fixed weights."""
+    for constraint, slot in signature.constraints(seed).items():
+        if (usual := signature.usual_dtypes_of(seed, slot)[0]) == np.int64:
+            seed = signature.with_dtype(seed, rng, constraint, usual)
+    return signature.with_source(seed, [slot for slot, _ in seed.tensors("data") if slot], "initializer")
+
+
 def _settings(variation: Variation) -> int:
     return len(variation.attributes) + sum(map(bool, variation.inputs)) + sum(variation.outputs)
 

@@ -52,20 +52,31 @@ def ranks(parent: Variation, rng: Rng) -> Changes:
             yield f"rank {other}", partial(with_rank, parent, rng, other)
     for slot, operand in parent.tensors():
         shape = operand.value.shape
-        options: dict[str, tuple[int, ...]] = {"one": (1,)}
-        if operand.role != "shape":
-            kept = parent.shape[rng.integers(rank + 1) :]
-            options |= {
-                "lower": shape[1:],
-                "higher": (2, *shape),
-                "last axis": parent.shape[-1:],
-                "channel": (*parent.shape[1:2], *[1] * (rank - 2)),
-                "broadcast": tuple(size if rng.random() < 0.5 else 1 for size in kept),
-                "ones": tuple(size if rng.random() < 0.5 else 1 for size in shape),
-            }
+        options = {"one": (1,)} | (
+            {} if operand.role == "shape" else {"lower": shape[1:], "higher": (2, *shape)}
+        )
         for label, new in options.items():
             if new != shape:
                 yield f"{label} {slot}", partial(with_shapes, parent, rng, {slot: new})
+
+
+def broadcasts(parent: Variation, rng: Rng) -> Changes:
+    """One operand broadcast against the others, in their present shape and in new ones."""
+    slots = [slot for slot, _ in parent.tensors("data")]
+    fresh = tuple(rng.permutation(4)[: rng.integers(2, 5)] + 2)
+    whole = {"present": parent.shape, "unequal": fresh, "equal": (3,) * len(fresh), "image": (2, 3, 4, 3)}
+    for name, full in whole.items():
+        tail = full[rng.integers(len(full) + 1) :]
+        patterns = {
+            "last axis": full[-1:],
+            "channel": (*full[1:2], *[1] * (len(full) - 2)),
+            "tail": tuple(size if rng.random() < 0.7 else 1 for size in tail),
+            "ones": tuple(size if rng.random() < 0.5 else 1 for size in full),
+        }
+        others = {} if name == "present" else dict.fromkeys(slots, full)
+        for slot in slots if len(slots) > 1 else ():
+            for label, shape in patterns.items():
+                yield f"{name} {label} {slot}", partial(with_shapes, parent, rng, {**others, slot: shape})
 
 
 def places(parent: Variation) -> dict[int, list[Place]]:

@@ -176,6 +176,16 @@ def usual_dtypes(schema: OpSchema, formal: OpSchema.FormalParameter) -> list[np.
     ]
 
 
+def usual_dtypes_of(variation: Variation, slot: int) -> list[np.dtype]:
+    """From the plainest on. What indexes or counts is plainest as an integer."""
+    usual = usual_dtypes(variation.schema, variation.formal(slot))
+    return (
+        usual
+        if slot in dict(variation.tensors("data"))
+        else sorted(usual, key=lambda dtype: dtype.kind != "i")
+    )
+
+
 def _with_new_operand(parent: Variation, rng: Rng, slot: int) -> Variation:
     """Shaped like a node test's, like a scalar, or like one dimension of another operand."""
     formal = parent.formal(slot)

@@ -29,7 +29,7 @@ def _plainer(parent: Variation, rng: Rng) -> Changes:
     if parent.opset != parent.usual_opset:
         yield "opset", partial(signature.with_opset, parent, parent.usual_opset)
     for constraint, slot in signature.constraints(parent).items():
-        for dtype in signature.usual_dtypes(schema, parent.formal(slot)):
+        for dtype in signature.usual_dtypes_of(parent, slot):
             if dtype == dict(tensors)[slot].value.dtype:
                 break
             yield f"{constraint} {dtype}", partial(signature.with_dtype, parent, rng, constraint, dtype)
@@ -73,6 +73,8 @@ def _plainer_numbers(parent: Variation, rng: Rng, slot: int, value: np.ndarray, 
 
 def _smaller(parent: Variation, rng: Rng) -> Changes:
     rank = len(parent.shape)
+    for most in (2, 3):
+        yield f"counts to {most}", partial(_with_lower_counts, parent, most)
     for lower in range(1, rank):
         yield f"rank {lower}", partial(shapes.with_rank, parent, rng, lower)
     for old, group in sorted(shapes.places(parent).items(), reverse=True):
@@ -80,6 +82,14 @@ def _smaller(parent: Variation, rng: Rng) -> Changes:
             for end, start in enumerate((parent, _reversed(parent))):
                 for _, change in shapes.resizings(start, rng, old, new, group):
                     yield f"size {old} to {new} from {end}", change
+
+
+def _with_lower_counts(parent: Variation, most: int) -> Variation:
+    for slot, operand in parent.tensors("shape", "index"):
+        if values.is_integer(operand.value.dtype) and parent.formal(slot).name not in ("axes", "axis"):
+            limit = most if operand.role == "shape" else most - 1
+            parent = parent.with_operand(slot, value=np.array(np.minimum(operand.value, limit)))
+    return parent
 
 
 def _reversed(parent: Variation) -> Variation:

@@ -19,6 +19,11 @@ OPTIONAL = OpSchema.FormalParameterOption.Optional
 VARIADIC = OpSchema.FormalParameterOption.Variadic
 _NEGATIVE = re.compile(r"(?<!non-)(?<!non )\bnegative\b|\[-|\b(?:be|is|of) -1\b| < 0\b", re.IGNORECASE)
 _CHOICE = re.compile(r"""["'`]([\w-]{2,})["'`]|\b([A-Z][A-Z_]{2,})\b""")
+_SCALAR = re.compile(r"\bscalar|\b0-?D\b", re.IGNORECASE)
+_VECTOR = re.compile(
+    r"\b1-?D\b|\brank 1\b|\b1-dimensional|\blist of (?!tensors)|\bsingle.element", re.IGNORECASE
+)
+_HIGHER = re.compile(r"\b[2-9N]-?D\b|broadcast|same (rank|shape|as)")
 _COUNT = re.compile(r"axis|group$|size|num|batch_dims|start|end|^.$")
 
 
@@ -85,6 +90,20 @@ def tests_hold(op_type: str, special: str) -> bool:
     check = np.isnan if special == "nan" else np.isinf
     arrays = [v for test in tests_of(op_type) for v in test.inputs.values() if isinstance(v, np.ndarray)]
     return any(array.dtype.kind == "f" and check(array).any() for array in arrays)
+
+
+@functools.cache
+def allows_rank(op_type: str, name: str, description: str, rank: int) -> bool:
+    """Runtimes take a scalar for a list of one, and the reverse, where the spec asks for just one of them."""
+    named = {rank for rank, word in enumerate((_SCALAR, _VECTOR)) if word.search(description)}
+    if not named or rank in named or (rank > 1 and _HIGHER.search(description)):
+        return True
+    for test in tests_of(op_type):
+        schema = onnx.defs.get_schema(op_type, domain=test.node.domain)
+        for formal, given in zip(schema.inputs, test.node.input, strict=False):
+            if formal.name == name and getattr(test.inputs.get(given), "ndim", None) == rank:
+                return True
+    return False
 
 
 def choices(schema: OpSchema, name: str) -> list[bytes]:

@@ -25,6 +25,7 @@ KINDS: list[Kind] = [
     signature.dtypes,
     data.numbers,
     shapes.ranks,
+    shapes.broadcasts,
     parameters.operands,
     signature.optional,
     signature.opsets,
@@ -76,9 +77,10 @@ class Stream:
         )
         for group, is_users in groups:
             for seed in _most_different_first(list(group)):
-                small = seeds.prepared(seed, self.vetter, self.rng, keep_opset=is_users)
-                wide = small and self.vetter.vet(partial(seeds.widened, small.variation, self.rng))
-                for found in (small, wide):
+                small = usual = seeds.prepared(seed, self.vetter, self.rng, keep_opset=is_users)
+                for change in (seeds.widened,) if is_users else (seeds.widened, seeds.as_exported):
+                    usual = usual and (self.vetter.vet(partial(change, usual.variation, self.rng)) or usual)
+                for found in (small, usual):
                     if found and found not in self.given:
                         self.given.add(found)
                         self.roots.append(found.variation)

@@ -57,7 +57,7 @@ def _of_dtypes(variation: Variation) -> Iterator[str]:
     for slot in signature.constraints(variation).values():
         operand, formal = variation.inputs[slot], variation.formal(slot)
         assert operand
-        dtype, usual = operand.value.dtype, signature.usual_dtypes(variation.schema, formal)[0]
+        dtype, usual = operand.value.dtype, signature.usual_dtypes_of(variation, slot)[0]
         name = formal.name
         if dtype == usual:
             continue

@@ -24,8 +24,11 @@ def is_forbidden(variation: Variation) -> bool:
     for slot, operand in variation.tensors():
         if operand.source == "Shape" and not could_be_a_shape(operand.value):
             return True
-        if spec.is_index(schema, variation.formal(slot)):
-            integers[variation.formal(slot).name] = operand.value
+        formal = variation.formal(slot)
+        if not spec.allows_rank(schema.name, formal.name, formal.description, operand.value.ndim):
+            return True
+        if spec.is_index(schema, formal):
+            integers[formal.name] = operand.value
     if "ignore_index" in attributes:  # a label may be anything that is ignored
         integers = {name: np.setdiff1d(value, attributes["ignore_index"]) for name, value in integers.items()}
     if any(values.has_negative(v) and not spec.may_be_negative(schema, name) for name, v in integers.items()):

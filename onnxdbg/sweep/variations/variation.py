@@ -187,7 +187,7 @@ def _name(formals: Sequence[OpSchema.FormalParameter], slot: int) -> str:
     formal = formals[min(slot, len(formals) - 1)]
     name = "_".join(formal.name.split())
     variadic = formal.option == OpSchema.FormalParameterOption.Variadic
-    return f"{name}_{slot - len(formals) + 1}" if variadic else name
+    return f"{name.removesuffix('_0')}_{slot - len(formals) + 1}" if variadic else name
 
 
 def _supply(graph: onnx.GraphProto, feeds: dict[str, Any], name: str, operand: Operand) -> None:

@@ -62,16 +62,24 @@ def fault_title(fault: Fault) -> str:
     return f"{fault.example.op_type}: {fault.finding.kind}{output}{trigger}"
 
 
-def fault_evidence(sweep: Sweep, fault: Fault) -> str:
+def shared_faults(sweep: Sweep, outcome: str) -> list[list[Fault]]:
+    """The faults with this outcome. One that several targets show in the same example is one entry."""
+    groups: dict[object, list[Fault]] = {}
+    for fault in sweep.faults or ():
+        if fault.outcome == outcome:
+            groups.setdefault((fault.example.name, fault_title(fault)), []).append(fault)
+    return list(groups.values())
+
+
+def fault_evidence(sweep: Sweep, faults: Sequence[Fault]) -> str:
     """Such as `Mod_example_1 on tvm 0.26.0 (match on tvm 0.27.0), from 5 variations`."""
-    example = fault.example
-    others = [
-        f"{c.outcome} on {c.target.label}" for c in sweep.cases if c.name == example.name and c is not example
-    ]
-    text = f"{example.name} on {example.target.label}" + (f" ({', '.join(others)})" if others else "")
-    return f"{text}, from {count(len(fault.cases), 'variation')}" + (
-        "" if fault.minimal else "; not fully reduced"
-    )
+    examples = [fault.example for fault in faults]
+    twins = [case for case in sweep.cases if case.name == examples[0].name and case not in examples]
+    text = f"{examples[0].name} on {' and '.join(dict.fromkeys(case.target.label for case in examples))}"
+    if twins:
+        text += f" ({', '.join(f'{case.outcome} on {case.target.label}' for case in twins)})"
+    text += f", from {count(len({name for fault in faults for name in fault.cases}), 'variation')}"
+    return text if any(fault.minimal for fault in faults) else f"{text}; not fully reduced"
 
 
 def releases(sweep: Sweep) -> list[tuple[str, Sequence[str]]]:

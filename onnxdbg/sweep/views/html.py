@@ -51,10 +51,11 @@ def _cell(sweep: Sweep, cases: Sequence[Case]) -> str:
 def _faults(sweep: Sweep) -> str:
     parts = []
     for outcome, heading in grid.HEADINGS.items():
-        faults = [fault for fault in sweep.faults or () if fault.outcome == outcome]
+        faults = grid.shared_faults(sweep, outcome)
         parts.append(f"<p><b>{heading}</b></p>" if faults else "")
-        for fault in faults:
-            evidence = escape(grid.fault_evidence(sweep, fault))
+        for shared in faults:
+            fault = shared[0]
+            evidence = escape(grid.fault_evidence(sweep, shared))
             title = f'{escape(grid.fault_title(fault))} <small style="opacity:.7">{evidence}</small>'
             parts.append(_opens(title, _report(fault.example)))
     return "".join(parts)

@@ -51,13 +51,14 @@ def _by_operator(sweep: Sweep, target: Column) -> list[list[str]]:
 def _faults(sweep: Sweep) -> list[list[str]]:
     blocks = []
     for outcome, heading in grid.HEADINGS.items():
-        faults = [fault for fault in sweep.faults or () if fault.outcome == outcome]
+        faults = grid.shared_faults(sweep, outcome)
         blocks.append([heading] if faults else [])
-        for fault in faults:
+        for shared in faults:
+            fault = shared[0]
             facts = [
                 fault.example.description,
                 grid.first_line(fault.finding.message),
-                grid.fault_evidence(sweep, fault),
+                grid.fault_evidence(sweep, shared),
             ]
             blocks.append([f"  {grid.fault_title(fault)}", *(f"    {fact}" for fact in facts)])
     return blocks
