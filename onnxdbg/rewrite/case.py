@@ -1,0 +1,131 @@
+"""One region as a Case: both of its sides, with the same inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import subgraphs, walk
+from onnxdbg.graph.types import element_type, is_array, value_info
+from onnxdbg.locate.cases import MOST_BYTES
+from onnxdbg.records import Case, Limit
+from onnxdbg.rewrite.grids import Grid
+from onnxdbg.rewrite.judge import Judgement
+from onnxdbg.rewrite.regions import Layout, Region
+from onnxdbg.rewrite.stand import Stand
+from onnxdbg.runner.store import Stored
+
+
+def case_maker(stand: Stand, layout: Layout, region: Region, judgement: Judgement) -> Callable[[], Case]:
+    """The case is built on demand, since it copies weights. The function holds no worker."""
+    expected, workspace, pairs, dangling = (
+        stand.bench.expected,
+        stand.lab.workspace,
+        layout.pairs,
+        stand.rewrite.dangling,
+    )
+    target, versions, timeout = stand.runner.target, stand.runner.facts["versions"], stand.lab.timeout
+    fed = {name: stand.fed(name, pairs[name]) for name in region.other_inputs}
+    inputs = {name: expected[name] for name in (*region.inputs, *region.other_inputs)}
+    outputs = {name: expected[name] for name in region.outputs}
+    limit = judgement.limit if judgement.own else stand.bench.limit(region.nodes)
+    if judgement.lossy and stand.lab.tolerance is None:
+        # A script cannot tell what the scales explain, so it draws the line at half of the error that was seen.
+        limit = Limit(min(judgement.error, 1) / 2, float("inf"))
+    converted_back = {name for name in judgement.raw if judgement.raw[name] is not judgement.actual[name]}
+
+    def make() -> Case:
+        model = _piece(layout.ours, region.nodes, inputs)
+        converted = _piece(
+            layout.theirs, region.others, {pairs[name].name: value for name, value in fed.items()}
+        )
+        body = converted.graph
+        kept = [tensor for tensor in body.initializer if tensor.name not in dangling]
+        del body.initializer[:]
+        body.initializer.extend(kept)
+        changed = {name for name, value in fed.items() if value.dtype != inputs[name].dtype} | converted_back
+        inner = {name: f"{name}_converted" if name in changed else name for name in (*fed, *outputs)}
+        names = {name: f"{name}_rewritten" for name in (*inputs, *outputs)}
+        _rename(body, names | {pairs[name].name: new for name, new in inner.items()})
+        for name in filter(changed.__contains__, inner):
+            grid = pairs[name].grid
+            if name in fed:
+                for node in _conversion(body, name, inner[name], fed[name].dtype, grid, "QuantizeLinear"):
+                    body.node.insert(0, node)
+            else:
+                body.node.extend(
+                    _conversion(body, inner[name], name, outputs[name].dtype, grid, "DequantizeLinear")
+                )
+        for proto in (model, converted):
+            _declare(proto.graph, inputs, outputs)
+        for output in body.output:  # a wrong type or rank is the fault to show, and must not be refused
+            if judgement.kind in ("dtype", "shape"):
+                value = judgement.actual[output.name]
+                output.CopyFrom(value_info(output.name, value, [None] * len(value.shape)))
+        return Case(
+            model=model.SerializeToString(),
+            inputs={name: workspace.keep(value) for name, value in inputs.items()},
+            expected={name: workspace.keep(value) for name, value in outputs.items()},
+            code=target.code(converted),
+            versions=versions,
+            limit=limit,
+            timeout=timeout,
+            python=target.python,
+            converted=converted.SerializeToString(),
+        )
+
+    return make
+
+
+def _piece(graph: Graph, nodes: tuple[int, ...], inputs: Mapping[str, Stored]) -> onnx.ModelProto:
+    piece = Cutter(graph, inputs).cut(nodes, [], static=True)
+    if piece.model.weight_bytes() > MOST_BYTES:
+        raise OnnxdbgError(
+            "The region that shows this fault has over 2 GB of weights, too many for one file."
+        )
+    proto = piece.model.with_weights()
+    kept = [tensor for tensor in proto.graph.initializer if tensor.name not in inputs]
+    del proto.graph.initializer[:]
+    proto.graph.initializer.extend(kept)
+    return proto
+
+
+def _declare(body: onnx.GraphProto, inputs: Mapping[str, Stored], outputs: Mapping[str, Stored]) -> None:
+    del body.input[:]
+    body.input.extend(value_info(name, value) for name, value in inputs.items())
+    for name, value in outputs.items():
+        body.output.append(value_info(name, value, [None] * len(value.shape) if is_array(value) else None))
+
+
+def _rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for tensor in body.initializer:
+        tensor.name = names.get(tensor.name, tensor.name)
+    for node in walk(body.node):
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+        for graph in subgraphs(node).values():
+            for value in (*graph.input, *graph.output):
+                value.name = names.get(value.name, value.name)
+            for tensor in graph.initializer:
+                tensor.name = names.get(tensor.name, tensor.name)
+
+
+def _conversion(
+    body: onnx.GraphProto, source: str, result: str, dtype: str, grid: Grid | None, coding: str
+) -> Iterator[onnx.NodeProto]:
+    if grid is None:
+        if not dtype.startswith("sequence"):
+            yield helper.make_node("Cast", [source], [result], to=element_type(dtype))
+        return
+    operands = [
+        numpy_helper.from_array(array, f"{result}~{role}")
+        for role, array in (("scale", grid.scale), ("zero", grid.zero))
+    ]
+    body.initializer.extend(operands)
+    axis = grid.axis if grid.scale.size > 1 else None
+    yield helper.make_node(coding, [source, *(tensor.name for tensor in operands)], [result], axis=axis)

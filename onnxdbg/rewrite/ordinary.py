@@ -1,0 +1,182 @@
+"""Whether a lossy region differs from the original by no more than its own scales and types explain.
+
+Whatever rounding can be seen is taken out exactly: the original is run again on the rounded inputs and with
+the rounded weights, and may then be half a step of the output's scale away. Only rounding that is hidden inside
+the region, or in a weight that was folded into another, is left to an estimate.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from onnxdbg.graph.index import Origin
+from onnxdbg.graph.types import is_array
+from onnxdbg.inspectors._measure import measure
+from onnxdbg.inspectors._precision import is_float
+from onnxdbg.records import Difference, Limit
+from onnxdbg.rewrite import grids
+from onnxdbg.rewrite.dither import dithered
+from onnxdbg.rewrite.fit import Fit, fit
+from onnxdbg.rewrite.loss import Loss
+from onnxdbg.rewrite.pairs import ancestors
+from onnxdbg.rewrite.stand import Stand
+from onnxdbg.rewrite.weights import Match, Weight, match, unread_codes, weights_of
+from onnxdbg.runner.store import Stored, numpy_dtype
+
+DRAWS = 3
+PEAK_MARGIN = 1.5
+AS_GOOD = 1.25  # times the error of rounding to the nearest
+MOST_TUNED_STEPS = 8
+
+Values = Mapping[str, Stored]
+
+
+class Ordinary:
+    def __init__(self, stand: Stand, loss: Loss, actual: Values, given: Values, baseline: Values) -> None:
+        """`baseline` is the original's answer to `given`: the reference's inputs in the rewrite's types."""
+        self.stand = stand
+        self.loss = loss
+        self.region = loss.region
+        self.actual = actual
+        self.given = given
+        self.baseline = baseline
+        self.limit = loss.precision.limit()
+        self.altered: list[Match] = []  # weights that account for the difference, and are not mere rounding
+        self.unknown = False  # whether the reach of its rounding could not be measured
+
+    def explains(self) -> bool:
+        """If not, `baseline` is then as near to the rewrite's values as visible rounding takes it."""
+        if self._agrees(self.baseline):
+            return True
+        faithful = [one for one in self._matches if one.faithful]
+        self.baseline = self._replay(faithful)
+        if self._agrees(self.baseline):
+            return True
+        if len(faithful) < len(self._matches) and self._agrees(complete := self._replay(self._matches)):
+            self.altered = [one for one in self._matches if not one.faithful]
+            return self._is_tuned(complete)
+        return self.loss.quantized and self._within_reach(faithful)
+
+    def fits(self) -> list[Fit]:
+        """How well each fixed scale that this region brings suits the reference's values."""
+        theirs, array, found = self.stand.theirs, self.stand.bench.array, []
+        for name, at in self.loss.entries.items():
+            if grid := grids.result_grid(theirs, at):
+                found.append(fit(name, array(name), grid))
+        for name in self.region.outputs:
+            grid = self.loss.result_grid(name)
+            if grid and (self.loss.last_quantizer(name) is not None or self.loss.layout.pairs[name].grid):
+                found.append(fit(name, array(name), grid))
+        for one in self._matches:
+            if one.weight.grid and (one.faithful or one in self.altered):
+                found.append(fit(one.name, one.original, one.weight.grid, weight=True))
+        return [one for one in found if one]
+
+    def nearest(self, name: str, baseline: Values) -> Any:
+        """The baseline, moved towards the rewrite's values as far as the rounding of the output allows."""
+        base, actual = baseline[name].read(), self.actual[name].read()
+        if not isinstance(base, np.ndarray) or np.shape(actual) != base.shape or not self.loss.quantized:
+            return base
+        last, grid = self.loss.last_quantizer(name), self.loss.result_grid(name)
+        reach: float | np.ndarray = 1.0
+        if grid and is_float(base.dtype.name):
+            # Fused kernels use tables and fixed-point arithmetic, which can be a whole step off.
+            exact = last is None or self.stand.theirs.ops[last] == "QuantizeLinear"
+            with contextlib.suppress(ValueError):
+                reach = grid.step(base) * (0.501 if exact else 1.001)
+                if last is not None:
+                    base = np.clip(base, *grid.bounds(base.shape)).astype(base.dtype)
+        elif last is None or is_float(base.dtype.name):
+            return base
+        wide = base.astype(np.float64)
+        return np.asarray(np.clip(actual, wide - reach, wide + reach)).astype(base.dtype)
+
+    def _agrees(self, baseline: Values, noise: Mapping[str, Difference] | None = None) -> bool:
+        for name, value in self.actual.items():
+            difference = measure(self.nearest(name, baseline), value.read())
+            extra = (noise or {}).get(name, Difference())
+            limit = Limit(self.limit.l2 + extra.l2, self.limit.peak + PEAK_MARGIN * extra.peak)
+            if difference is None or difference.nonfinite or (difference.unequal and not extra.unequal):
+                return False
+            if difference.l2 > limit.l2 or difference.peak > limit.peak:
+                return False
+        return True
+
+    @cached_property
+    def _matches(self) -> list[Match]:
+        bench, ours = self.stand.bench, self.stand.ours
+        read = (name for at in self.loss.layout.actors(self.region) for name in ours.reads[at])
+        names = [n for n in dict.fromkeys(read) if ours.origin[n] == Origin.CONSTANT and n not in self.given]
+        arrays = {name: bench.array(name) for name in names} if self._weights else {}
+        floats = {n: a for n, a in arrays.items() if isinstance(a, np.ndarray) and is_float(a.dtype.name)}
+        return match(self._weights, floats)
+
+    @cached_property
+    def _weights(self) -> list[Weight]:
+        return weights_of(self.stand.theirs, self.region.others)
+
+    @cached_property
+    def _rounded_inputs(self) -> dict[str, Stored]:
+        """The inputs as the region's first nodes round them. The runner does it, so that ties go the same way."""
+        stand, entries, theirs = self.stand, self.loss.entries, self.stand.theirs
+        nodes = ancestors(theirs, theirs.all_writes(entries.values()), self.loss.fed)
+        made = (
+            stand.on_rewrite(nodes, theirs.all_writes(entries.values()), self.loss.fed).values
+            if nodes
+            else {}
+        )
+        rounded = dict(self.given)
+        for name, at in entries.items() if made else ():
+            codes, *others = (made[result].read() for result in theirs.writes[at])
+            grid = grids.Grid(*others) if len(others) == 2 else grids.result_grid(theirs, at)
+            expected = stand.bench.expected[name]
+            with contextlib.suppress(ValueError):
+                values = (grid.decode(codes) if grid else codes).astype(numpy_dtype(expected.dtype))
+                if is_float(expected.dtype):
+                    rounded[name] = stand.store(values)
+        return rounded
+
+    def _replay(self, weights: Sequence[Match], *, ideal: bool = False) -> Values:
+        stand, region = self.stand, self.region
+        changed = stand.lab.workspace.store({one.name: one.as_original(ideal=ideal) for one in weights})
+        outcome = stand.on_original(region.nodes, region.outputs, {**self._rounded_inputs, **changed})
+        return self.baseline if outcome.failure else outcome.values
+
+    def _is_tuned(self, complete: Values) -> bool:
+        """Some quantizers move weights and biases by several steps, but only to make the result better."""
+        if any(one.steps > MOST_TUNED_STEPS and one.original.ndim > 1 for one in self.altered):
+            return False
+        exact, ideal = self._replay([]), self._replay(self._matches, ideal=True)
+        for name in self.region.outputs:
+            theirs, plain = (measure(exact[name].read(), side[name].read()) for side in (complete, ideal))
+            if theirs is None or plain is None or theirs.l2 > AS_GOOD * plain.l2:
+                return False
+        return True
+
+    def _within_reach(self, faithful: Sequence[Match]) -> bool:
+        """A full step on every code moves the result about 3.5 times as far as rounding to the nearest does."""
+        stand, region, pairs, theirs = self.stand, self.region, self.loss.layout.pairs, self.stand.theirs
+        weights = {weight.name for weight in self._weights if weight.grid}
+        weights.update(unread_codes(theirs, region.others))
+        weights.difference_update(one.weight.name for one in faithful)
+        if not weights and not self.loss.inner_quantizers:
+            return False
+        outputs = [name for name in region.outputs if is_array(self.actual[name])]
+        wanted = self.loss.layout.their_names(outputs)
+        for draw in range(DRAWS):
+            moved = dithered(
+                stand, region.others, wanted, self.loss.fed, weights, self.loss.inner_quantizers, draw
+            )
+            self.unknown = not moved
+            noise = {}
+            for name in outputs if moved else ():
+                value = stand.decoded(name, pairs[name], moved[pairs[name].name])
+                noise[name] = measure(self.actual[name].read(), value.read()) or Difference()
+            if self._agrees(self.baseline, noise):
+                return True
+        return False

@@ -1,0 +1,200 @@
+"""The sites of a lossy rewrite, ranked by what each costs the final outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.graph.types import is_array
+from onnxdbg.inspectors._measure import SMALLEST_MASK, mask_threshold, measure
+from onnxdbg.inspectors._precision import is_float
+from onnxdbg.locate.lab import Lab
+from onnxdbg.records import Site
+from onnxdbg.rewrite.inject import Outputs, injected
+from onnxdbg.rewrite.regions import Region
+from onnxdbg.rewrite.search import Comparison
+from onnxdbg.runner.runner import OutOfTimeError
+from onnxdbg.runner.store import Stored
+
+Metric = Callable[[Outputs, Outputs], float]
+
+TIER = 64  # sites are measured this many at a time, those with the largest own error first
+TOGETHER = 16
+MOST_SECONDS = 60
+
+
+@dataclass(eq=False)
+class _Place:
+    site: Site
+    position: int
+    errors: dict[int, dict[str, Stored]] = field(default_factory=dict)  # by sample
+    own: list[float] = field(default_factory=list)
+
+
+def largest_error(expected: Outputs, actual: Outputs) -> float:
+    """The default metric: the largest relative L2 error among the outputs, the float ones if there are any."""
+    floats = [
+        n for n, value in expected.items() if isinstance(value, np.ndarray) and is_float(value.dtype.name)
+    ]
+    differences = [measure(expected[name], actual[name]) for name in floats or expected]
+    return max(math.inf if d is None or d.nonfinite else d.l2 for d in differences)
+
+
+class Ranking:
+    def __init__(self, lab: Lab, comparisons: Sequence[Comparison], metric: Metric | None) -> None:
+        self.lab = lab
+        self.comparisons = comparisons
+        self.metric = metric or largest_error
+
+    def run(self) -> list[Site]:
+        places = sorted(self._places(), key=lambda place: -max(place.own))
+        done: list[_Place] = []
+        end = time.monotonic() + MOST_SECONDS
+        with contextlib.suppress(OutOfTimeError):
+            for start in range(0, len(places), TIER):
+                if time.monotonic() > end:
+                    break
+                tier = sorted(places[start : start + TIER], key=lambda place: place.position)
+                for first in range(0, len(tier), TOGETHER):
+                    self.lab.tell(f"ranking sites ({len(done)} of {len(places)})")
+                    some = tier[first : first + TOGETHER]
+                    for place, cost in zip(some, self._costs(some, np.eye(len(some))), strict=True):
+                        place.site.cost = cost
+                    done += some
+            done.sort(key=lambda place: -place.site.cost)
+            if done:
+                self._restore(done, [place for place in places if math.isnan(place.site.cost)])
+        if len(done) < len(places):
+            self.lab.note(
+                f"There was time to rank only the {len(done)} of {len(places)} sites with the largest own error."
+            )
+        return sorted((place.site for place in done), key=lambda site: -site.cost)
+
+    def _restore(self, ranked: list[_Place], rest: list[_Place]) -> None:
+        self.lab.tell("restoring the costliest sites")
+        places, count = [*ranked, *rest], min(len(ranked), TIER)
+        total, *remaining = self._costs(places, np.triu(np.ones((count + 1, len(places)))))
+        for place, error in zip(ranked, remaining, strict=False):
+            place.site.remaining = error
+        if not 0 < total < math.inf:
+            return
+        first, after = ", ".join(ranked[0].site.nodes[:3]), f"from about {total:.3g} to {remaining[0]:.3g}"
+        if remaining[0] <= total / 2:
+            self.lab.note(f"Most of the loss comes from one site: restoring {first} takes the error {after}.")
+        else:
+            half = next(
+                (f"{n}" for n, error in enumerate(remaining, 1) if error <= total / 2), f"over {count}"
+            )
+            self.lab.note(
+                f"No single site is the cause of the loss: restoring the costliest, {first}, takes the error "
+                f"{after}, and halving it takes {half} of the {len(places)} sites."
+            )
+        if any("#" in node for place in ranked for node in place.site.nodes):
+            self.lab.note(
+                "Some nodes have no name of their own. Name them before excluding them from a quantizer."
+            )
+
+    def _costs(self, places: Sequence[_Place], settings: np.ndarray) -> list[float]:
+        """The mean over the samples, for each row of settings."""
+        each = []
+        for sample, comparison in enumerate(self.comparisons):
+            stand = comparison.stand
+            columns = [
+                (i, n, e) for i, place in enumerate(places) for n, e in place.errors.get(sample, {}).items()
+            ]
+            if not columns:
+                each.append([0.0] * len(settings))
+                continue
+            errors, rows = (
+                {name: error for _, name, error in columns},
+                settings[:, [i for i, _, _ in columns]],
+            )
+            expected = {name: stand.bench.expected[name].read() for name in stand.ours.outputs}
+            perfect = self._ask(expected, expected)  # 1 for a similarity or an accuracy
+            costs = (
+                math.inf if a is None else abs(self._ask(expected, a) - perfect)
+                for a in injected(stand, errors, rows)
+            )
+            each.append([math.inf if math.isnan(cost) else cost for cost in costs])
+        return [statistics.fmean(costs) for costs in zip(*each, strict=True)]
+
+    def _ask(self, expected: Outputs, actual: Outputs) -> float:
+        try:
+            # Copies, since a metric may well mask its arguments in place.
+            answer: Any = self.metric(
+                *({n: _copy(v) for n, v in side.items()} for side in (expected, actual))
+            )
+        except Exception as error:
+            raise OnnxdbgError(
+                f"The metric raised {type(error).__name__}: {error}. It gets two dicts, expected and actual, "
+                f"with the outputs {', '.join(map(repr, expected))}."
+            ) from error
+        answer = (
+            answer.item() if isinstance(answer, (np.ndarray, np.generic)) and answer.size == 1 else answer
+        )
+        if not isinstance(answer, Real):
+            raise OnnxdbgError(f"The metric must return one number, not {type(answer).__name__}.")
+        return float(answer)
+
+    def _places(self) -> list[_Place]:
+        places: dict[tuple[str, ...], _Place] = {}
+        for sample, comparison in enumerate(self.comparisons):
+            ours, layout = comparison.stand.ours, comparison.layout
+            for region in comparison.regions:
+                judgement = comparison.judgement(region)
+                if (
+                    not judgement.lossy
+                    or not 0 < judgement.error < math.inf
+                    or judgement.verdict == "inherited"
+                ):
+                    continue
+                if not set(ours.random).isdisjoint(region.nodes) or not (
+                    errors := _errors(comparison, region)
+                ):
+                    continue
+                actors = layout.actors(region)
+                names, ops = [ours.names[at] for at in actors], [ours.ops[at] for at in actors]
+                site = Site(
+                    names, ops, next(iter(errors)), layout.replacements(region), math.nan, clipped=0.0
+                )
+                place = places.setdefault(region.outputs, _Place(site, region.nodes[-1]))
+                place.errors[sample] = errors
+                place.own.append(judgement.error)
+                place.site.snr_db = -20 * math.log10(statistics.fmean(place.own))
+                clipped = (one.clipped for one in judgement.fits)
+                place.site.clipped = max(place.site.clipped or 0.0, 0.0, *clipped)
+        return list(places.values())
+
+
+def _errors(comparison: Comparison, region: Region) -> dict[str, Stored]:
+    """What the region adds. The rounding of its inputs is left to the sites that made them."""
+    judgement, errors = comparison.judgement(region), {}
+    for name, value in judgement.actual.items():
+        base = judgement.baseline[name]
+        if (
+            not is_array(value)
+            or not is_float(value.dtype)
+            or (value.dtype, value.shape) != (base.dtype, base.shape)
+        ):
+            continue
+        right = base.read()
+        with np.errstate(all="ignore"):
+            error = value.read() - right
+        masked = (right <= mask_threshold(right)) & (right + error <= -SMALLEST_MASK)
+        error = np.where(np.isfinite(error) & ~masked, error, 0).astype(right.dtype)
+        if error.any():
+            errors[name] = error
+    return comparison.lab.workspace.store(errors) if errors else {}
+
+
+def _copy(value: Any) -> Any:
+    return np.array(value) if isinstance(value, (np.ndarray, np.generic)) else value

@@ -1,0 +1,230 @@
+"""Runs pieces of both models on one sample, and carries values between their types."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from onnxdbg.graph.cut import Cutter, Piece
+from onnxdbg.graph.index import Graph, Origin
+from onnxdbg.graph.types import inferred_types, is_array, value_info
+from onnxdbg.inspectors._measure import HALF_MAX, SMALLEST_MASK, mask_threshold
+from onnxdbg.inspectors._precision import is_float
+from onnxdbg.locate.bench import Bench
+from onnxdbg.locate.trace import parts
+from onnxdbg.rewrite.load import Rewrite
+from onnxdbg.rewrite.pairs import Counterpart, Pairs, ancestors
+from onnxdbg.runner.outcome import Failure, Outcome
+from onnxdbg.runner.runner import Runner
+from onnxdbg.runner.store import Stored, numpy_dtype
+
+MOST_FAILURES = 64
+
+
+class Stand:
+    """`bench` holds the original with the reference's values. `runner` runs the rewrite."""
+
+    def __init__(
+        self, bench: Bench, rewrite: Rewrite, runner: Runner, extra: Mapping[str, Stored] | None = None
+    ) -> None:
+        """`extra` feeds the inputs of a body that have no counterpart."""
+        self.extra = dict(extra or {})
+        self.bench = bench
+        self.lab = bench.lab
+        self.rewrite = rewrite
+        self.runner = runner
+        self.ours = bench.graph
+        inputs = {value.name for value in rewrite.model.proto.graph.input}
+        self.theirs = Graph(
+            rewrite.model, inputs.intersection([*map(rewrite.name_of, bench.feeds), *self.extra])
+        )
+        self.seen: dict[str, Stored] = {}  # the rewrite's own values, with the error that has accumulated
+        self.failures: dict[int, Failure] = {}  # of its nodes, in that run
+        self.stand_ins: set[str] = set()  # in `seen`, but taken from the reference
+        self._fed: dict[tuple[str, str], Stored] = {}
+
+    def on_rewrite(
+        self, nodes: Sequence[int], outputs: Iterable[str], given: Mapping[str, Stored]
+    ) -> Outcome:
+        return _run_severed(self.theirs, nodes, outputs, {**self.extra, **given}, self.submit)
+
+    def on_original(
+        self, nodes: Sequence[int], outputs: Iterable[str], given: Mapping[str, Stored]
+    ) -> Outcome:
+        reference = self.lab.reference
+        return _run_severed(
+            self.ours, nodes, outputs, given, lambda piece: reference.run(piece.model, piece.feeds)
+        )
+
+    def submit(self, piece: Piece[Stored]) -> Outcome:
+        """Run a piece of the rewrite."""
+        for tensor in piece.model.proto.graph.initializer if self.rewrite.dangling else ():
+            if tensor.name in self.rewrite.dangling:
+                message = f'the rewrite reads "{tensor.name}", which no node, input or initializer provides'
+                return Outcome(failure=Failure("error", "dangling", message, "import"))
+        with self.limited(self.runner):
+            return self.runner.run(piece.model, piece.feeds)
+
+    @contextlib.contextmanager
+    def limited(self, runner: Runner) -> Iterator[None]:
+        """The user's limits hold for the rewrite even where the reference runs it."""
+        before = runner.timeout, runner.deadline
+        runner.timeout, runner.deadline = self.lab.timeout, self.lab.deadline
+        try:
+            yield
+        finally:
+            runner.timeout, runner.deadline = before
+
+    def feeds(self, pairs: Pairs) -> dict[str, Stored]:
+        paired = (name for name in self.bench.feeds if name in pairs)
+        return self.extra | {pairs[name].name: self.fed(name, pairs[name]) for name in paired}
+
+    def expose(self, pairs: Pairs) -> None:
+        """Fill `seen`. The reference's values stand in for random nodes and for those that fail."""
+        theirs, expected = self.theirs, self.bench.expected
+        owners = {counterpart.name: name for name, counterpart in pairs.items()}
+        pinned = {at for at in theirs.random if all(name in owners for name in theirs.writes[at])}
+        self.seen.update(self.feeds(pairs))
+        cutter = Cutter(theirs, self.seen)
+
+        def stand_in(some: Iterable[int]) -> None:
+            for name in theirs.all_writes(some):
+                if name in owners:
+                    self.seen[name] = self.fed(owners[name], pairs[owners[name]])
+                    self.stand_ins.add(name)
+
+        def run(part: Sequence[int]) -> None:
+            ready: list[int] = []
+            made: set[str] = set()
+            for at in part:
+                if all(n in made or n in self.seen or n in theirs.initializers for n in theirs.reads[at]):
+                    ready.append(at)
+                    made.update(theirs.writes[at])
+                else:
+                    stand_in([at])
+            if not ready:
+                return
+            wanted = [name for name in theirs.all_writes(ready) if name in owners] + theirs.boundary(ready)
+            outcome = self.submit(cutter.cut(ready, wanted, static=True))
+            self.seen.update(outcome.values)
+            if outcome.failure and len(ready) > 1 and len(self.failures) < MOST_FAILURES:
+                run(ready[: len(ready) // 2])
+                run(ready[len(ready) // 2 :])
+            elif outcome.failure:
+                self.failures[ready[0]] = outcome.failure
+                stand_in(ready)
+
+        stand_in(pinned)
+        live = [at for at in ancestors(theirs, owners) if at not in pinned and at not in self.failures]
+        for part in parts(
+            live, lambda at: sum(expected[owners[n]].nbytes for n in theirs.writes[at] if n in owners)
+        ):
+            run(part)
+
+    def fed(self, name: str, other: Counterpart) -> Stored:
+        """The reference's value in the type that the rewrite has there."""
+        if (name, other.name) not in self._fed:
+            self._fed[name, other.name] = self._convert(name, other)
+        return self._fed[name, other.name]
+
+    def decoded(self, name: str, other: Counterpart, value: Stored) -> Stored:
+        """A value of the rewrite in the original's type, unless the change of type is one that loses meaning."""
+        expected = self.bench.expected[name]
+        if value.dtype == expected.dtype:
+            return value
+        converted = self._in_type_of(expected, other, value.read(), name in self.ours.outputs)
+        return value if converted is None else self.store(converted)
+
+    def store(self, value: object) -> Stored:
+        return self.lab.workspace.store({"": value})[""]
+
+    def _in_type_of(self, expected: Stored, other: Counterpart, value: object, final: bool) -> object:
+        if isinstance(value, list) and expected.items and is_float(expected.items[0].dtype):
+            return [item.astype(numpy_dtype(expected.items[0].dtype)) for item in value]
+        if not isinstance(value, np.ndarray) or not is_array(expected):
+            return None
+        if value.dtype == object or expected.dtype == "string":
+            return None
+        dtype = numpy_dtype(expected.dtype)
+        if other.grid:
+            with contextlib.suppress(ValueError):
+                return other.grid.decode(value).astype(dtype)
+        if not is_float(dtype.name) and not is_float(value.dtype.name):
+            return None if final else value.astype(dtype)
+        if is_float(dtype.name) != is_float(value.dtype.name):
+            return None
+        with np.errstate(all="ignore"):
+            return _with_masks_of(expected, value.astype(dtype))
+
+    def _convert(self, name: str, other: Counterpart) -> Stored:
+        expected = self.bench.expected[name]
+        seen = self.seen.get(other.name)
+        if other.grid:
+            with contextlib.suppress(ValueError):
+                return self.store(other.grid.encode(expected.read()))
+        dtype = seen.dtype if seen else self._declared(other.name) or expected.dtype
+        if dtype == expected.dtype or "string" in (dtype, expected.dtype):
+            return expected
+        if expected.items and seen and seen.items:
+            return self.store([item.astype(numpy_dtype(seen.items[0].dtype)) for item in expected.read()])
+        if not is_array(expected) or (seen and not is_array(seen)):
+            return expected
+        values = expected.read()
+        with np.errstate(all="ignore"):
+            narrow = values.astype(numpy_dtype(dtype))
+        if is_float(dtype) and seen and seen.shape == expected.shape:
+            # What the type cannot hold goes on as the rewrite has it: a mask may be -10000, -65504 or -inf.
+            narrow = np.where(np.isinf(narrow) & np.isfinite(values), seen.read(), narrow)
+        return self.store(narrow)
+
+    def _declared(self, name: str) -> str | None:
+        declared = self.theirs.inputs.get(name) or self._inferred.get(name)
+        element = declared.type.tensor_type.elem_type if declared else 0
+        if element in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+            return None
+        return str(onnx.helper.tensor_dtype_to_np_dtype(element).name)
+
+    @cached_property
+    def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
+        return inferred_types(self.theirs.model.proto)
+
+
+def _with_masks_of(expected: Stored, values: np.ndarray) -> np.ndarray:
+    """A mask that float16 cannot hold only has to stay far out."""
+    if expected.shape != values.shape or not (values <= -SMALLEST_MASK).any():
+        return values
+    right = expected.read()
+    masked = (right <= min(mask_threshold(right), -HALF_MAX)) & (values <= -SMALLEST_MASK)
+    return np.where(masked, right, values)
+
+
+def _run_severed(
+    graph: Graph,
+    nodes: Sequence[int],
+    outputs: Iterable[str],
+    given: Mapping[str, Stored],
+    run: Callable[[Piece[Stored]], Outcome],
+) -> Outcome:
+    """Each node reads `given` in place of the tensors of those names, even where another of them writes one."""
+    piece = Cutter(graph, given).cut(nodes, [], static=True)
+    body = piece.model.proto.graph
+    read = {name for at in nodes for name in graph.reads[at]}
+    renamed = {}
+    for node in body.node:
+        for slot, name in enumerate(node.output):
+            if name in read and name in given and (is_array(given[name]) or given[name].items):
+                node.output[slot] = renamed[name] = f"{name}~own"
+                if graph.origin[name] == Origin.DATA or not is_array(given[name]):
+                    piece.feeds[name] = given[name]
+                    body.input.append(value_info(name, given[name]))
+                else:
+                    body.initializer.append(onnx.numpy_helper.from_array(given[name].read(), name))
+    wanted = {renamed.get(name, name): name for name in outputs}
+    body.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
+    outcome = run(piece)
+    outcome.values = {wanted[name]: value for name, value in outcome.values.items()}
+    return outcome
