@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import onnx
 
@@ -16,6 +16,7 @@ from onnxdbg.graph.types import Value, inferred_types, is_array, static_dims, va
 V = TypeVar("V", bound=Value)
 
 MOST_FROZEN_BYTES = 64 << 20
+MOST_UNPACKED_ITEMS = 256
 IR_WITH_UNLISTED_INITIALIZERS = 4
 
 
@@ -92,8 +93,17 @@ class Cutter(Generic[V]):
         if graph.origin[name] != Origin.DATA and is_array(value) and value.nbytes <= MOST_FROZEN_BYTES:
             body.initializer.append(onnx.numpy_helper.from_array(value.read(), alias))
             return
-        feeds[alias] = value
         declared = graph.inputs.get(name)
+        if value.items and declared is None and not static and len(value.items) <= MOST_UNPACKED_ITEMS:
+            # Converters that handle sequences inside a graph often refuse them as inputs.
+            items = {f"{alias}~{at}": cast("V", item) for at, item in enumerate(value.items)}
+            feeds.update(items)
+            body.input.extend(value_info(key, item) for key, item in items.items())
+            body.node.insert(
+                0, onnx.helper.make_node("SequenceConstruct", list(items), [alias], f"{alias}~pack")
+            )
+            return
+        feeds[alias] = value
         if declared is not None and not (static and declared.type.HasField("tensor_type")):
             body.input.append(declared)
         elif is_array(value):

@@ -18,6 +18,7 @@ from onnxdbg.inspectors._precision import Precision
 from onnxdbg.locate.lab import Lab
 from onnxdbg.records import Limit, Tensor
 from onnxdbg.runner.outcome import Failure, Outcome
+from onnxdbg.runner.runner import Runner
 from onnxdbg.runner.store import Stored, numpy_dtype
 
 
@@ -74,9 +75,11 @@ class Bench:
         boundary = [name for name in self.graph.boundary(ordered) if name not in self.unexposable]
         return self._cached(ordered, [*boundary, *also], until=until)
 
-    def expose(self, nodes: Sequence[int], *, apart: bool = False) -> Trial:
+    def expose(self, nodes: Sequence[int], *, apart: bool = False, runner: Runner | None = None) -> Trial:
         """These nodes with every output exposed. With `apart`, each one gets the reference's inputs."""
-        return self._cached(nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1)
+        return self._cached(
+            nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1, runner=runner
+        )
 
     def repeat(self, trial: Trial) -> Trial:
         piece = self.cutter.cut(trial.nodes, self._produced(trial.outputs), apart=trial.apart)
@@ -86,15 +89,22 @@ class Bench:
         self._trials = {k: t for k, t in self._trials.items() if not t.failure or t.failure.kind != "crash"}
 
     def submit(
-        self, nodes: Iterable[int], outputs: Iterable[str], piece: Piece[Stored], until: str | None = None
+        self,
+        nodes: Iterable[int],
+        outputs: Iterable[str],
+        piece: Piece[Stored],
+        until: str | None = None,
+        runner: Runner | None = None,
     ) -> Trial:
         trial = Trial(tuple(nodes), tuple(outputs), Outcome())
         if trial.outputs:
-            explain = not self._explained.issuperset(trial.nodes)
-            trial.outcome = self.lab.target.run(piece.model, piece.feeds, explain=explain, until=until)
+            explain = runner is None and not self._explained.issuperset(trial.nodes)
+            trial.outcome = (runner or self.lab.target).run(
+                piece.model, piece.feeds, explain=explain, until=until
+            )
             for name, text in trial.outcome.lowered.items():
                 self.lowered.setdefault(name, text)
-            if trial.values:
+            if explain and trial.values:
                 self._explained.update(trial.nodes)
             self._give_types(trial.values)
         return trial
@@ -146,12 +156,18 @@ class Bench:
         return [name for name in names if name in self.graph.producer]
 
     def _cached(
-        self, nodes: Sequence[int], outputs: Iterable[str], *, apart: bool = False, until: str | None = None
+        self,
+        nodes: Sequence[int],
+        outputs: Iterable[str],
+        *,
+        apart: bool = False,
+        until: str | None = None,
+        runner: Runner | None = None,
     ) -> Trial:
         key = (tuple(nodes), tuple(dict.fromkeys(outputs)), apart)
         trial = self._trials.get(key)
         if trial is None or not (trial.failure or trial.values or trial.until == until):
-            trial = self.submit(key[0], key[1], self.cutter.cut(key[0], key[1], apart=apart), until)
+            trial = self.submit(key[0], key[1], self.cutter.cut(key[0], key[1], apart=apart), until, runner)
             trial.apart, trial.until = apart, until
             self._trials[key] = trial
         return trial

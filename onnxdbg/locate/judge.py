@@ -30,7 +30,8 @@ class Ruling:
 
     @property
     def differs(self) -> bool:
-        return mismatch(*self.tensors) is not None
+        """Whether later nodes may differ because of this one."""
+        return self.reason != unspecified.SLICE_BOUND and mismatch(*self.tensors) is not None
 
 
 def judge_alone(bench: Bench, at: int, values: Mapping[str, Stored], run: str = "isolated") -> Ruling:

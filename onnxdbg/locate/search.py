@@ -7,6 +7,7 @@ verdict is retired, the reference's values stand in for it, and the next round s
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from onnxdbg.inspectors._compare import expected_only, mismatch
 from onnxdbg.locate import evidence
@@ -16,10 +17,12 @@ from onnxdbg.locate.hidden import hunt_hidden, spoilt_part
 from onnxdbg.locate.judge import Ruling, judge
 from onnxdbg.locate.ledger import Blame, Ledger
 from onnxdbg.locate.observe import Observation, observe
+from onnxdbg.locate.overlap import with_exposed_run
 from onnxdbg.locate.regions import Regions
 from onnxdbg.locate.suspects import Suspects
 from onnxdbg.locate.symptom import boundary_tensors, symptom
 from onnxdbg.records import Tensor
+from onnxdbg.runner.outcome import Failure
 from onnxdbg.runner.runner import OutOfTimeError
 
 OUT_OF_TIME = "the time budget ran out"
@@ -41,6 +44,7 @@ class Search:
         self.suspects = Suspects(bench, self.ledger)
         self.regions = Regions(bench, self.ledger)
         self._placed = False
+        self._first_failure: Failure | None = None
         self._unpinned: Trial | None = None
 
     def run(self) -> Ledger:
@@ -65,7 +69,10 @@ class Search:
         bench, ledger = self.bench, self.ledger
         live = ledger.live
         self.lab.tell("converting the model")
-        whole = bench.run(live) if ledger.retired else bench.untouched()
+        run_whole = partial(bench.run, live) if ledger.retired else bench.untouched
+        # After one failure another is likely, and would waste the second worker's effort.
+        failing = any(blame.trial.failure for blame in ledger.blames)
+        whole = run_whole() if failing else with_exposed_run(bench, live, run_whole)
         if whole.failure:
             return self._pin_failure(whole)
         self._note_whole(whole)
@@ -96,12 +103,14 @@ class Search:
 
     def _explain_final_error(self) -> None:
         ledger = self.ledger
-        if ledger.blames or not mismatch(*ledger.outputs):
+        if ledger.blames or not (self._first_failure or mismatch(*ledger.outputs)):
             return
         allowed = [at for at, ruling in sorted(ledger.rulings.items()) if ruling.verdict == "tolerated"]
         allowed = [at for at in allowed if ledger.rulings[at].differs and at not in self.graph.random]
         cause = f"what is tolerated at {evidence.labels(self.bench, allowed, 3)}, and " if allowed else ""
-        self.lab.note(f"The final outputs differ through {cause}rounding that adds up from node to node.")
+        effect = "The model as a whole fails" if self._first_failure else "The final outputs differ"
+        detail = f" {self._first_failure.message}" if self._first_failure else ""
+        self.lab.note(f"{effect} through {cause}rounding that adds up from node to node.{detail}")
 
     def _pin_random_nodes(self) -> None:
         """A random node is checked alone, for all but its values; all others get the values that were drawn."""
@@ -131,6 +140,8 @@ class Search:
     def _pin_failure(self, whole: Trial) -> bool:
         assert whole.failure
         ledger, self._unpinned = self.ledger, whole
+        if not self._placed:
+            self._first_failure = self._first_failure or whole.failure
         # The second operator to fail in one way makes it worth asking whether the target runs anything.
         alike = [blame for blame in ledger.blames if same_fault(whole.failure, blame.trial.failure)]
         if alike and whole.failure.kind != "unsupported" and fails_on_anything(self.bench, whole.failure):
@@ -198,7 +209,8 @@ class Search:
     def _strays(self, seen: Observation) -> list[int]:
         if seen.failures:
             self.lab.note(f"The target fails when intermediates are exposed: {seen.failures[0].message}")
-        displaced = [self.graph.position[name] for name in seen.fallback - self.ledger.fallback]
+        moved = seen.fallback - self.ledger.fallback
+        displaced = [self.graph.position[name] for name in moved if name in self.graph.position]
         return sorted([*seen.unseen, *displaced])
 
     def _outputs_agree(self, whole: Trial, seen: Observation, rulings: dict[int, Ruling]) -> bool:

@@ -14,6 +14,7 @@ SILENT_ON_NAN = frozenset(
     """Relu LeakyRelu PRelu ThresholdedRelu Clip HardSigmoid HardSwish Shrink Sign Max Min ReduceMax ReduceMin
     MaxPool GlobalMaxPool ArgMax ArgMin TopK Hardmax QuantizeLinear""".split()
 )
+SLICE_BOUND = "it only bounds a Slice, for which any very large value means the same"
 PACKING_OPS = frozenset({"Unsqueeze", "Squeeze", "Concat", "Reshape", "Identity", "Cast"})
 MAY_OVERFLOW = frozenset(
     """Add Sub Mul Neg Abs Pow Sum MatMul Gemm CumSum ReduceSum ReduceProd ReduceSumSquare
@@ -95,7 +96,7 @@ def clamped_slice_bound(exhibit: Exhibit) -> str | None:
     if exhibit.agrees(
         exhibit.actual.clip(-narrow.max, narrow.max), exhibit.expected.clip(-narrow.max, narrow.max)
     ):
-        return "it only bounds a Slice, for which any very large value means the same"
+        return SLICE_BOUND
     return None
 
 

@@ -10,6 +10,7 @@ from onnxdbg.inspectors._compare import expected_only, mismatch
 from onnxdbg.locate.bench import Bench
 from onnxdbg.locate.cases import case_maker
 from onnxdbg.locate.ledger import Blame, Ledger
+from onnxdbg.locate.unspecified import SLICE_BOUND
 from onnxdbg.records import Case, Finding, Step, Tensor, Verdict
 
 FELL_BACK = "fell back to the CPU"
@@ -50,7 +51,7 @@ def verdicts(bench: Bench, ledger: Ledger) -> Verdicts:
             step.verdict, step.reason = "diverged", _blame_reason(bench, at, blamed[at])
         else:
             step.verdict, step.reason = _verdict(bench, ledger, at, step, source, differs)
-        if step.verdict in ("diverged", "inherited", "tolerated") or source:
+        if step.reason != SLICE_BOUND and (step.verdict in ("diverged", "inherited", "tolerated") or source):
             spoilt.update(name for name in graph.writes[at] if at in blamed or differs(at))
         steps.append(step)
     findings = [_finding(bench, blame) for blame in sorted(ledger.blames, key=lambda blame: blame.nodes)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import math
 import sys
@@ -73,8 +74,8 @@ class Runner:
     def info(self) -> TargetInfo:
         return TargetInfo(self.target.name, self.facts["version"], self.facts.get("precision", "float32"))
 
-    def has_warm_twin(self) -> bool:
-        return pool.has_idle(self.target.python, self._family)
+    def wait_until_loaded(self) -> None:
+        self._ready()
 
     def run(
         self, model: Model, feeds: Mapping[str, Stored], *, explain: bool = False, until: str | None = None
@@ -111,18 +112,20 @@ class Runner:
 
     def close(self) -> None:
         """Hand the worker back, warm."""
+        if self._worker and self._worker.warm and not self._closed:
+            with contextlib.suppress(OnnxdbgError):
+                self._ready()  # its answer to the load request must not be left in the pipe
+        if self._worker and not self._loading:
+            pool.release(self._worker)
+            self._worker = None
+        self.abort()
+
+    def abort(self) -> None:
         self._closed = True
         self.tick = lambda: None
         if self._spare:
             self._spare.kill()
-        if self._worker and not self._loading:
-            pool.release(self._worker)
-            self._worker = None
         self.restart()
-
-    def abort(self) -> None:
-        self.restart()
-        self.close()
 
     def _new_worker(self) -> pool.Worker:
         worker = pool.Worker(self.target.python, self._family)
@@ -140,7 +143,11 @@ class Runner:
         try:
             reply = worker.receive(LOAD_SECONDS, self.tick)
         except (pool.WorkerDiedError, TimeoutError):
-            reply = {"stale": True} if worker.runs else {"exception": "its process ended", "message": ""}
+            reply = (
+                {"stale": True}
+                if worker.warm or self._closed
+                else {"exception": "its process ended", "message": ""}
+            )
         if reply.get("stale"):
             self.restart()
             return self._ready()
@@ -148,6 +155,7 @@ class Runner:
         if "version" not in reply:
             self.restart()
             raise self._refusal(reply, printed)
+        worker.warm = True
         self._facts, self._loading = {**reply, **self._facts}, False
         return worker
 

@@ -18,6 +18,7 @@ class Target:
 
     name: str
     install: ClassVar[str] = ""  # the command that installs the converter
+    compiles_slowly: ClassVar[bool] = False  # and on one core, so that a second worker pays off
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
         self.python = sys.executable if python is None else os.fspath(python)

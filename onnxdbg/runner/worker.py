@@ -36,6 +36,7 @@ class Worker:
     def __init__(self, python: str, family: str) -> None:
         self.key = (python, family)
         self.runs = 0
+        self.warm = False  # whether it has loaded a target
         self.place: dict[str, Any] = {}  # the stage and node last announced
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed by kill)
         self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
@@ -144,10 +145,6 @@ def acquire(python: str, family: str) -> Worker:
                 return worker
             worker.kill()
     return Worker(python, family)
-
-
-def has_idle(python: str, family: str) -> bool:
-    return any(worker.key == (python, family) for worker in list(_idle))
 
 
 def release(worker: Worker) -> None:

@@ -36,6 +36,7 @@ class Relay(Target):
     """
 
     name = "relay"
+    compiles_slowly = True
     install = (
         'onnxdbg.env("hhb-tvm==3.2.3", "numpy<2", "onnx==1.16.2", "tqdm", "tflite", "setuptools", '
         '"packaging", "pytest", python_version="3.10")'

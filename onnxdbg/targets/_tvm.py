@@ -32,6 +32,7 @@ class TVM(Target):
 
     name = "tvm"
     install = "pip install apache-tvm onnx"
+    compiles_slowly = True
 
     def __init__(
         self,

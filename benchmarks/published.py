@@ -1,0 +1,59 @@
+"""Published models on real converters: status, time and coverage, with each fault confirmed by its script.
+
+python -m benchmarks.published [MODEL:TARGET ...] [--exported FOLDER]
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import onnxdbg
+from benchmarks import models
+from onnxdbg.render.summary import repeats, title
+from onnxdbg.targets import OpenVINO
+
+TARGETS = {
+    "openvino-f32": OpenVINO(INFERENCE_PRECISION_HINT="f32"),
+    "openvino-bf16": OpenVINO(INFERENCE_PRECISION_HINT="bf16"),
+}
+DOWNLOADED = """minilm:ort minilm:tvm minilm:openvino-f32 minilm:openvino-bf16 minilm1:qnn piper:ort piper:tvm
+    piper:openvino-f32 piper:openvino-bf16 kokoro:ort kokoro:tvm""".split()
+EXPORTED = ["resnet18:ort", "resnet18:tvm", "distilgpt2:ort", "distilgpt2:tvm"]
+
+
+def is_confirmed(finding: onnxdbg.Finding) -> bool:
+    """The script imports only the converter, onnx and numpy, and exits with 1 when it sees the fault."""
+    with tempfile.TemporaryDirectory() as folder:
+        script = finding.reproduce(folder) / "reproduce.py"
+        return subprocess.run([sys.executable, script], capture_output=True, check=False).returncode == 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", metavar="MODEL:TARGET")
+    parser.add_argument("--exported", type=Path, metavar="FOLDER", help="what export_models.py wrote")
+    options = parser.parse_args()
+    loaders = {
+        "minilm": models.minilm,
+        "minilm1": partial(models.minilm, batch=1),
+        "piper": models.piper,
+        "kokoro": models.kokoro,
+        "resnet18": partial(models.resnet18, options.exported),
+        "distilgpt2": partial(models.distilgpt2, options.exported),
+    }
+    for run in options.runs or DOWNLOADED + (EXPORTED if options.exported else []):
+        model, target = run.split(":")
+        path, feeds = loaders[model]()
+        began = time.perf_counter()
+        report = onnxdbg.diff(path, feeds, TARGETS.get(target, target), progress=False)
+        print(f"\n{run}: {time.perf_counter() - began:.0f} s, coverage {report.coverage:.3f}\n{report}")
+        for first, *_ in repeats(report):
+            print(f"  {'confirmed' if is_confirmed(first) else 'NOT CONFIRMED'}: {title(first)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

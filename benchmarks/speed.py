@@ -1,0 +1,88 @@
+"""Time to an answer, beside Polygraphy and the plain check."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import onnxdbg
+from benchmarks import models
+from benchmarks.measure import Row, measure, median_seconds, python
+
+SOFTMAX = "/encoder/layer.3/attention/self/Softmax"
+
+
+def against_polygraphy(folder: Path) -> Iterator[Row]:
+    from polygraphy.json import save_json
+
+    good, feeds = models.minilm()
+    broken = onnx.load(good)
+    next(node for node in broken.graph.node if node.name == SOFTMAX).attribute[0].i = 2
+    onnx.save(broken, folder / "bad.onnx")
+    np.savez(folder / "in.npz", **feeds)
+    save_json([feeds], str(folder / "in.json"))
+    tool = str(Path(sys.executable).with_name("polygraphy"))
+
+    def polygraphy(words: str, *more: str, status: int = 0, runs: int = 3) -> float:
+        return median_seconds([tool, *words.split(), *more], runs, status=status, cwd=folder)
+
+    marked = "--onnxrt --onnx-outputs mark all --load-inputs in.json"
+    golden = polygraphy(f"run {marked} --save-outputs golden.json --", str(good))
+    theirs = golden + polygraphy(f"run bad.onnx {marked} --load-outputs golden.json", status=1)
+    ours = python("-m", "onnxdbg", "diff", good, "--inputs", "in.npz", "--converted", "bad.onnx", "--json")
+    findings = json.loads(measure(ours, status=1, cwd=folder).output)["findings"]
+    assert [finding["nodes"] for finding in findings] == [[SOFTMAX]], findings
+    yield _faster("Wrong Softmax axis in MiniLM", median_seconds(ours, status=1, cwd=folder), theirs, 2)
+
+    polygraphy("data merge in.json golden.json -o layers.json", runs=1)
+    check = "run polygraphy_debug.onnx --onnxrt --load-inputs layers.json --load-outputs golden.json"
+    reduce = "debug reduce bad.onnx -o reduced.onnx --mode bisect --load-inputs layers.json --check"
+    theirs = polygraphy(reduce, tool, *check.split(), runs=1)
+    seconds = median_seconds([*ours, "--reproduce", "bug"], status=1, cwd=folder)
+    assert len(onnx.load(folder / "bug" / "model.onnx").graph.node) == 1
+    yield _faster("The same, to a checked reproducer", seconds, theirs, 8)
+
+
+def minilm_on_tvm(folder: Path) -> Iterator[Row]:
+    path, feeds = models.minilm()
+    np.savez(inputs := folder / "in.npz", **feeds)
+    plain = median_seconds(python("-m", "benchmarks.plain_check", path, inputs, "tvm"))
+    ours = median_seconds(python("-m", "onnxdbg", "diff", path, "--inputs", inputs, "--target", "tvm"))
+    figures = f"{ours:.1f} s; plain check {plain:.1f} s; {ours / plain:.2f}x"
+    yield Row("MiniLM on TVM, no fault", figures, "at most 2x", ours <= 2 * plain)
+
+
+def second_diff(folder: Path) -> Iterator[Row]:
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+        g (float[4,8] x, float[8,8] w) => (float[4,8] y) {
+            a=MatMul(x,w) b=Add(a,x) c=Relu(b) d=Mul(c,x) e=Tanh(d)
+            f=Softmax(e) g=Sub(f,x) h=Abs(g) i=Sqrt(h) y=Sigmoid(i)}""")
+    times = []
+    for _ in range(6):
+        began = time.perf_counter()
+        assert onnxdbg.diff(model, None, "tvm", progress=False).ok
+        times.append(time.perf_counter() - began)
+    seconds = statistics.median(times[1:])
+    figures = f"{seconds:.2f} s; the first took {times[0]:.1f} s"
+    yield Row("A later diff of 10 nodes on TVM", figures, "under 0.5 s", seconds < 0.5)
+
+
+def start_up(folder: Path) -> Iterator[Row]:
+    numpy = median_seconds(python("-c", "import numpy"), 9)
+    for job, arguments in (
+        ("import onnxdbg", ("-c", "import onnxdbg")),
+        ("onnxdbg --help", ("-m", "onnxdbg", "--help")),
+    ):
+        ours = median_seconds(python(*arguments), 9)
+        figures = f"{ours:.3f} s; `import numpy` {numpy:.3f} s; {ours / numpy:.2f}x"
+        yield Row(f"`{job}`", figures, "at most 2x", ours <= 2 * numpy)
+
+
+def _faster(job: str, ours: float, theirs: float, factor: int) -> Row:
+    figures = f"{ours:.1f} s; Polygraphy {theirs:.1f} s; {theirs / ours:.1f}x as fast"
+    return Row(job, figures, f"{factor}x as fast", theirs >= factor * ours)
