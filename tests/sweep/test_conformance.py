@@ -1,8 +1,10 @@
 import gc
 import json
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -131,3 +133,32 @@ def test_the_command_prints_json_and_finds_an_old_fault():
     assert (done.returncode, data["format"], cases["test_shape"]["status"]) == (1, 1, "match")
     assert cases["test_shape_start_1"]["findings"][0]["kind"] == "shape"
     assert cases["test_shape_start_1"]["target"]["version"].startswith("0.25")
+
+
+HANGING = """
+import pathlib, sys, time, psutil, onnxdbg
+
+def hang(model, feeds):
+    pathlib.Path(MARK).touch()
+    time.sleep(600)
+
+MARK = sys.argv[1]
+try:
+    onnxdbg.conformance(hang, ["Add", "Mul"], timeout=600)
+except KeyboardInterrupt:
+    time.sleep(0.5)  # a thread that outlived the sweep would have started a new worker by now
+    print(len(psutil.Process().children(recursive=True)), "children")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a signal cannot be sent to one console process")
+def test_ctrl_c_ends_a_sweep_and_leaves_no_child(tmp_path):
+    mark = tmp_path / "running"
+    with subprocess.Popen([sys.executable, "-c", HANGING, mark], stdout=subprocess.PIPE, text=True) as child:
+        try:
+            while not mark.exists() and child.poll() is None:
+                time.sleep(0.05)
+            child.send_signal(signal.SIGINT)
+            assert child.communicate(timeout=120)[0] == "0 children\n"
+        finally:
+            child.kill()

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from onnxdbg.sweep.variations import spec, values
+from onnxdbg.sweep.variations import signature, spec, values
 from onnxdbg.sweep.variations.shapes import Changes, Rng
 from onnxdbg.sweep.variations.variation import Variation
 
@@ -15,6 +15,11 @@ Flavour = Callable[[np.ndarray], np.ndarray]
 
 
 def numbers(parent: Variation, rng: Rng) -> Changes:
+    yield from _flavours(parent, rng)
+    yield from _wide_integers(parent, rng)
+
+
+def _flavours(parent: Variation, rng: Rng) -> Changes:
     def sprinkled(*specials: float) -> Flavour:
         return lambda drawn: np.where(rng.random(drawn.shape) < 0.5, rng.choice(specials, drawn.shape), drawn)
 
@@ -35,6 +40,15 @@ def numbers(parent: Variation, rng: Rng) -> Changes:
         first_only["large"] = lambda drawn: drawn * (2 ** min(dtype.itemsize * 8 - 5, 40) + 1)
     for label, flavour in first_only.items():
         yield label, partial(redrawn, parent, rng, flavour, first_only=True)
+
+
+def _wide_integers(parent: Variation, rng: Rng) -> Changes:
+    """Converters like to compute int64 in 32 bits, or in floats."""
+    wide = np.dtype(np.int64)
+    if 0 in dict(parent.tensors("data")) and wide in spec.allowed_dtypes(parent.schema, parent.formal(0)):
+        child = signature.with_dtype(parent, rng, parent.formal(0).type_str, wide)
+        for label, factor in {"results": 2**28 + 1, "operands": 2**40 + 1}.items():
+            yield label, partial(redrawn, child, rng, partial(np.multiply, factor), first_only=True)
 
 
 def redrawn(

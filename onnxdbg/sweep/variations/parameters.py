@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 
 from onnxdbg.sweep.variations import spec, values
 from onnxdbg.sweep.variations.shapes import Changes, Rng, resized
-from onnxdbg.sweep.variations.variation import Variation, attribute_text
+from onnxdbg.sweep.variations.variation import Variation, attribute_text, names_a_dtype
 
 PLAIN_DTYPES = [
     np.dtype(name) for name in ("f4", "f8", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1", "bool")
@@ -31,7 +31,7 @@ def attributes(parent: Variation, rng: Rng) -> Changes:
             if value != current:
                 yield f"{name} {label}", partial(_set, parent, name, value)
         counts = declared.type == OpSchema.AttrType.INT and not spec.is_closed_set(schema, name)
-        if counts and "axis" not in name and not spec.names_a_dtype(name):
+        if counts and "axis" not in name and not names_a_dtype(name):
             for factor in (2, 3):
                 yield f"{name} times {factor}", partial(_multiplied, parent, rng, name, factor)
 
@@ -58,7 +58,7 @@ def negative(parent: Variation, rng: Rng) -> Changes:
     """Axes and indices that count from the end."""
     schema, rank = parent.schema, len(parent.shape)
     for name, declared in sorted(schema.attributes.items()):
-        if not spec.may_be_negative(schema, name) or spec.names_a_dtype(name):
+        if not spec.may_be_negative(schema, name) or names_a_dtype(name):
             continue
         if declared.type == OpSchema.AttrType.INT and not spec.is_closed_set(schema, name):
             for value in range(-rank - 1, 0):
@@ -90,7 +90,7 @@ def _attribute_options(parent: Variation, rng: Rng, name: str) -> Options:
     current = parent.attributes.get(name, usual)
     tested = spec.tested_values(parent.op_type, name)
     found: list[Any] = [] if kind == kinds.GRAPH else [*tested[:MOST_LIST_ITEMS], usual]
-    if kind == kinds.INT and spec.names_a_dtype(name):
+    if kind == kinds.INT and names_a_dtype(name):
         found += [helper.np_dtype_to_tensor_dtype(dtype) for dtype in PLAIN_DTYPES]
     elif kind == kinds.INT and spec.is_closed_set(schema, name):
         found += [0, 1]

@@ -96,7 +96,7 @@ def widened(seed: Variation, rng: Rng) -> Variation:
 
 
 def as_exported(seed: Variation, rng: Rng) -> Variation:
-    """As exporters write a node, and so as converters are likeliest to take it: int64 indices, fixed weights."""
+    """As exporters write a node, and so as converters best take it: int64 indices and fixed weights."""
     for constraint, slot in signature.constraints(seed).items():
         if (usual := signature.usual_dtypes_of(seed, slot)[0]) == np.int64:
             seed = signature.with_dtype(seed, rng, constraint, usual)

@@ -118,10 +118,6 @@ def is_closed_set(schema: OpSchema, name: str) -> bool:
     return name.endswith("mode") or (known <= {0, 1} and not _COUNT.search(name))
 
 
-def names_a_dtype(name: str) -> bool:
-    return name == "to" or name.endswith(("dtype", "datatype"))
-
-
 def may_be_negative(schema: OpSchema, name: str) -> bool:
     """Runtimes take negative axes and indices in every opset; the spec does only where it says so."""
     if name in schema.attributes:

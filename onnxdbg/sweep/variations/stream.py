@@ -16,7 +16,7 @@ from onnxdbg.sweep.variations.variation import Variation
 from onnxdbg.sweep.variations.vetting import Vetted, Vetter, well_formed
 
 Kind = Callable[[Variation, Rng], Changes]
-# Attributes and sizes have the most to vary, and get two turns.
+# Attributes, sizes and numbers have the most to vary, and get two turns.
 KINDS: list[Kind] = [
     parameters.negative,
     signature.sources,
@@ -34,6 +34,7 @@ KINDS: list[Kind] = [
     shapes.zero_rank,
     parameters.attributes,
     shapes.sizes,
+    data.numbers,
 ]
 ATTEMPTS_IN_A_TURN = 8
 MOST_IDLE_ROUNDS = 3

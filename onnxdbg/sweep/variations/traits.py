@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from onnxdbg.sweep.variations import signature, spec, values
-from onnxdbg.sweep.variations.variation import Operand, Variation, attribute_text, dtype_name
+from onnxdbg.sweep.variations.variation import Operand, Variation, dtype_name, names_a_dtype, setting_text
 
 NARROWER = ": "  # joins a wide trait to a narrow one
 
@@ -40,9 +40,9 @@ def _of_attributes(variation: Variation) -> Iterator[str]:
             continue
         listed = value if isinstance(value, list) else [value]
         if isinstance(value, bytes) or (
-            isinstance(value, int) and (spec.is_closed_set(schema, name) or spec.names_a_dtype(name))
+            isinstance(value, int) and (spec.is_closed_set(schema, name) or names_a_dtype(name))
         ):
-            yield f"{name}={attribute_text(value)}"
+            yield setting_text(name, value)
         elif any(isinstance(item, (int, float)) and item < 0 for item in listed):
             yield (
                 f"{name} given{NARROWER}negative"
@@ -67,7 +67,7 @@ def _of_dtypes(variation: Variation) -> Iterator[str]:
             yield f"integer {name}"
         else:
             width = "unsigned" if dtype.name.startswith("u") else "narrow"
-            yield f"integer {name}{NARROWER}{width}" if not values.is_integer(usual) else f"{width} {name}"
+            yield f"integer {name}{NARROWER}{width}"
 
 
 def _of_operand(variation: Variation, slot: int, operand: Operand) -> Iterator[str]:

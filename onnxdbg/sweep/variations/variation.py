@@ -139,7 +139,7 @@ class Variation:
 
     def __str__(self) -> str:
         """Such as `Y = Mod<fmod=0>(A: constant int64[1] = [-4], B: ...) in opset 18`."""
-        attributes = ", ".join(f"{name}={attribute_text(value)}" for name, value in self.attributes.items())
+        attributes = ", ".join(setting_text(name, value) for name, value in self.attributes.items())
         operands = ", ".join(
             f"{self.input_name(slot)}: {_operand_text(operand)}"
             for slot, operand in enumerate(self.inputs)
@@ -157,6 +157,16 @@ def schema_at(op_type: str, opset: int, domain: str) -> OpSchema:
 
 def dtype_name(value: np.ndarray) -> str:
     return "string" if value.dtype == object else value.dtype.name
+
+
+def names_a_dtype(name: str) -> bool:
+    return name == "to" or name.endswith(("dtype", "datatype"))
+
+
+def setting_text(name: str, value: Any) -> str:
+    if names_a_dtype(name) and value in onnx.TensorProto.DataType.values():
+        return f"{name}={onnx.TensorProto.DataType.Name(value)}"
+    return f"{name}={attribute_text(value)}"
 
 
 def attribute_text(value: Any) -> str:
