@@ -77,6 +77,7 @@ def _judge_scales(lab: Lab, comparisons: Sequence[Comparison]) -> None:
     for sample, fit, message in wrong:
         judgement = next(judgement for judgement in judgements[sample] if fit in judgement.fits)
         remedy = "Check the scale and the zero point, or calibrate on inputs like these."
-        judgement.convict("values", next(iter(judgement.own)), message, remedy)
+        if judgement.verdict != "fault":
+            judgement.convict("values", next(iter(judgement.own)), message, remedy)
     if not wrong and any(clips_heavily(fit) for sample in fits for fit in sample):
         lab.note("Many of the rewrite's scales clip these inputs, so it was calibrated on data unlike them.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, cast
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnxdbg.graph.index import Origin
 from onnxdbg.graph.model import walk
 from onnxdbg.inspectors._compare import Mismatch, mismatch, worst_element
 from onnxdbg.inspectors._measure import HALF_MAX, measure
-from onnxdbg.inspectors._precision import Precision
+from onnxdbg.inspectors._precision import Precision, is_float
 from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.failures import describe
 from onnxdbg.locate.symptom import symptom
@@ -84,7 +85,10 @@ class Judge:
         self.region = region
         self.result = result
         self.given = given
-        self.loss = Loss(stand, layout, region, result.raw)
+
+    @cached_property
+    def loss(self) -> Loss:
+        return Loss(self.stand, self.layout, self.region, self.result.raw)
 
     def run(self) -> Judgement:
         result, found = self.result, mismatch(*self.result.own.values())
@@ -98,14 +102,14 @@ class Judge:
             return self._convict(found)
         if spoilt := next((name for name in self.region.other_inputs if self._overflowed(name)), None):
             return result.rule("inherited", f'its input "{spoilt}" has overflowed')
-        if self.stand.lab.tolerance is not None and found.kind == "values" and self.loss.lossy:
-            if not (found.tensor._difference and found.tensor._difference.unequal):
-                return self._convict(found)
+        over_limit = found.kind == "values" and is_float(str(found.tensor.actual_dtype))
+        if self.stand.lab.tolerance is not None and self.loss.lossy and over_limit:
+            return self._convict(found)
         if found.kind == "nonfinite" and self.loss.lossy and _gains_nonfinite(found.tensor):
             return self._convict(found, self._overflow(found.tensor))
         if self.loss.lossy:
             return self._judge_lossy(found)
-        if self._changes() or (found := self._symptom(result.baseline)):
+        if self._changes() or self._symptom(result.actual):
             return self._convict(found)
         return result.rule("tolerated", f"rounding in {self.loss.precision.name} explains its error")
 
@@ -116,8 +120,8 @@ class Judge:
             explained = ordinary.explains()
             result.fits = ordinary.fits() if loss.quantized else []
             if not explained and not ordinary.altered:
-                nearest = {name: ordinary.nearest(name, ordinary.baseline) for name in result.actual}
-                explained = not self._symptom(self.stand.lab.workspace.store(nearest))
+                rest = {name: ordinary.unexplained(name, result.baseline) for name in result.actual}
+                explained = not self._symptom(self.stand.lab.workspace.store(rest))
         if explained:
             return result.rule("tolerated", f"{loss.name} explains its error of {result.error:.2g}")
         if ordinary.unknown or self._quantizes_in_a_body():
@@ -150,11 +154,11 @@ class Judge:
         element = worst_element(found.tensor) if found.kind in ("values", "nonfinite") else None
         return self.result.convict(found.kind, found.tensor.name, found.message, element, *facts)
 
-    def _symptom(self, baseline: Values) -> Mismatch | None:
+    def _symptom(self, actual: Values) -> Mismatch | None:
         ours = self.stand.ours
-        yardstick = _Yardstick(self.stand.bench, {**self.given, **baseline}, self.loss.precision)
+        yardstick = _Yardstick(self.stand.bench, {**self.given, **self.result.baseline}, self.loss.precision)
         nodes = tuple(at for at in self.region.nodes if ours.ops[at] != "Constant") or self.region.nodes
-        return symptom(yardstick, Trial(nodes, self.region.outputs, Outcome(dict(self.result.actual))))
+        return symptom(yardstick, Trial(nodes, self.region.outputs, Outcome(dict(actual))))
 
     def _changes(self, *, sure: bool = False) -> list[str]:
         """Where one node became one node of the same operator, what was changed in it."""

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import replace
 
 from onnxdbg.errors import OnnxdbgError, ResourceError
 from onnxdbg.graph.index import Origin
+from onnxdbg.locate.bench import Bench
 from onnxdbg.locate.nested import investigate, prepare
+from onnxdbg.locate.symptom import symptom
 from onnxdbg.locate.verdicts import KNOWN, Verdicts
 from onnxdbg.records import Finding, Step, Tensor
 from onnxdbg.rewrite.pairs import CONVERSIONS
 from onnxdbg.rewrite.verdicts import Account
+from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
 from onnxdbg.runner.workspace import Kept
 
@@ -24,13 +28,37 @@ def search_target(account: Account, known: Collection[str]) -> Verdicts | None:
     if account.comparison.untouched.failure:
         return None
     try:
-        return investigate(prepare(stand.lab, stand.theirs.model, stand.feeds(account.layout.pairs)), known)
+        bench = prepare(stand.lab, stand.theirs.model, stand.feeds(account.layout.pairs))
     except ResourceError:
         raise
     except OnnxdbgError:
         if not account.faults:
             raise
         return None
+    found = investigate(bench, known)
+    with contextlib.suppress(OutOfTimeError):
+        _check_in_groups(account, bench, found)
+    return found
+
+
+def _check_in_groups(account: Account, bench: Bench, found: Verdicts) -> None:
+    """What could not be watched alone is compared with the quantization around it, which a target fuses."""
+    graph, steps = bench.graph, {step.node: step for step in found.steps}
+    for region in account.comparison.regions if all(finding.nodes for finding in found.findings) else ():
+        unseen = [steps[graph.names[at]] for at in region.others]
+        unseen = [s for s in unseen if s.verdict == "unchecked" and not s._fallback and s.reason != KNOWN]
+        if not unseen:
+            continue
+        group, pending = set(region.others), list(region.others)
+        while pending:
+            before = {at for at in graph.parents(pending.pop()) if graph.ops[at] in CONVERSIONS} - group
+            group |= before
+            pending += before
+        trial = bench.run(group)
+        working = (graph.names[at] for at in group if graph.ops[at] not in CONVERSIONS)
+        if not trial.failure and trial.outcome.fallback.isdisjoint(working) and not symptom(bench, trial):
+            for step in unseen:
+                step.verdict, step.reason = "match", "compared inside its region"
 
 
 def add_target(account: Account, result: Verdicts, theirs: Verdicts | None) -> None:
@@ -85,7 +113,7 @@ def _combine(account: Account, step: Step, others: list[Step], theirs: Verdicts)
     by_verdict = {o.verdict: o for o in reversed(others) if o._ran and (o in working or not o._fallback)}
     if other := by_verdict.get("unchecked"):
         step.verdict, step.reason, step._fallback = "unchecked", other.reason, other._fallback
-    elif other := by_verdict.get("inherited") or by_verdict.get("diverged"):
+    elif theirs.findings and (other := by_verdict.get("inherited") or by_verdict.get("diverged")):
         step.verdict, step.reason = "inherited", other.reason
     elif (other := by_verdict.get("tolerated")) and step.verdict == "match":
         step.verdict, step.reason = "tolerated", other.reason

@@ -77,7 +77,21 @@ class Ordinary:
                 found.append(fit(one.name, one.original, one.weight.grid, weight=True))
         return [one for one in found if one]
 
-    def nearest(self, name: str, baseline: Values) -> Any:
+    def unexplained(self, name: str, start: Values) -> Any:
+        """`start`, moved by just the part of the difference that visible rounding leaves."""
+        base, actual, nearest = (
+            start[name].read(),
+            self.actual[name].read(),
+            self._nearest(name, self.baseline),
+        )
+        if not isinstance(actual, np.ndarray) or not actual.shape == base.shape == nearest.shape:
+            return actual
+        if not is_float(actual.dtype.name):
+            return np.where(actual == nearest, base, actual)
+        moved = base + (actual - nearest)
+        return np.where(np.isfinite(moved), moved, actual)
+
+    def _nearest(self, name: str, baseline: Values) -> Any:
         """The baseline, moved towards the rewrite's values as far as the rounding of the output allows."""
         base, actual = baseline[name].read(), self.actual[name].read()
         if not isinstance(base, np.ndarray) or np.shape(actual) != base.shape or not self.loss.quantized:
@@ -98,7 +112,7 @@ class Ordinary:
 
     def _agrees(self, baseline: Values, noise: Mapping[str, Difference] | None = None) -> bool:
         for name, value in self.actual.items():
-            difference = measure(self.nearest(name, baseline), value.read())
+            difference = measure(self._nearest(name, baseline), value.read())
             extra = (noise or {}).get(name, Difference())
             limit = Limit(self.limit.l2 + extra.l2, self.limit.peak + PEAK_MARGIN * extra.peak)
             if difference is None or difference.nonfinite or (difference.unequal and not extra.unequal):

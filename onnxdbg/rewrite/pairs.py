@@ -14,6 +14,7 @@ from onnxdbg.runner.store import Stored, numpy_dtype
 
 CODES_SUFFIX = "_quantized"  # how onnxruntime's quantizer names the codes of a tensor
 CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+ACTIVATIONS = ("Relu", "Clip")
 CODE_TYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}
 
 
@@ -29,10 +30,11 @@ Pairs = dict[str, Counterpart]  # by the original's name
 def pair_by_name(ours: Graph, theirs: Graph, rewrite: Rewrite, expected: Mapping[str, Stored]) -> Pairs:
     """Constants are left out: they belong to the regions that read them."""
     pairs: Pairs = {}
-    live = set(theirs.all_writes(ancestors(theirs, theirs.outputs)))
+    live = set(theirs.all_writes(ancestors(theirs, theirs.producer if rewrite.dangling else theirs.outputs)))
     claimed = set(rewrite.names.values())
     for name, value in expected.items():
         other, floating = rewrite.name_of(name), is_float(value.dtype)
+        codes = other + CODES_SUFFIX
         if name not in rewrite.names and other in claimed:
             continue
         if name not in ours.producer:
@@ -45,9 +47,9 @@ def pair_by_name(ours: Graph, theirs: Graph, rewrite: Rewrite, expected: Mapping
         elif other in live and not is_constant(theirs, other):
             if found := _see_through(ours, name, theirs, other) if floating else Counterpart(other):
                 pairs[name] = found
-        elif floating and (codes := other + CODES_SUFFIX) in live and codes not in expected:
-            if grid := grid_of(theirs, codes):
-                pairs[name] = Counterpart(codes, grid)
+        elif floating and codes in live and codes not in expected and (grid := grid_of(theirs, codes)):
+            pairs[name] = Counterpart(codes, grid)
+    _skip_folded_activations(ours, theirs, pairs)
     owners = {counterpart.name: name for name, counterpart in pairs.items()}
     return {name: pairs[name] for name in owners.values()}
 
@@ -150,6 +152,25 @@ def _see_through(ours: Graph, name: str, theirs: Graph, other: str) -> Counterpa
         return Counterpart(codes, grid)
     same = ours.ops[ours.producer[name]] == theirs.ops[theirs.producer[other]]
     return Counterpart(other) if same else None
+
+
+def _skip_folded_activations(ours: Graph, theirs: Graph, pairs: Pairs) -> None:
+    """Quantizers give the input of a Relu or a Clip the range of its output, and then often drop the node."""
+    for name, found in list(pairs.items()):
+        readers, maker = ours.consumers.get(name, []), theirs.producer.get(found.name)
+        if (
+            maker is None
+            or name in ours.outputs
+            or len(readers) != 1
+            or ours.ops[readers[0]] not in ACTIVATIONS
+        ):
+            continue
+        if found.grid or theirs.ops[maker] == "DequantizeLinear" != ours.ops[ours.producer[name]]:
+            del pairs[name]
+            result = ours.writes[readers[0]][0]
+            kept = any(theirs.ops[at] in ACTIVATIONS for at in _readers(theirs, found.name))
+            if not kept and result not in ours.outputs:
+                pairs.setdefault(result, found)
 
 
 def _input_grid(graph: Graph, name: str) -> Grid | None:
