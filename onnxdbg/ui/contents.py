@@ -19,7 +19,8 @@ MOST_LOG = 50_000  # characters, from the end
 def opening_step(result: Result) -> str:
     """The node that most deserves a look."""
     names = {step.node for step in result.steps}
-    blamed = [node for culprit in (*result.findings, *result.sites) for node in culprit.nodes]  # type: ignore[attr-defined]
+    blamed = [node for finding in result.findings for node in finding.nodes]
+    blamed += [node for site in result.sites for node in site.nodes]
     unchecked = [step.node for step in result.steps if step.verdict == "unchecked" and step._ran]
     worst = sorted(result.steps, key=lambda step: -max((t.own_error or 0 for t in step.outputs), default=0))
     return next((name for name in (*blamed, *unchecked, *(step.node for step in worst)) if name in names), "")
@@ -59,7 +60,7 @@ class Contents:
                 "outputs": [self.place(tensor) for tensor in result.outputs],
                 "findings": [_finding(finding) for finding in result.findings],
                 "sites": plain([asdict(site) for site in result.sites]),
-                "graphs": [_graph(model) for model in graphs],
+                "graphs": [_graph(model, converted=place > 0) for place, model in enumerate(graphs)],
             }
         )
 
@@ -103,9 +104,12 @@ def _finding(finding: Finding) -> dict[str, Any]:
     return {**plain(finding), "reproducible": finding._case is not None}
 
 
-def _graph(model: onnx.ModelProto) -> dict[str, Any]:
-    serialized = base64.b64encode(model.SerializeToString()).decode()
-    return {"model": serialized, "operators": netron_files.operator_docs(model)}
+def _graph(model: onnx.ModelProto, converted: bool) -> dict[str, Any]:
+    return _given(
+        model=base64.b64encode(model.SerializeToString()).decode(),
+        operators=netron_files.operator_docs(model),
+        ops={node.name: node.op_type for node in model.graph.node} if converted else None,
+    )
 
 
 def _given(**members: Any) -> dict[str, Any]:

@@ -81,6 +81,29 @@ def nested():
 
 
 @functools.cache
+def oddities():
+    """Unnamed nodes, numbers as tensor names, and every kind of value."""
+    model = support.parse("""g (float[2,3] x, string[2] words, float[0,3] nothing)
+        => (float[2,3] y, string[2] same, float[0,3] still, float[2,3] item, bfloat16[2,3] short)
+        <int64 three = {3}, bool yes = {1}, int64 zero = {0}> {
+        same = Identity(words)
+        still = Relu(nothing)
+        both = SequenceConstruct(x, x)
+        item = SequenceAt(both, zero)
+        short = Cast<to = 16>(x)
+        total = ReduceSum<keepdims = 0>(x)
+        logs = Log(x)
+        y = Loop(three, yes, x) <body = turn (int64 i, bool go, float[2,3] v) => (bool on, float[2,3] w) {
+            on = Identity(go)
+            w = Mul(v, total)
+        }>
+    }""")
+    model.graph.initializer[2].name = model.graph.node[3].input[1] = "0"
+    inputs = [np.float32([[-1, 0, 1], [2, 3, 4]]), np.array([HOSTILE, "é"]), np.zeros((0, 3), np.float32)]
+    return _diff(model, inputs, target="ort")
+
+
+@functools.cache
 def chain(length):
     nodes = "\n".join(f"[n{k}] t{k + 1} = Neg(t{k})" for k in range(length))
     return _diff(support.parse(f"g (float[4] t0) => (float[4] t{length}) {{ {nodes} }}"), target="ort")

@@ -130,6 +130,26 @@ def test_the_button_writes_a_reproducer_and_errors_show_under_the_widget(session
     expect(debugger(".odbg-error")).to_contain_text("ZeroDivisionError")
 
 
+def test_every_kind_of_value_is_shown(notebook):
+    debugger = notebook.show("w = reports.oddities().explore(); w")
+    seen = ""
+    for place in range(int(notebook.python("print(len(reports.oddities().steps))"))):
+        debugger.root.get_by_label("Step", exact=True).fill(str(place))
+        seen += debugger.settled()(".odbg-values").inner_text()
+        expect(debugger(".odbg-error")).to_be_empty()
+    for text in ("onerror", "No elements here", "item", "1 NaN", "1 infinite"):
+        assert text in seen
+
+
+def test_a_widget_that_starts_hidden_draws_when_it_is_shown(notebook):
+    notebook.python("import ipywidgets; tabs = ipywidgets.Tab([r.graph(), r.explore()])")
+    notebook.show("tabs")
+    notebook.python("tabs.children[1].selected = 'floor'; tabs.selected_index = 1")
+    debugger = driving.Debugger(notebook.page.locator(".odbg").nth(1)).settled()
+    expect(debugger.node("floor")).to_be_in_viewport()
+    expect(debugger(".odbg-row[aria-selected=true]")).to_contain_text("floor")
+
+
 def test_the_graph_stands_alone_and_follows_the_theme(notebook):
     graph = notebook.show("w = r.graph(); w")
     graph.click_node("scale")

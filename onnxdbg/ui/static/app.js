@@ -30,7 +30,12 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
     h(
       ".halves",
       {},
-      h(".whole", {}, full && errorChart(session), h(".stage", {}, full && nodeList(session), graphPanes(session, viewer, !full))),
+      h(
+        ".whole",
+        {},
+        full && errorChart(session),
+        h(".stage", {}, full && nodeList(session), graphPanes(session, viewer, !full)),
+      ),
       h(".details", {}, verdictPane(session), full && [tensorTable(session), tabs(session)]),
     ),
     full && keyLegend(),
@@ -61,7 +66,11 @@ function takeKeys(session, root) {
   });
   // A redraw removes the button that had the focus; the keys should stay with the debugger.
   const focus = () => root.focus({ preventScroll: true });
-  root.addEventListener("click", ({ target }) => target.closest(".odbg-link, .odbg-row, .odbg-mode, canvas") && focus(), true);
+  root.addEventListener(
+    "click",
+    ({ target }) => target.closest(".odbg-link, .odbg-row, .odbg-mode, canvas") && focus(),
+    true,
+  );
   session.on("leave", () => root.querySelector(":is(.odbg-tensors, .odbg-verdict, .odbg-values) :focus") && focus());
   session.on("focus", focus);
 }

@@ -1,8 +1,8 @@
 // Netron's graphs and nodes under the names that steps have, and the cropping of a large graph.
 
 const LARGEST_WHOLE = 250;
-const IN_ORDER = 45; // nodes on each side of the selection, so that stepping seldom needs a new layout
-const LARGEST_WINDOW = 120;
+const IN_ORDER = 30; // nodes on each side of the selection, so that stepping seldom needs a new layout
+const LARGEST_WINDOW = 90;
 
 const valuesOf = (args) => args.flatMap((argument) => argument.value).filter((value) => !value.initializer);
 
@@ -21,7 +21,9 @@ export class Atlas {
     for (const node of graph.nodes) {
       this.homes.set(node, graph);
       this.entries.set(prefix + node.name, { node, route });
-      const doors = node.attributes.filter((a) => a.type === "graph").map((a) => ({ graph: a.value, node, infix: `/${a.name}/` }));
+      const doors = node.attributes
+        .filter((a) => a.type === "graph")
+        .map((a) => ({ graph: a.value, node, infix: `/${a.name}/` }));
       if (node.type.nodes) doors.push({ graph: node.type, node, infix: "/" });
       for (const door of doors.filter((next) => !route.some((passed) => passed.graph === next.graph))) {
         if (!this.doors.has(door.graph)) this.doors.set(door.graph, door);
@@ -44,14 +46,16 @@ export class Atlas {
     if (!this.croppable(graph)) return;
     const all = this.wholes.get(graph);
     const parts = whole ? all : this.around(all, wanted.length ? wanted : [all.nodes[0]]);
-    for (const [name, value] of Object.entries(parts)) Object.defineProperty(graph, name, { value, configurable: true });
+    for (const [name, value] of Object.entries(parts))
+      Object.defineProperty(graph, name, { value, configurable: true });
   }
 
   around(all, wanted) {
     const producers = new Map(all.nodes.flatMap((node) => valuesOf(node.outputs).map((value) => [value.name, node])));
     const consumers = new Map();
     for (const node of all.nodes) {
-      for (const { name } of valuesOf(node.inputs)) (consumers.get(name) ?? consumers.set(name, []).get(name)).push(node);
+      for (const { name } of valuesOf(node.inputs))
+        (consumers.get(name) ?? consumers.set(name, []).get(name)).push(node);
     }
     const middle = all.nodes.indexOf(wanted[0]);
     const kept = new Set([...wanted, ...all.nodes.slice(Math.max(0, middle - IN_ORDER), middle + IN_ORDER)]);
@@ -59,7 +63,8 @@ export class Atlas {
     for (const node of reached) {
       const before = valuesOf(node.inputs).map((value) => producers.get(value.name));
       const after = valuesOf(node.outputs).flatMap((value) => consumers.get(value.name)?.slice(0, 6));
-      for (const next of [...before, ...after]) if (next && reached.size < LARGEST_WINDOW - 2 * IN_ORDER) reached.add(next);
+      for (const next of [...before, ...after])
+        if (next && reached.size < LARGEST_WINDOW - 2 * IN_ORDER) reached.add(next);
       kept.add(node);
     }
     const nodes = all.nodes.filter((node) => kept.has(node));
@@ -72,8 +77,14 @@ export class Atlas {
       });
     return {
       nodes,
-      inputs: [...all.inputs.filter((input) => read.has(input.name)), ...stubs(read, (name) => !made.has(name) && producers.get(name))],
-      outputs: [...all.outputs.filter((output) => made.has(output.name)), ...stubs(made, (name) => consumers.get(name)?.find((node) => !kept.has(node)))],
+      inputs: [
+        ...all.inputs.filter((input) => read.has(input.name)),
+        ...stubs(read, (name) => !made.has(name) && producers.get(name)),
+      ],
+      outputs: [
+        ...all.outputs.filter((output) => made.has(output.name)),
+        ...stubs(made, (name) => consumers.get(name)?.find((node) => !kept.has(node))),
+      ],
     };
   }
 }

@@ -20,9 +20,16 @@ export function errorChart(session) {
   const canvas = h("canvas", { role: "img", "aria-label": "Error along the graph" });
   const cursor = h(".cursor");
   const readout = h("span.readout");
-  const legend = h(".legend", {}, h("span.line-key", {}, "accumulated error"), h("span.dot-key", {}, "own error"), readout);
+  const legend = h(
+    ".legend",
+    {},
+    h("span.line-key", {}, "accumulated error"),
+    h("span.dot-key", {}, "own error"),
+    readout,
+  );
   const plot = h(".plot", {}, canvas, cursor);
-  const span = () => plot.clientWidth - CHART.left - CHART.right;
+  let width = 0; // kept, since asking the page for it would force a layout at every step
+  const span = () => width - CHART.left - CHART.right;
   const x = (index) => CHART.left + ((index + 0.5) / steps.length) * span();
   const floor = CHART.height - CHART.bottom;
   const y = (error) => {
@@ -31,7 +38,7 @@ export function errorChart(session) {
   };
 
   const draw = () => {
-    const width = plot.clientWidth;
+    width = plot.clientWidth;
     Object.assign(canvas, { width: width * devicePixelRatio, height: CHART.height * devicePixelRatio });
     const pen = canvas.getContext("2d");
     const ink = (name) => (pen.fillStyle = pen.strokeStyle = cssValue(plot, name));
@@ -77,11 +84,14 @@ export function errorChart(session) {
     return best;
   };
   const describe = (i) => {
-    const figures = [["own", own[i]], ["accumulated", accumulated[i]]].filter(([, error]) => error !== undefined);
+    const figures = [
+      ["own", own[i]],
+      ["accumulated", accumulated[i]],
+    ].filter(([, error]) => error !== undefined);
     readout.textContent = [steps[i].op, ...figures.map(([name, error]) => `${name} ${number(error)}`)].join(" · ");
   };
   const moveCursor = () => {
-    cursor.style.left = `${CHART.left + ((session.index + 0.5) / steps.length) * (canvas.width / devicePixelRatio - CHART.left - CHART.right)}px`;
+    cursor.style.left = `${x(session.index)}px`;
     describe(session.index);
   };
   plot.addEventListener("click", (event) => session.select(under(event)));

@@ -1,6 +1,6 @@
 // The selected node: its verdict and why, its tensors on both sides, and the reproducer.
 import { cells, fill, h, nameLabel, table } from "./dom.js";
-import { number, sign, typeLabel, typesDiffer } from "./format.js";
+import { number, sign, typeLabel } from "./format.js";
 
 const MOST_LINKS = 3;
 
@@ -8,7 +8,9 @@ export function verdictPane(session) {
   const pane = h(".verdict", { "aria-live": "polite" });
   session.on("select", () => {
     const { step } = session;
-    const told = step.findings.some((finding) => finding.message.includes(step.reason) || step.reason.includes(finding.message.split("\n")[0]));
+    const told = step.findings.some(
+      (finding) => finding.message.includes(step.reason) || step.reason.includes(finding.message.split("\n")[0]),
+    );
     pane.dataset.verdict = step.verdict;
     fill(
       pane,
@@ -18,15 +20,23 @@ export function verdictPane(session) {
         h("span.pill", { "data-verdict": step.verdict }, sign(step.verdict), step.verdict),
         h("b", {}, step.op),
         nameLabel(step.node),
-        step.fallback ? h("span.cpu", {}, "CPU fallback") : step.placement && h("span.tag", {}, `ran on ${step.placement}`),
+        step.fallback
+          ? h("span.cpu", {}, "CPU fallback")
+          : step.placement && h("span.tag", {}, `ran on ${step.placement}`),
         step.iteration !== undefined && h("span.tag", {}, `iteration ${step.iteration}`),
       ),
-      !told && step.reason && h("p.reason", {}, step.reason),
+      !told && h("p.reason", {}, step.reason || (step.verdict === "match" && "Compared, and the same within rounding")),
       step.findings.map((finding) => findingCard(session, finding)),
-      step.replacedBy && h("p.reason.faint", {}, "Replaced by ", h("code", {}, step.replacedBy.join(", "))),
+      step.replacedBy && replacements(session, step),
     );
   });
   return pane;
+}
+
+function replacements(session, step) {
+  const { ops } = session.report.graphs[1] ?? {};
+  const label = (name) => h("code.attribute", { title: name }, ops && Object.hasOwn(ops, name) ? ops[name] : name);
+  return h(".bar.wrap", {}, h("span.faint", {}, "Became"), step.replacedBy.map(label));
 }
 
 function findingCard(session, finding) {
@@ -34,8 +44,19 @@ function findingCard(session, finding) {
   return h(
     ".finding",
     {},
-    h("p.reason", {}, h("b", {}, `${finding.kind}${finding.sample ? `, sample ${finding.sample}` : ""}: `), finding.message),
-    members.length > 1 && h(".bar.wrap", {}, h("span.faint", {}, "Needs all of"), members.map((i) => stepLink(session, i))),
+    h(
+      "p.reason",
+      {},
+      h("b", {}, `${finding.kind}${finding.sample ? `, sample ${finding.sample}` : ""}: `),
+      finding.message,
+    ),
+    members.length > 1 &&
+      h(
+        ".bar.wrap",
+        {},
+        h("span.faint", {}, "Needs all of"),
+        members.map((i) => stepLink(session, i)),
+      ),
     session.host.live && finding.reproducible && reproducer(session, finding),
   );
 }
@@ -78,7 +99,10 @@ export function tensorTable(session) {
   const producedBy = (place) => stepLink(session, tensors[place].producer, "←");
   const links = (indices) => {
     const rest = indices.length - MOST_LINKS;
-    return [indices.slice(0, MOST_LINKS).map((i) => stepLink(session, i, "→")), rest > 0 && moreLinks(session, indices, rest)];
+    return [
+      indices.slice(0, MOST_LINKS).map((i) => stepLink(session, i, "→")),
+      rest > 0 && moreLinks(session, indices, rest),
+    ];
   };
   const row = (role, place, neighbours) => {
     const tensor = tensors[place];
@@ -100,24 +124,50 @@ export function tensorTable(session) {
   const inputRow = (input) => {
     if (!Array.isArray(input)) return row("in", input, producedBy(input));
     const [name, ...type] = input;
-    return h("tr", {}, cells("in", nameLabel(name), type.length ? typeLabel(type) : "", "", "", "", h("span.faint", {}, type.length ? "weight" : "")));
+    return h(
+      "tr",
+      {},
+      cells(
+        "in",
+        nameLabel(name),
+        type.length ? typeLabel(type) : "",
+        "",
+        "",
+        "",
+        h("span.faint", {}, type.length ? "weight" : ""),
+      ),
+    );
   };
 
   session.on("select", () => {
     const { step } = session;
     const names = step.outputs.map((place) => tensors[place].name);
-    const finals = report.outputs.filter((place) => names.includes(tensors[place].name) && !step.outputs.includes(place));
+    const finals = report.outputs.filter(
+      (place) => names.includes(tensors[place].name) && !step.outputs.includes(place),
+    );
     const blamed = step.findings.map((finding) => finding.shownBy).filter((place) => place !== undefined);
     const rows = [
       step.inputs.map(inputRow),
-      step.outputs.map((place) => row("out", place, tensors[place].consumers.length ? links(tensors[place].consumers) : "")),
+      step.outputs.map((place) =>
+        row("out", place, tensors[place].consumers.length ? links(tensors[place].consumers) : ""),
+      ),
       finals.map((place) => row("final", place, h("span.faint", {}, "model output"))),
       blamed.filter((place) => !step.outputs.includes(place)).map((p) => row("fault", p, producedBy(p))),
     ];
-    const heads = ["", "Tensor", `Expected (${report.reference})`, `Actual (${report.target})`, "Own error", "Accumulated", "From, to"];
-    const attributes = step.attributes?.map(([name, value]) => h("code.attribute", { title: value }, h("span.faint", {}, `${name}=`), value));
+    const heads = [
+      "",
+      "Tensor",
+      `Expected (${report.reference})`,
+      `Actual (${report.target})`,
+      "Own error",
+      "Accumulated",
+      "From, to",
+    ];
+    const attributes = step.attributes?.map(([name, value]) =>
+      h("code.attribute", { title: value }, h("span.faint", {}, `${name}=`), value),
+    );
     fill(pane, attributes && h(".bar.wrap", {}, attributes), h(".scroller", {}, table("tensor-table", heads, rows)));
-    choose(blamed[0] ?? step.outputs.find((place) => typesDiffer(tensors[place])) ?? step.outputs[0]);
+    choose(session.chiefTensor(step));
   });
   return pane;
 }

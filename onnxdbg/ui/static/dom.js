@@ -17,7 +17,15 @@ export function fill(element, ...children) {
 }
 
 export function table(name, heads, rows) {
-  const head = h("thead", {}, h("tr", {}, heads.map((text) => h("th", {}, text))));
+  const head = h(
+    "thead",
+    {},
+    h(
+      "tr",
+      {},
+      heads.map((text) => h("th", {}, text)),
+    ),
+  );
   return h(`table.table.${name}`, {}, head, h("tbody", {}, rows));
 }
 

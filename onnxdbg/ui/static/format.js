@@ -5,7 +5,11 @@ import { h } from "./dom.js";
 export const SIGNS = { diverged: "✕", inherited: "↳", unchecked: "?", tolerated: "≈", match: "✓" };
 
 export function sign(verdict) {
-  return h("span.sign", { "data-verdict": verdict, title: verdict, role: "img", "aria-label": verdict }, SIGNS[verdict]);
+  return h(
+    "span.sign",
+    { "data-verdict": verdict, title: verdict, role: "img", "aria-label": verdict },
+    SIGNS[verdict],
+  );
 }
 
 export function number(value, digits = 3) {

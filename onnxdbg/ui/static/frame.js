@@ -43,18 +43,32 @@ function paint() {
     if (!mark) continue;
     node.description = mark.text;
     const at = (x) => ({ class: "badge", transform: `translate(${x},0)` });
-    drawn.element.append(svg("g", at(0), svg("circle", { r: 7 }), svg("text", {}, mark.sign), svg("title", {}, mark.text)));
+    drawn.element.append(
+      svg("g", at(0), svg("circle", { r: 7 }), svg("text", {}, mark.sign), svg("title", {}, mark.text)),
+    );
     if (mark.cpu) {
       drawn.element.dataset.cpu = "true";
-      drawn.element.append(svg("g", at(drawn.width), svg("rect", { x: -13, y: -8, width: 26, height: 13, rx: 3 }), svg("text", { y: -1.5 }, "CPU")));
+      drawn.element.append(
+        svg(
+          "g",
+          at(drawn.width),
+          svg("rect", { x: -13, y: -8, width: 26, height: 13, rx: 3 }),
+          svg("text", { y: -1.5 }, "CPU"),
+        ),
+      );
     }
   }
   for (const stub of [...graph.inputs, ...graph.outputs].filter((argument) => argument.leadsTo)) {
     const { element } = view.target.find(stub);
     element.classList.add("stub");
-    element.addEventListener("click", (event) => (event.stopPropagation(), tell("click", { name: atlas.nameOf(stub.leadsTo) })), true);
+    element.addEventListener(
+      "click",
+      (event) => (event.stopPropagation(), tell("click", { name: atlas.nameOf(stub.leadsTo) })),
+      true,
+    );
   }
-  for (const { label: edge } of view.target.edges.values()) edge.labelElement?.classList.toggle("differs", Boolean(edge.differs));
+  for (const { label: edge } of view.target.edges.values())
+    edge.labelElement?.classList.toggle("differs", Boolean(edge.differs));
   const total = atlas.wholes.get(graph)?.nodes.length ?? 0;
   tell("drawn", { shown: graph.nodes.length, total, croppable: atlas.croppable(graph) });
 }
@@ -102,11 +116,17 @@ function paintedView(View) {
       state.atlas ??= new Atlas(graph);
       state.stale = false;
       const nodes = selectedEntries().entries.flatMap(({ node, route }) => [node, ...route.map((door) => door.node)]);
-      state.atlas.crop(graph, nodes.filter((node) => state.atlas.homes.get(node) === graph), state.whole);
+      state.atlas.crop(
+        graph,
+        nodes.filter((node) => state.atlas.homes.get(node) === graph),
+        state.whole,
+      );
+      const zoom = this.target?.zoom ?? (state.atlas.croppable(graph) ? 0.8 : 1);
       tell("drawing");
       await visible();
       const status = await super.render(graph, signature);
       if (status === "") {
+        this.target.zoom = zoom;
         paint();
         highlight("always");
       }
@@ -162,7 +182,12 @@ function visible() {
 
 function forwardKeys(keys) {
   const forward = (event) => {
-    const typing = event.target.matches("input, select, #menu *") || event.ctrlKey || event.metaKey || event.altKey || event.shiftKey;
+    const typing =
+      event.target.matches("input, select, #menu *") ||
+      event.ctrlKey ||
+      event.metaKey ||
+      event.altKey ||
+      event.shiftKey;
     if (typing || !keys.includes(event.key)) return;
     event.preventDefault();
     tell("key", { key: event.key });
@@ -178,13 +203,22 @@ async function open(given) {
   state.setTheme = themeSwitch();
   state.setTheme(given.dark);
   const load = moduleLoader(given.files);
-  const [{ View }, base, grapher] = await Promise.all(["view.js", "base.js", "grapher.js", "onnx.js", "onnx-proto.js"].map(load));
+  const [{ View }, base, grapher] = await Promise.all(
+    ["view.js", "base.js", "grapher.js", "onnx.js", "onnx-proto.js"].map(load),
+  );
   labelEdges(grapher.Graph);
   const host = netronHost(given.files, load, given.operators, fail);
   const view = (state.view = new (paintedView(View))(host));
   await view.start();
   const fetch = async (name) => Promise.reject(new Error(`${name} is not loaded here.`));
-  await view.open({ identifier: "model.onnx", stream: new base.BinaryStream(given.model), asset: host.asset, require: host.require, fetch, error() {} });
+  await view.open({
+    identifier: "model.onnx",
+    stream: new base.BinaryStream(given.model),
+    asset: host.asset,
+    require: host.require,
+    fetch,
+    error() {},
+  });
   forwardKeys(given.keys);
   new ResizeObserver(() => highlight("far")).observe(document.getElementById("target"));
   state.opened = true;

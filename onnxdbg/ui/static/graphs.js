@@ -7,7 +7,10 @@ export function graphPanes(session, viewer, withProperties) {
   const [original, converted] = session.report.graphs;
   if (!original) return h("p.empty", {}, "This report holds no graph.");
   const pane = (title, graph, side) => graphPane(session, viewer, title, graph, { ...side, withProperties });
-  return [pane(converted ? "Original" : "", original, originalSide(session)), converted && pane("Converted", converted, convertedSide(session))];
+  return [
+    pane(converted ? "Original" : "", original, originalSide(session)),
+    converted && pane("Converted", converted, convertedSide(session)),
+  ];
 }
 
 function mark(step, edges, text) {
@@ -18,9 +21,16 @@ function originalSide(session) {
   const edge = (place) => {
     const tensor = session.tensors[place];
     const differs = typesDiffer(tensor);
-    return { name: tensor.name, differs, label: typeText(tensor.expected) + (differs ? ` ≠ ${typeText(tensor.actual)}` : "") };
+    return {
+      name: tensor.name,
+      differs,
+      label: typeText(tensor.expected) + (differs ? ` ≠ ${typeText(tensor.actual)}` : ""),
+    };
   };
-  const about = (step) => [step.verdict, step.placement && ` on ${step.placement}`, step.reason && `: ${step.reason}`].filter(Boolean).join("");
+  const about = (step) =>
+    [step.verdict, step.placement && ` on ${step.placement}`, step.reason && `: ${step.reason}`]
+      .filter(Boolean)
+      .join("");
   return {
     marks: new Map(session.steps.map((step) => [step.node, mark(step, step.outputs.map(edge), about(step))])),
     inputs: session.report.inputs.map(edge),
@@ -41,10 +51,21 @@ function convertedSide(session) {
   const marks = new Map();
   for (const [name, indices] of sources) {
     const step = session.steps[chief(indices)];
-    const edges = step.outputs.map((p) => ({ name: session.tensors[p].name, label: typeText(session.tensors[p].actual) }));
-    marks.set(name, mark(step, edges, `${step.verdict}; stands for ${indices.map((i) => session.steps[i].node).join(", ")}`));
+    const edges = step.outputs.map((p) => ({
+      name: session.tensors[p].name,
+      label: typeText(session.tensors[p].actual),
+    }));
+    marks.set(
+      name,
+      mark(step, edges, `${step.verdict}; stands for ${indices.map((i) => session.steps[i].node).join(", ")}`),
+    );
   }
-  return { marks, inputs: originalSide(session).inputs, counterparts, stepOf: (name) => sources.has(name) ? chief(sources.get(name)) : undefined };
+  return {
+    marks,
+    inputs: originalSide(session).inputs,
+    counterparts,
+    stepOf: (name) => (sources.has(name) ? chief(sources.get(name)) : undefined),
+  };
 }
 
 function graphPane(session, viewer, title, graph, side) {
@@ -61,14 +82,24 @@ function graphPane(session, viewer, title, graph, side) {
     names: side.counterparts(session.step),
     nearby: session.consumers().flatMap((index) => side.counterparts(session.steps[index])),
   });
-  const windowButton = (label, whole) => h("button", { onclick: () => (session.emit("focus"), post({ type: "whole", whole })) }, label);
+  const windowButton = (label, whole) =>
+    h("button", { onclick: () => (session.emit("focus"), post({ type: "whole", whole })) }, label);
 
   const handlers = {
     // Moving a cell reloads its frames, so this can come more than once.
     ready: () => {
       const { marks, inputs, withProperties } = side;
       const model = { model: fromBase64(graph.model), operators: JSON.stringify(graph.operators), marks, inputs };
-      post({ type: "open", files: viewer.files, style: viewer.style, dark: session.dark, keys: STEPPING_KEYS, withProperties, selection: selection(), ...model });
+      post({
+        type: "open",
+        files: viewer.files,
+        style: viewer.style,
+        dark: session.dark,
+        keys: STEPPING_KEYS,
+        withProperties,
+        selection: selection(),
+        ...model,
+      });
     },
     drawing: () => {
       pane.setAttribute("aria-busy", "true");
@@ -76,7 +107,8 @@ function graphPane(session, viewer, title, graph, side) {
     },
     drawn: ({ shown, total, croppable }) => {
       pane.setAttribute("aria-busy", "false");
-      if (shown < total) fill(status, `${shown} of ${total.toLocaleString("en")} nodes`, windowButton("Show all", true));
+      if (shown < total)
+        fill(status, `${shown} of ${total.toLocaleString("en")} nodes`, windowButton("Show all", true));
       else fill(status, croppable && windowButton("Show nearby only", false));
     },
     click: ({ name }) => session.select(side.stepOf(name), pane),

@@ -12,7 +12,7 @@ function bothTypes({ expected, actual }) {
 export function nodeList(session) {
   const rows = h(".rows");
   const pane = h(".list", { role: "listbox", "aria-label": "Nodes", onscroll: () => draw() }, rows);
-  let drawn = "";
+  let drawn = new Map(); // step -> its row
 
   const row = (index, place) => {
     const step = session.steps[index];
@@ -20,7 +20,6 @@ export function nodeList(session) {
     const shown = outputs.find(typesDiffer) ?? outputs[0];
     const properties = {
       role: "option",
-      "aria-selected": String(index === session.index),
       "data-verdict": step.verdict,
       style: `top:${place * ROW_HEIGHT}px;height:${ROW_HEIGHT}px`,
       onclick: () => session.select(index, "list"),
@@ -37,10 +36,14 @@ export function nodeList(session) {
   const draw = () => {
     const first = Math.max(0, Math.floor(pane.scrollTop / ROW_HEIGHT) - 6);
     const indices = session.visible.slice(first, first + Math.ceil(pane.clientHeight / ROW_HEIGHT) + 13);
-    const state = `${first} ${session.index} ${indices}`;
-    if (state === drawn) return;
-    drawn = state;
-    fill(rows, indices.length ? indices.map((index, i) => row(index, first + i)) : h("p.empty", {}, "No node fits the filter."));
+    const next = new Map(indices.map((index, i) => [index, drawn.get(index) ?? row(index, first + i)]));
+    for (const [index, element] of drawn) if (!next.has(index)) element.remove();
+    [...next].forEach(([index, element], i) => {
+      if (!drawn.has(index)) rows.insertBefore(element, rows.children[i] ?? null);
+      const selected = String(index === session.index);
+      if (element.ariaSelected !== selected) element.ariaSelected = selected;
+    });
+    drawn = next;
   };
 
   const reveal = (source) => {
@@ -59,6 +62,8 @@ export function nodeList(session) {
   session.on("select", reveal);
   session.on("resize", reveal);
   session.on("filter", () => {
+    drawn.clear();
+    fill(rows, !session.visible.length && h("p.empty", {}, "No node fits the filter."));
     pane.scrollTop = 0;
     reveal();
   });

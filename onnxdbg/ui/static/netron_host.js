@@ -22,7 +22,10 @@ function scriptUrl(source) {
 
 /** Takes the styles and body of Netron's page, without its scripts, icons and links. */
 export function adoptPage(files, style) {
-  const page = new DOMParser().parseFromString(files["index.html"].replace(/<(meta|link|script)\b.*/g, ""), "text/html");
+  const page = new DOMParser().parseFromString(
+    files["index.html"].replace(/<(meta|link|script)\b.*/g, ""),
+    "text/html",
+  );
   for (const link of page.querySelectorAll("a")) link.removeAttribute("href");
   for (const css of [files["grapher.css"], ...[...page.querySelectorAll("style")].map((s) => s.textContent), style]) {
     document.head.appendChild(document.createElement("style")).textContent = css;
@@ -58,7 +61,8 @@ export function netronHost(files, load, operators, fail) {
     document,
     type: "Embedded",
     version: "",
-    environment: (name) => ({ menu: true, name: "Netron", platform: /Mac/.test(navigator.platform) ? "darwin" : "" })[name],
+    environment: (name) =>
+      ({ menu: true, name: "Netron", platform: /Mac/.test(navigator.platform) ? "darwin" : "" })[name],
     require: (id) => load(`${id.replace("./", "")}.js`),
     asset: async () => operators,
     worker: () => new Worker(layout),

@@ -3,10 +3,13 @@ import { mount } from "./app.js";
 import { fromBase64, unpack } from "./dom.js";
 
 const embedded = JSON.parse(document.getElementById("contents").textContent);
-const [report, viewer, slices] = await Promise.all(["report", "viewer", "slices"].map((part) => unpack(fromBase64(embedded[part]))));
+const [report, viewer, slices] = await Promise.all(
+  ["report", "viewer", "slices"].map((part) => unpack(fromBase64(embedded[part]))),
+);
 const host = {
   live: false,
   selected() {},
-  ask: async (_, { tensor, numbers }) => slices[tensor]?.find((view) => numbers === undefined || view.numbers === numbers),
+  ask: async (_, { tensor, numbers }) =>
+    slices[tensor]?.find((view) => numbers === undefined || view.numbers === numbers),
 };
 mount(document.getElementById("debugger"), { report, viewer, host, mode: "debugger", selected: embedded.selected });

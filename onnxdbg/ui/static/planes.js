@@ -12,14 +12,20 @@ export function decodeMap(plane, far = Infinity) {
 
 /** The largest magnitude that is neither a mask nor infinite. */
 export function reachOf(maps) {
-  return Math.max(0, ...maps.map((map) => map.values.reduce((m, v) => (Math.abs(v) < map.far ? Math.max(m, Math.abs(v)) : m), 0)));
+  return Math.max(
+    0,
+    ...maps.map((map) => map.values.reduce((m, v) => (Math.abs(v) < map.far ? Math.max(m, Math.abs(v)) : m), 0)),
+  );
 }
 
 /** Blue below zero and orange above. `events` hears hover(cell) and pick(cell). */
 export function heatMap(map, reach, themed, events) {
   const [rows, columns] = map.cells;
-  const [negative, zero, positive, nonfinite, huge] = ["negative", "zero", "positive", "nonfinite", "huge"].map((name) =>
-    cssValue(themed, name).match(/\w\w/g).map((pair) => parseInt(pair, 16)),
+  const [negative, zero, positive, nonfinite, huge] = ["negative", "zero", "positive", "nonfinite", "huge"].map(
+    (name) =>
+      cssValue(themed, name)
+        .match(/\w\w/g)
+        .map((pair) => parseInt(pair, 16)),
   );
   const image = new ImageData(columns, rows);
   map.values.forEach((value, cell) => {
@@ -33,7 +39,9 @@ export function heatMap(map, reach, themed, events) {
   const cellAt = (event) => {
     const box = canvas.getBoundingClientRect();
     const along = (offset, size, count) => Math.max(0, Math.min(count - 1, Math.floor((offset / size) * count)));
-    return along(event.clientY - box.top, box.height, rows) * columns + along(event.clientX - box.left, box.width, columns);
+    return (
+      along(event.clientY - box.top, box.height, rows) * columns + along(event.clientX - box.left, box.width, columns)
+    );
   };
   const canvas = h("canvas.map", {
     width: columns,
@@ -61,7 +69,21 @@ export function numberTable(plane, rank, [focusRow, focusColumn]) {
     const focused = top + r === focusRow && left + c === focusColumn;
     return h("td", { title: text, "data-focus": focused }, marks?.[r][c] ? h("mark", {}, brief(text)) : brief(text));
   };
-  const head = rank > 0 && h("tr", {}, rank > 1 && h("th"), cells[0].map((_, c) => h("th", {}, left + c)));
-  const rows = cells.map((row, r) => h("tr", {}, rank > 1 && h("th", {}, top + r), row.map((text, c) => cell(text, r, c))));
+  const head =
+    rank > 0 &&
+    h(
+      "tr",
+      {},
+      rank > 1 && h("th"),
+      cells[0].map((_, c) => h("th", {}, left + c)),
+    );
+  const rows = cells.map((row, r) =>
+    h(
+      "tr",
+      {},
+      rank > 1 && h("th", {}, top + r),
+      row.map((text, c) => cell(text, r, c)),
+    ),
+  );
   return h(".scroller", {}, h("table.numbers", {}, head, rows));
 }

@@ -1,4 +1,5 @@
 // The state that the panes share: the report, the selected step and the filter.
+import { typesDiffer } from "./format.js";
 
 export class Session {
   /** `host` has ask(kind, arguments), selected(name) and `live`, which is false where there is no kernel. */
@@ -6,6 +7,7 @@ export class Session {
     Object.assign(this, { report, host, steps: report.steps, tensors: report.tensors });
     this.listeners = {};
     this.index = 0;
+    this.direction = 1; // of the last move
     this.places = new Map(this.steps.map((step, index) => [step.node, index]));
     this.filter = { text: "", op: "", verdicts: new Set() };
     this.visible = this.steps.map((_, index) => index);
@@ -55,10 +57,11 @@ export class Session {
   /** `source` is the pane that the user clicked in, which should then hold still. */
   select(index, source) {
     if (!this.steps[index] || index === this.index) return;
+    this.direction = Math.sign(index - this.index);
     this.index = index;
-    this.host.selected(this.step.node);
     this.emit("leave");
     this.emit("select", source);
+    this.host.selected(this.step.node);
   }
 
   selectNode(name, source) {
@@ -85,8 +88,14 @@ export class Session {
     return made.find(differs) ?? made.find((i) => this.steps[i].op !== "Constant") ?? made[0];
   }
 
-  consumers(step = this.step) {
-    return step.outputs.flatMap((place) => this.tensors[place].consumers);
+  /** The tensor whose values say most about a step. */
+  chiefTensor(step) {
+    const blamed = step.findings.find((finding) => finding.shownBy !== undefined)?.shownBy;
+    return blamed ?? step.outputs.find((place) => typesDiffer(this.tensors[place])) ?? step.outputs[0];
+  }
+
+  consumers() {
+    return this.step.outputs.flatMap((place) => this.tensors[place].consumers);
   }
 
   setFilter(changes) {

@@ -23,7 +23,11 @@ export function pressKey(session, key) {
 }
 
 export function keyLegend() {
-  return h(".keys", {}, KEYS.map(([, label, meaning]) => h("span", {}, h("kbd", {}, label), ` ${meaning}`)));
+  return h(
+    ".keys",
+    {},
+    KEYS.map(([, label, meaning]) => h("span", {}, h("kbd", {}, label), ` ${meaning}`)),
+  );
 }
 
 export function toolbar(session) {
@@ -68,7 +72,7 @@ function filters(session) {
       session.setFilter({});
     };
     const properties = { "aria-pressed": "false", "data-filter": name, title: "Show only these", onclick };
-    const button = h("button.chip", properties, face, h("b", {}, amount));
+    const button = h("button.chip", properties, face, h("b", {}, amount?.toLocaleString("en")));
     return amount ? button : null;
   };
   const verdicts = tally("verdict");

@@ -9,7 +9,28 @@ const RUNS = {
   isolated: "from the isolated run, on the reference's inputs",
 };
 
+const LARGEST_READ_AHEAD = 1 << 20; // elements
+
+/** Asks for slices. It reads one step ahead, so that stepping need not wait for a distant kernel. */
+function sliceSource(session) {
+  let ahead = {};
+  const small = (place) => session.tensors[place]?.expected?.[1]?.reduce((a, b) => a * b, 1) <= LARGEST_READ_AHEAD;
+  return (request) => {
+    const opening = Object.keys(request).length === 1;
+    const ask = () => session.host.ask("slice", request);
+    const answer = opening && ahead.tensor === request.tensor ? ahead.answer.then((view) => view ?? ask()) : ask();
+    const next = session.steps[session.beside(session.visible, session.direction)];
+    const tensor = next && session.chiefTensor(next);
+    if (opening && tensor !== ahead.tensor && small(tensor) && small(request.tensor)) {
+      // An error is reported only if the user does go there, and it comes again.
+      ahead = { tensor, answer: session.host.ask("slice", { tensor }).catch(() => null) };
+    }
+    return answer;
+  };
+}
+
 export function valuesPane(session) {
+  const slice = sliceSource(session);
   const controls = h(".bar.wrap");
   const body = h(".values-body");
   const heading = h(".bar.wrap");
@@ -23,7 +44,7 @@ export function valuesPane(session) {
     let view = null;
     let absence = "This file does not hold this tensor's values.";
     try {
-      view = request.tensor === undefined ? null : await session.host.ask("slice", request);
+      view = request.tensor === undefined ? null : await slice(request);
     } catch (error) {
       absence = "The values could not be read; the reason is below.";
       session.emit("error", error);
@@ -47,7 +68,13 @@ export function valuesPane(session) {
     const { view, absence } = shown;
     const tensor = session.tensors[shown.tensor];
     const empty = !view || !Object.keys(view.planes).length;
-    fill(heading, tensor && [nameLabel(tensor.name), !empty && [h("span.finding-line", {}, comparison(view, tensor)), modeSwitch(view, change)]]);
+    fill(
+      heading,
+      tensor && [
+        nameLabel(tensor.name),
+        !empty && [h("span.finding-line", {}, comparison(view, tensor)), modeSwitch(view, change)],
+      ],
+    );
     // Sliders outlive a redraw, or a drag would end after one notch.
     const layout = empty ? "" : JSON.stringify([shown.tensor, view.shape, view.axes, view.numbers]);
     if (layout !== controlled) {
@@ -57,12 +84,29 @@ export function valuesPane(session) {
     controlled = layout;
     if (empty) {
       const nothing = tensor?.expected?.[0] === "none" || tensor?.expected?.[0] === "sequence";
-      const why = !tensor ? "This node has no tensor to show." : nothing ? "It is empty." : view ? "Its values were not kept." : absence;
+      const why = !tensor
+        ? "This node has no tensor to show."
+        : nothing
+          ? "It is empty."
+          : view
+            ? "Its values were not kept."
+            : absence;
       return fill(body, h("p.empty", {}, why));
     }
-    for (const slider of controls.querySelectorAll("input[data-axis]")) slider.show((wanted.at ?? view.at)[slider.dataset.axis]);
+    for (const slider of controls.querySelectorAll("input[data-axis]"))
+      slider.show((wanted.at ?? view.at)[slider.dataset.axis]);
     const differs = view.worst?.length > 0;
-    fill(body, panels(session, view, pane, change), differs && h(".spread", {}, !view.text && tensor.expected?.[0] !== "bool" && histogram(view), worstTable(session, view, change)));
+    fill(
+      body,
+      panels(session, view, pane, change),
+      differs &&
+        h(
+          ".spread",
+          {},
+          !view.text && tensor.expected?.[0] !== "bool" && histogram(view),
+          worstTable(session, view, change),
+        ),
+    );
   };
 
   session.on("tensor", (tensor) => request({ tensor }));
@@ -72,20 +116,27 @@ export function valuesPane(session) {
 
 function comparison(view, tensor) {
   const run = view.statistics.actual && RUNS[tensor.run] ? `; actual is ${RUNS[tensor.run]}` : "";
-  if (view.size === undefined) return view.statistics.expected && view.statistics.actual ? `The shapes differ${run}` : "";
+  if (view.size === undefined)
+    return view.statistics.expected && view.statistics.actual ? `The shapes differ${run}` : "";
   const by = view.threshold ? ` by more than ${number(view.threshold, 2)}` : "";
   const total = counted(view.size, "element");
-  const outcome = view.marked ? `${view.marked.toLocaleString("en")} of ${total} differ${view.marked > 1 ? "" : "s"}` : `none of ${total} differs`;
+  const outcome = view.marked
+    ? `${view.marked.toLocaleString("en")} of ${total} differ${view.marked > 1 ? "" : "s"}`
+    : `none of ${total} differs`;
   return `${view.paired ? "" : "The shapes differ; in flat order, "}${outcome}${by}${run}`;
 }
 
 function modeSwitch(view, change) {
-  const button = (label, numbers) => h("button", { "aria-pressed": String(view.numbers === numbers), onclick: () => change({ numbers }) }, label);
+  const button = (label, numbers) =>
+    h("button", { "aria-pressed": String(view.numbers === numbers), onclick: () => change({ numbers }) }, label);
   return !view.text && h(".buttons.mode", {}, button("Heat map", false), button("Numbers", true));
 }
 
 function fixedSlice({ at, axes }) {
-  return at.length > axes.length && h("span.faint", {}, `Slice [${at.map((i, axis) => (axes.includes(axis) ? ":" : i)).join(", ")}]`);
+  return (
+    at.length > axes.length &&
+    h("span.faint", {}, `Slice [${at.map((i, axis) => (axes.includes(axis) ? ":" : i)).join(", ")}]`)
+  );
 }
 
 function axisControls(view, change) {
@@ -113,28 +164,55 @@ function axisControls(view, change) {
       const next = axes.map((axis) => (axis === Number(select.value) ? axes[slot] : axis));
       change({ axes: next.with(slot, Number(select.value)) });
     };
-    const options = shape.map((size, axis) => h("option", { value: axis, selected: axis === axes[slot] }, `axis ${axis} (${size})`));
+    const options = shape.map((size, axis) =>
+      h("option", { value: axis, selected: axis === axes[slot] }, `axis ${axis} (${size})`),
+    );
     const select = h("select", { "aria-label": label, onchange }, options);
     return h("label.axis", {}, label, select);
   };
   return [
-    view.items > 1 && slider("item", view.items, view.item, null, (item) => change({ item, at: undefined, axes: undefined })),
+    view.items > 1 &&
+      slider("item", view.items, view.item, null, (item) => change({ item, at: undefined, axes: undefined })),
     shape.filter((size) => size > 1).length > 2 && [chooser("rows", 0), chooser("columns", 1)],
-    shape.map((size, axis) => size > 1 && (!axes.includes(axis) || cropped(axis)) && slider(`axis ${axis}`, size, at[axis], axis, () => change({ at: [...at] }))),
+    shape.map(
+      (size, axis) =>
+        size > 1 &&
+        (!axes.includes(axis) || cropped(axis)) &&
+        slider(`axis ${axis}`, size, at[axis], axis, () => change({ at: [...at] })),
+    ),
   ];
 }
 
 function panels(session, view, themed, change) {
-  const titles = { expected: `Expected (${session.report.reference})`, actual: `Actual (${session.report.target})`, difference: "Actual − expected" };
+  const titles = {
+    expected: `Expected (${session.report.reference})`,
+    actual: `Actual (${session.report.target})`,
+    difference: "Actual − expected",
+  };
   const sides = Object.keys(view.planes);
   const filled = (side) => view.planes[side].size[0] * view.planes[side].size[1] > 0;
-  const panel = (side, content) => h(".panel", { "data-side": side }, h("h4", {}, titles[side]), content || h("p.empty", {}, "No elements here."), statistics(view.statistics[side]));
+  const panel = (side, content) =>
+    h(
+      ".panel",
+      { "data-side": side },
+      h("h4", {}, titles[side]),
+      content || h("p.empty", {}, "No elements here."),
+      statistics(view.statistics[side]),
+    );
   if (view.numbers) {
     const focus = view.worst?.length ? [0, 0, ...view.axes.map((axis) => view.at[axis])].slice(-2) : [];
-    return h(".panels.tables", {}, sides.map((side) => panel(side, filled(side) && numberTable(view.planes[side], view.axes.length, focus))));
+    return h(
+      ".panels.tables",
+      {},
+      sides.map((side) => panel(side, filled(side) && numberTable(view.planes[side], view.axes.length, focus))),
+    );
   }
-  const maps = Object.fromEntries(sides.map((side) => [side, decodeMap(view.planes[side], view.statistics[side]?.far)]));
-  const sampled = sides.some((side) => maps[side].places) ? `Each cell shows the ${view.paired ? "worst" : "largest"} element of its block. ` : "";
+  const maps = Object.fromEntries(
+    sides.map((side) => [side, decodeMap(view.planes[side], view.statistics[side]?.far)]),
+  );
+  const sampled = sides.some((side) => maps[side].places)
+    ? `Each cell shows the ${view.paired ? "worst" : "largest"} element of its block. `
+    : "";
   const hint = `${sampled}Point at a cell for its values${session.host.live ? "; click for the numbers around it" : ""}.`;
   const readout = h("p.hover", {}, hint);
   const indexOf = (side, cell) => {
@@ -144,21 +222,39 @@ function panels(session, view, themed, change) {
   const events = (side) => ({
     hover: (cell) => {
       const values = () => (view.paired ? sides : [side]).map((s) => `${s} ${number(maps[s].values[cell], 7)}`);
-      fill(readout, cell === null ? hint : h("code", {}, `[${indexOf(side, cell).join(", ")}]  ${values().join("  ")}`));
+      fill(
+        readout,
+        cell === null ? hint : h("code", {}, `[${indexOf(side, cell).join(", ")}]  ${values().join("  ")}`),
+      );
     },
     pick: (cell) => session.host.live && change({ at: indexOf(side, cell), numbers: true }),
   });
   const shared = reachOf([maps.expected, maps.actual].filter(Boolean));
   // Never finer than the threshold, so that rounding looks as faint as it is.
-  const reach = (side) => (side === "difference" ? Math.max(reachOf([maps[side]]), Number(view.threshold) || 0) : shared);
-  return [h(".panels", {}, sides.map((side) => panel(side, filled(side) && heatMap(maps[side], reach(side), themed, events(side))))), readout];
+  const reach = (side) =>
+    side === "difference" ? Math.max(reachOf([maps[side]]), Number(view.threshold) || 0) : shared;
+  return [
+    h(
+      ".panels",
+      {},
+      sides.map((side) => panel(side, filled(side) && heatMap(maps[side], reach(side), themed, events(side)))),
+    ),
+    readout,
+  ];
 }
 
 function statistics(figures) {
   if (!figures) return null;
   const range = ["min", "max", "mean"].filter((key) => key in figures).map((key) => `${key} ${number(figures[key])}`);
-  const others = [["nan", "NaN", "nonfinite"], ["infinite", "infinite", "nonfinite"], ["huge", `beyond ±${number(figures.far, 2)}`, "huge"]];
-  const counts = others.map(([key, label, swatch]) => figures[key] > 0 && h(`span.swatch.${swatch}`, {}, `${figures[key].toLocaleString("en")} ${label}`));
+  const others = [
+    ["nan", "NaN", "nonfinite"],
+    ["infinite", "infinite", "nonfinite"],
+    ["huge", `beyond ±${number(figures.far, 2)}`, "huge"],
+  ];
+  const counts = others.map(
+    ([key, label, swatch]) =>
+      figures[key] > 0 && h(`span.swatch.${swatch}`, {}, `${figures[key].toLocaleString("en")} ${label}`),
+  );
   return h("p.statistics", {}, range.join(" · "), counts);
 }
 
@@ -171,16 +267,38 @@ function histogram({ histogram: { equal, infinite, bars }, threshold }) {
   // Counts are on a log scale too: one bad element in a million must still show.
   const tallest = Math.log1p(Math.max(...all.map(([, amount]) => amount)));
   const columns = all.map(([label, amount, over]) =>
-    h(".column", { title: `${label}: ${counted(amount, "element")}`, "data-over": over }, h("", { style: `height:${(100 * Math.log1p(amount)) / tallest}%` })),
+    h(
+      ".column",
+      { title: `${label}: ${counted(amount, "element")}`, "data-over": over },
+      h("", { style: `height:${(100 * Math.log1p(amount)) / tallest}%` }),
+    ),
   );
-  const ends = ["0", bars.length > 1 && number(bars[bars.length >> 1][0], 1), infinite ? "not finite" : number(bars.at(-1)[1], 2)];
-  return h(".histogram", {}, h("h4", {}, "Size of the errors ", h("span.faint", {}, "log scales")), h(".columns", {}, columns), h(".ends", {}, ends.map((end) => end && h("span", {}, end))));
+  const ends = [
+    "0",
+    bars.length > 1 && number(bars[bars.length >> 1][0], 1),
+    infinite ? "not finite" : number(bars.at(-1)[1], 2),
+  ];
+  return h(
+    ".histogram",
+    {},
+    h("h4", {}, "Size of the errors ", h("span.faint", {}, "log scales")),
+    h(".columns", {}, columns),
+    h(
+      ".ends",
+      {},
+      ends.map((end) => end && h("span", {}, end)),
+    ),
+  );
 }
 
 function worstTable(session, view, change) {
   const rows = view.worst.map(({ index, expected, actual, error }) => {
     const label = `[${index.join(", ")}]`;
-    const jump = h("button.link", { title: "Show the numbers around it", onclick: () => change({ at: index, numbers: true }) }, label);
+    const jump = h(
+      "button.link",
+      { title: "Show the numbers around it", onclick: () => change({ at: index, numbers: true }) },
+      label,
+    );
     return h("tr", {}, cells(session.host.live ? jump : label, expected, actual, error));
   });
   return h(".scroller", {}, table("worst", ["Worst elements", "Expected", "Actual", "Error"], rows));
