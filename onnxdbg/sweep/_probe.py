@@ -92,6 +92,7 @@ class _Search:
         )
         triage = Triage(self.suspects, self.vetter, seed, self._tick)
         self.bench.drive(triage.reductions(), lambda: self.began + self.budget * REDUCTION_SHARE)
+        triage.settle()
         self.bench.drive(triage.cross_checks(columns), lambda: self.began + self.budget + 1)
         cases = [self.cases[key] for key in sorted(self.cases)] + triage.examples()
         tried = {case.op_type for case in cases}

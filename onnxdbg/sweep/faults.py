@@ -56,22 +56,40 @@ class Triage:
             key = suspect.column, suspect.case.op_type, suspect.symptom
             self.unexplained.setdefault(key, []).append(suspect)
             self.known[suspect.vetted, suspect.column] = suspect.case
-        self.searched = {vetted for vetted, _ in self.known}
 
     def reductions(self) -> Iterator[Task]:
         """Silently wrong results get the time first."""
         for key in sorted(self.unexplained, key=lambda key: OUTCOMES.index(self.unexplained[key][0].outcome)):
             yield self._explain(self.unexplained[key], self.clusters.setdefault(key, []))
 
+    def settle(self) -> None:
+        """What the budget left unreduced joins a fault that may account for it, or else stands as one."""
+        for key, left in self.unexplained.items():
+            clusters = self.clusters.setdefault(key, [])
+            for suspect in left:
+                home = next((c for c in clusters if c.smallest.traits <= suspect.traits), None)
+                if (home := home or next((c for c in clusters if not c.minimal), None)) is None:
+                    clusters.append(home := Cluster(suspect))
+                home.members.append(suspect)
+        for cluster in self._ordered():
+            vetted = cluster.smallest.vetted
+            if vetted not in self.names:
+                op_type = vetted.variation.op_type
+                number = sum(other.variation.op_type == op_type for other in self.names) + 1
+                self.names[vetted] = f"{op_type}_example_{number}"
+        self.known = {
+            (vetted, column): replace(case, name=self.names[vetted])
+            for (vetted, column), case in self.known.items()
+            if vetted in self.names
+        }
+
     def cross_checks(self, columns: Iterable[int]) -> Iterator[Task]:
         """Each example on the other targets too, so that the table compares them."""
-        self._settle()
         for vetted in self.names:
             yield from (self._run(vetted, column) for column in columns if (vetted, column) not in self.known)
 
     def examples(self) -> list[Case]:
-        found = [(self.names[v], column, case) for (v, column), case in self.known.items() if v in self.names]
-        return [case for *_, case in sorted(found, key=lambda each: each[:2])]
+        return [self.known[key] for key in sorted(self.known, key=lambda key: (self.names[key[0]], key[1]))]
 
     def faults(self) -> list[Fault]:
         faults = []
@@ -125,24 +143,6 @@ class Triage:
     def _run(self, vetted: Vetted, column: int) -> Task:
         self.known[vetted, column] = yield specimen_of(self.names.get(vetted, ""), vetted), column
         self.tick()
-
-    def _settle(self) -> None:
-        """What the budget left unreduced joins a fault that may account for it, or else stands as one."""
-        for key, left in self.unexplained.items():
-            clusters = self.clusters.setdefault(key, [])
-            for suspect in left:
-                home = next((c for c in clusters if c.smallest.traits <= suspect.traits), None)
-                if (home := home or next((c for c in clusters if not c.minimal), None)) is None:
-                    clusters.append(home := Cluster(suspect))
-                home.members.append(suspect)
-        for cluster in self._ordered():
-            vetted = cluster.smallest.vetted
-            if vetted not in self.searched and vetted not in self.names:
-                op_type = vetted.variation.op_type
-                number = sum(other.variation.op_type == op_type for other in self.names) + 1
-                self.names[vetted] = f"{op_type}_example_{number}"
-        for (vetted, _), case in self.known.items():
-            case.name = self.names.get(vetted, case.name)
 
     def _ordered(self) -> list[Cluster]:
         clusters = [cluster for group in self.clusters.values() for cluster in group]

@@ -5,6 +5,7 @@ import pytest
 import support
 
 import onnxdbg
+from onnxdbg.sweep.bench import Bench
 
 
 def wrong(sweep, target=0):
@@ -84,3 +85,17 @@ def test_the_faults_of_relay_are_found_by_name(bounded_by_count):
     sweep = onnxdbg.probe(["Split", "Gather"], relay, budget=bounded_by_count(16), timeout=120)
     assert any(fault.trigger == ["negative indices"] for fault in wrong(sweep))
     assert any("divide" in fault.finding.message for fault in sweep.faults)
+
+
+def test_a_fault_is_listed_though_no_time_is_left_to_reduce_it(converters, bounded_by_count, monkeypatch):
+    drive, calls = Bench.drive, []
+
+    def only_the_search(bench, tasks, deadline):
+        calls.append(tasks)
+        drive(bench, tasks, deadline if len(calls) == 1 else lambda: 0)
+
+    monkeypatch.setattr(Bench, "drive", only_the_search)
+    sweep = onnxdbg.probe("ArgMax", converters.narrow, budget=bounded_by_count(5))
+    (fault,) = wrong(sweep)
+    assert (fault.minimal, len(fault.cases)) == (False, 5)
+    assert sweep.case(fault.example.name) is fault.example and "not fully reduced" in str(sweep)

@@ -55,6 +55,9 @@ def _plainer_numbers(parent: Variation, rng: Rng, slot: int, value: np.ndarray, 
             f"ordinary {slot}",
             partial(parent.with_operand, slot, value=values.draw(rng, value.shape, value.dtype)),
         )
+    if slot == 0 and is_data and values.has_ties(value):
+        apart = value + np.arange(value.size).reshape(value.shape) / 1024 * np.where(value < 0, -1, 1)
+        yield "no ties", partial(parent.with_operand, slot, value=apart.astype(value.dtype))
     if not values.has_negative(value):
         return
     if is_data:

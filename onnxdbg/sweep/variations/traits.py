@@ -89,6 +89,8 @@ def _of_operand(variation: Variation, slot: int, operand: Operand) -> Iterator[s
         yield f"zero-rank {name}"
     if values.has_negative(value):
         yield f"negative {name}"
+    if slot == 0 and operand.role == "data" and values.has_ties(value):
+        yield f"equal values in {name}"
     if values.is_float(value.dtype) and not np.isfinite(value.astype(np.float64)).all():
         yield f"non-finite {name}"
     if (

@@ -72,6 +72,15 @@ def wrapped(indices: np.ndarray, size: int) -> np.ndarray:
     return np.where(wide < 0, wide % size - size, wide % size).astype(indices.dtype)
 
 
+def has_ties(value: np.ndarray) -> bool:
+    """Among a few floats. Integers, and floats in their hundreds, repeat as a matter of course."""
+    if not is_float(value.dtype) or value.size > 100:
+        return False
+    finite = value.astype(np.float64)
+    finite = finite[np.isfinite(finite)]
+    return len(np.unique(finite)) < finite.size
+
+
 def has_negative(value: object) -> bool:
     array = np.asarray(value)
     return is_signed(array.dtype) and bool((array.astype(np.float64) < 0).any())
