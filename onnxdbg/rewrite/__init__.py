@@ -33,7 +33,7 @@ def compare_with_rewrite(
     names: Mapping[str, str] | None,
     metric: Metric | None,
 ) -> Result:
-    """The rewrite is judged on the reference, and then the target on the rewrite, so each fault has one owner."""
+    """The rewrite is judged on the reference, then the target on the rewrite: each fault has one owner."""
     if metric is not None and not callable(metric):
         raise OnnxdbgError("metric must be a function (expected, actual) -> float of two dicts of outputs.")
     rewrite = load_rewrite(lab, model, converted, names)

@@ -35,7 +35,7 @@ def case_maker(stand: Stand, layout: Layout, region: Region, judgement: Judgemen
     outputs = {name: expected[name] for name in region.outputs}
     limit = judgement.limit if judgement.own else stand.bench.limit(region.nodes)
     if judgement.lossy and stand.lab.tolerance is None:
-        # A script cannot tell what the scales explain, so it draws the line at half of the error that was seen.
+        # A script cannot tell what the scales explain, so it draws the line at half of the error seen.
         limit = Limit(min(judgement.error, 1) / 2, float("inf"))
     converted_back = {name for name in judgement.raw if judgement.raw[name] is not judgement.actual[name]}
 

@@ -27,7 +27,7 @@ def dithered(
     quantizers: Collection[int],
     draw: int,
 ) -> dict[str, Stored]:
-    """The outputs with these weights' codes and these nodes' results moved up or down. Empty if that fails."""
+    """The outputs with these weights' codes and these nodes' results moved up or down; none on failure."""
     graph, random = stand.theirs, np.random.default_rng(draw)
     moved = stand.lab.workspace.store({n: _moved(graph, n, random) for n in weights if is_constant(graph, n)})
     kept = [at for at in nodes if moved.keys().isdisjoint(graph.writes[at])]

@@ -43,7 +43,8 @@ def faults(comparison: Comparison) -> list[Fault]:
 
 def _merged(comparison: Comparison, regions: Sequence[Region]) -> list[Fault]:
     """Overlapping regions show one fault when it lies in what they share."""
-    layout, found = comparison.layout, []
+    layout = comparison.layout
+    found: list[Fault] = []
     sound = [r for r in comparison.regions if comparison.judgement(r).verdict in ("match", "tolerated")]
     cleared, cleared_others = {at for r in sound for at in r.nodes}, {at for r in sound for at in r.others}
     for region in regions:

@@ -1,8 +1,7 @@
-"""Scales that are used consistently, but do not suit the values: they clip most of them, or leave a few levels."""
+"""Scales that are used consistently but do not suit the values: they clip many, or leave a few levels."""
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,9 @@ from onnxdbg.rewrite.grids import Grid
 
 LEAST_ELEMENTS = 16
 MOST_CLIPPED = {False: (0.05, 0.15), True: (0.02, 0.05)}  # share and L2 error, by whether it is a weight
+SURELY_CLIPPED = 0.25  # a smaller share counts only with enough elements behind it
+LEAST_CLIPPED_ELEMENTS = 64
+FEW = 2
 OUT_OF_LINE = 3
 LEAST_USED = 1 / 8
 NOTICEABLE = 0.03
@@ -56,7 +58,10 @@ def fit(tensor: str, values: np.ndarray, grid: Grid, *, weight: bool = False) ->
         tensor,
         (grid.scale.tobytes(), grid.zero.tobytes()),
         weight,
-        *(float(number) for number in (low.min(), high.max(), values.min(), values.max())),
+        low=float(low.min()),
+        high=float(high.max()),
+        least=float(values.min()),
+        most=float(values.max()),
         used=float(shares.max(initial=0) - shares.min(initial=0)),
         clipped=float(beyond.mean()),
         clip_error=clipping.l2,
@@ -68,8 +73,8 @@ def fit(tensor: str, values: np.ndarray, grid: Grid, *, weight: bool = False) ->
 def misfits(samples: Sequence[Iterable[Fit]]) -> Iterator[tuple[int, Fit, str]]:
     """Each with its sample and a message.
 
-    Inputs unlike the calibration data strain all scales of a model at once, which is no fault of any. So a
-    scale is wrong only if it fits far worse than the others do.
+    Inputs unlike the calibration data strain all scales of a model at once, which is no fault of any. So
+    a scale is wrong only if it fits far worse than the others do.
     """
     each = [_distinct(fits) for fits in samples]
     coarse = [{one.tensor for one in fits if _is_coarse(one, fits)} for fits in each]
@@ -87,7 +92,8 @@ def misfits(samples: Sequence[Iterable[Fit]]) -> Iterator[tuple[int, Fit, str]]:
 
 def clips_heavily(one: Fit) -> bool:
     share, error = MOST_CLIPPED[one.weight]
-    return one.clipped > share and one.clip_error > error
+    enough = one.clipped > SURELY_CLIPPED or one.weight or one.clipped * one.size >= LEAST_CLIPPED_ELEMENTS
+    return enough and one.clipped > share and one.clip_error > error
 
 
 def _distinct(fits: Iterable[Fit]) -> list[Fit]:
@@ -113,12 +119,16 @@ def _is_fixed(one: Fit) -> bool:
 def _is_clipped(one: Fit, fits: Sequence[Fit]) -> bool:
     if not clips_heavily(one):
         return False
-    usual = 0 if one.weight else statistics.median([peer.clip_error for peer in _peers(one, fits)] or [0])
-    return one.clip_error > OUT_OF_LINE * usual
+    errors = [] if one.weight else sorted((peer.clip_error for peer in _peers(one, fits)), reverse=True)
+    return one.clip_error > OUT_OF_LINE * _usual(errors, 0)
 
 
 def _is_coarse(one: Fit, fits: Sequence[Fit]) -> bool:
     if one.used >= LEAST_USED or one.error < NOTICEABLE or one.size < LEAST_ELEMENTS or _is_fixed(one):
         return False
-    usual = statistics.median([peer.used for peer in _peers(one, fits)] or [1])
-    return one.used < LEAST_USED * min(1.5 * usual, 1)
+    return one.used < LEAST_USED * min(1.5 * _usual(sorted(peer.used for peer in _peers(one, fits)), 1), 1)
+
+
+def _usual(worst_first: Sequence[float], default: float) -> float:
+    """Past the few that may be wrong too."""
+    return worst_first[min(len(worst_first) // 2, FEW)] if worst_first else default

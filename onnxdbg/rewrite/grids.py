@@ -34,8 +34,8 @@ QUANTIZED_OPS = frozenset(
 ).union(RESULT_SCALE, HIDDEN_QUANTIZERS)
 # These move codes about, and leave their meaning alone.
 CARRIERS = frozenset(
-    """Identity Reshape Transpose Flatten Squeeze Unsqueeze Gather GatherElements Slice Split Pad MaxPool Resize
-    Relu Expand Tile DepthToSpace SpaceToDepth""".split()
+    """Identity Reshape Transpose Flatten Squeeze Unsqueeze Gather GatherElements Slice Split Pad MaxPool
+    Resize Relu Expand Tile DepthToSpace SpaceToDepth""".split()
 )
 
 
@@ -101,7 +101,7 @@ class Grid:
 
 
 def grid_at(graph: Graph, at: int, scale_slot: int, dtype: np.dtype, axis: int | None = None) -> Grid | None:
-    """The grid that a node's operands give, if they are constants. `dtype` stands in for a missing zero point."""
+    """The grid that a node's operands give, if they are constants. `dtype` is for a missing zero point."""
     scale, zero_name = constant(graph, operand(graph, at, scale_slot)), operand(graph, at, scale_slot + 1)
     zero = constant(graph, zero_name) if zero_name else np.zeros((), dtype)
     if scale is None or zero is None:

@@ -92,7 +92,8 @@ def _piece(stand: Stand, nodes: list[int], errors: Mapping[str, Stored], outputs
 
     # Nothing before these is disturbed, so their nodes need not run.
     first = {name for name in errors if ours.producer[name] not in nodes}
-    for field in (body.input, body.initializer):
+    fields: list[Any] = [body.input, body.initializer]
+    for field in fields:
         for index in reversed([i for i, value in enumerate(field) if value.name in first]):
             del field[index]
     for name in filter(first.__contains__, errors):
@@ -123,7 +124,7 @@ def _in_a_loop(stand: Stand, piece: Piece[Stored], rows: np.ndarray) -> Piece[St
         [info("~go on", onnx.TensorProto.BOOL, []), *results],
     )
     stacked = [info(f"{result.name}~all", result.type.tensor_type.elem_type, None) for result in results]
-    constants = {
+    constants: dict[str, np.ndarray] = {
         "~rows": rows.astype(np.float32),
         "~passes": np.array(len(rows), np.int64),
         "~yes": np.array(True),

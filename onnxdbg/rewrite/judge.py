@@ -13,7 +13,7 @@ import numpy as np
 from onnxdbg.graph.index import Origin
 from onnxdbg.graph.model import walk
 from onnxdbg.inspectors._compare import Mismatch, mismatch, worst_element
-from onnxdbg.inspectors._measure import HALF_MAX, measure
+from onnxdbg.inspectors._measure import HALF_MAX
 from onnxdbg.inspectors._precision import Precision, is_float
 from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.failures import describe
@@ -71,7 +71,7 @@ def measured(stand: Stand, layout: Layout, region: Region, raw: Values) -> Judge
     loss = Loss(stand, layout, region, raw)
     limit = loss.before.limit(stand.lab.tolerance)
     actual = {name: stand.decoded(name, layout.pairs[name], raw[name]) for name in region.outputs}
-    own = {name: stand.bench.compare(name, value, limit, "isolated") for name, value in actual.items()}
+    own = {name: stand.compare(name, layout.pairs[name], raw[name], limit, "isolated") for name in actual}
     return Judgement("match", own=own, raw=raw, lossy=loss.lossy, actual=actual, limit=limit)
 
 
@@ -139,7 +139,7 @@ class Judge:
         ):
             message = f"Relative L2 error {found.tensor.error:.3g}, which is more than {loss.name} explains."
             found = found._replace(message=message)
-        return self._convict(found, *facts)
+        return self._convict(found, *facts, *ordinary.overflowing_biases())
 
     def _judge_random(self, found: Mismatch) -> Judgement:
         if len(self.layout.actors(self.region)) > 1:
@@ -181,8 +181,11 @@ class Judge:
         expected = self.stand.bench.expected[name]
         if name not in self.stand.ours.producer or self.given[name] is expected:
             return False
-        difference = measure(expected.read(), self.given[name].read())
-        return bool(difference and difference.nonfinite)
+        other = self.layout.pairs[name]
+        return (
+            self.stand.compare(name, other, self.stand.fed(name, other), self.result.limit, "").error
+            == np.inf
+        )
 
     def _overflow(self, tensor: Tensor) -> str | None:
         if self.loss.precision.name != "float16":

@@ -46,7 +46,7 @@ def load_rewrite(lab: Lab, original: Model, source: Any, names: Any) -> Rewrite:
 
 
 def _load(lab: Lab, source: Any, notes: list[str]) -> tuple[Model, frozenset[str]]:
-    """A broken link is the rewriter's fault and not the user's, so it gets a placeholder and later a finding."""
+    """A broken link is the rewriter's fault, so it gets a placeholder and later a finding."""
     try:
         return load_model(source, lab.workspace.path, notes), frozenset()
     except OnnxdbgError:

@@ -19,7 +19,7 @@ from onnxdbg.rewrite.stand import Stand
 from onnxdbg.rewrite.weights import constant_dtype
 from onnxdbg.runner.store import Stored
 
-NARROW = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
+NARROW: dict[int, str] = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
 QUANTIZERS = frozenset({"DynamicQuantizeLinear", *RESULT_SCALE, *HIDDEN_QUANTIZERS})
 
 

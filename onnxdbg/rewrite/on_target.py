@@ -86,19 +86,13 @@ def add_target(account: Account, result: Verdicts, theirs: Verdicts | None) -> N
         for t in result.outputs
     ]
     result.outputs_explained &= theirs.outputs_explained
+    # A node that the rewrite added, or one in a body, has no step of its own to be unchecked in.
     placed = {name for step in result.steps for name in step.replaced_by}
-    for step in theirs.steps if result.outputs_explained else ():
-        inner = step.node not in account.stand.theirs.position
-        if (
-            inner
-            and step._ran
-            and step.verdict == "unchecked"
-            and step.reason != KNOWN
-            and step.node not in placed
-        ):
-            account.stand.lab.note(f"In the rewrite, {step.node} is unchecked: {step.reason}.")
-            result.outputs_explained = False
-            break
+    rest = (s for s in theirs.steps if s.node not in placed and s.op_type not in (*CONVERSIONS, "Constant"))
+    unseen = next((s for s in rest if s._ran and s.verdict == "unchecked" and s.reason != KNOWN), None)
+    if unseen and result.outputs_explained:
+        account.stand.lab.note(f"In the rewrite, {unseen.node} is unchecked: {unseen.reason}.")
+        result.outputs_explained = False
 
 
 def _combine(account: Account, step: Step, others: list[Step], theirs: Verdicts) -> None:

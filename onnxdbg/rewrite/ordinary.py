@@ -1,14 +1,14 @@
 """Whether a lossy region differs from the original by no more than its own scales and types explain.
 
 Whatever rounding can be seen is taken out exactly: the original is run again on the rounded inputs and with
-the rounded weights, and may then be half a step of the output's scale away. Only rounding that is hidden inside
-the region, or in a weight that was folded into another, is left to an estimate.
+the rounded weights, and may then be half a step of the output's scale away. Only rounding that is hidden
+inside the region, or in a weight that was folded into another, is left to an estimate.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ DRAWS = 3
 PEAK_MARGIN = 1.5
 AS_GOOD = 1.25  # times the error of rounding to the nearest
 MOST_TUNED_STEPS = 8
+NEAR_INT32_LIMIT = 0.99 * 2**31
 
 Values = Mapping[str, Stored]
 
@@ -61,6 +62,12 @@ class Ordinary:
             self.altered = [one for one in self._matches if not one.faithful]
             return self._is_tuned(complete)
         return self.loss.quantized and self._within_reach(faithful)
+
+    def overflowing_biases(self) -> Iterator[str]:
+        for weight in self._weights:
+            wide = weight.grid and weight.grid.zero.dtype == np.int32 and weight.values.size
+            if weight.grid and wide and np.abs(weight.values / weight.grid.scale).max() > NEAR_INT32_LIMIT:
+                yield f'The codes of "{weight.name}" are near the limit of int32, so sums with them overflow.'
 
     def fits(self) -> list[Fit]:
         """How well each fixed scale that this region brings suits the reference's values."""
@@ -136,7 +143,7 @@ class Ordinary:
 
     @cached_property
     def _rounded_inputs(self) -> dict[str, Stored]:
-        """The inputs as the region's first nodes round them. The runner does it, so that ties go the same way."""
+        """The inputs as the region's first nodes round them. They are run, so that ties go the same way."""
         stand, entries, theirs = self.stand, self.loss.entries, self.stand.theirs
         nodes = ancestors(theirs, theirs.all_writes(entries.values()), self.loss.fed)
         made = (
@@ -173,7 +180,7 @@ class Ordinary:
         return True
 
     def _within_reach(self, faithful: Sequence[Match]) -> bool:
-        """A full step on every code moves the result about 3.5 times as far as rounding to the nearest does."""
+        """A full step on every code moves the result about 3.5 times as far as rounding does."""
         stand, region, pairs, theirs = self.stand, self.region, self.loss.layout.pairs, self.stand.theirs
         weights = {weight.name for weight in self._weights if weight.grid}
         weights.update(unread_codes(theirs, region.others))

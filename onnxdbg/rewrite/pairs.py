@@ -37,7 +37,7 @@ def pair_by_name(ours: Graph, theirs: Graph, rewrite: Rewrite, expected: Mapping
         codes = other + CODES_SUFFIX
         if name not in rewrite.names and other in claimed:
             continue
-        if name not in ours.producer:
+        if name in ours.inputs and name not in ours.initializers:
             if other in theirs.inputs and other not in theirs.initializers:
                 pairs[name] = Counterpart(other, _input_grid(theirs, other) if floating else None)
         elif name in ours.outputs and other in theirs.outputs:
@@ -80,7 +80,7 @@ def pair_forwards(ours: Graph, theirs: Graph, pairs: Pairs, expected: Mapping[st
 
 
 def pair_backwards(ours: Graph, theirs: Graph, pairs: Pairs, outputs: Iterable[str]) -> Pairs:
-    """Add the inputs of like nodes that write paired tensors. This only narrows a fault that is already shown."""
+    """Add the inputs of like nodes that write paired tensors. It only narrows a known fault."""
     pairs, taken = dict(pairs), {counterpart.name for counterpart in pairs.values()}
     pending = list(outputs)
     while pending:

@@ -74,9 +74,7 @@ class Comparison:
 
     def against_reference(self, name: str, value: Stored, run: str) -> Tensor:
         limit = coarsest([value.dtype, self.expected[name].dtype]).limit(self.lab.tolerance)
-        return self.stand.bench.compare(
-            name, self.stand.decoded(name, self.layout.pairs[name], value), limit, run
-        )
+        return self.stand.compare(name, self.layout.pairs[name], value, limit, run)
 
     def _pair(self, pairs: Pairs) -> None:
         self.layout = Layout(self.stand.ours, self.stand.theirs, pairs)
@@ -134,7 +132,7 @@ class Comparison:
         return same_type and tensor is not None and tensor.error == 0
 
     def _replay(self, results: dict[Region, Judgement]) -> dict[str, Stored]:
-        """Give each region its baseline, and return the reference's values as the rewrite's types round them."""
+        """Give each region its baseline, and return the inputs as the rewrite's types round them."""
         stand, pairs, expected = self.stand, self.layout.pairs, self.expected
         given = {name: expected[name] for region in results for name in region.inputs}
         for name in dict.fromkeys(name for region in results for name in region.other_inputs):
@@ -182,6 +180,8 @@ class Comparison:
             return
         before = self._upstream(region, lambda name: True)
         earlier = [other for other in faulty if not before.isdisjoint(other.outputs)]
+        # A CPU keeps float32 inside a larger region, where an overflow would merely go unseen.
+        earlier = [other for other in earlier if self.judgement(other).kind != "nonfinite"]
         bar = 2 * max(self._drift(name) for name in region.outputs)
         tried: list[set[str]] = [set()]
         choices = [(earlier, self._upstream(region, lambda name: self._drift(name) > bar))]

@@ -41,7 +41,7 @@ class _Place:
 
 
 def largest_error(expected: Outputs, actual: Outputs) -> float:
-    """The default metric: the largest relative L2 error among the outputs, the float ones if there are any."""
+    """The default metric: the largest relative L2 error among the float outputs, or else among all."""
     floats = [
         n for n, value in expected.items() if isinstance(value, np.ndarray) and is_float(value.dtype.name)
     ]
@@ -75,7 +75,7 @@ class Ranking:
                 self._restore(done, [place for place in places if math.isnan(place.site.cost)])
         if len(done) < len(places):
             self.lab.note(
-                f"There was time to rank only the {len(done)} of {len(places)} sites with the largest own error."
+                f"There was time to rank only the noisiest {len(done)} of the {len(places)} sites."
             )
         return sorted((place.site for place in done), key=lambda site: -site.cost)
 
@@ -85,7 +85,7 @@ class Ranking:
         total, *remaining = self._costs(places, np.triu(np.ones((count + 1, len(places)))))
         for place, error in zip(ranked, remaining, strict=False):
             place.site.remaining = error
-        if not 0 < total < math.inf:
+        if len(places) == 1 or not 0 < total < math.inf:
             return
         first, after = ", ".join(ranked[0].site.nodes[:3]), f"from about {total:.3g} to {remaining[0]:.3g}"
         if remaining[0] <= total / 2:
@@ -98,10 +98,37 @@ class Ranking:
                 f"No single site is the cause of the loss: restoring the costliest, {first}, takes the error "
                 f"{after}, and halving it takes {half} of the {len(places)} sites."
             )
+        halved = any(v.dtype == "float16" for one in self.comparisons for v in one.stand.seen.values())
+        if halved and (whole := self._whole_error()) < total / 2:
+            self.lab.note(
+                f"Run as a whole on the reference, the rewrite's error is only {whole:.3g}. The sites' "
+                "figures are for rounding after every node, which a CPU skips by keeping float32 in between."
+            )
         if any("#" in node for place in ranked for node in place.site.nodes):
             self.lab.note(
-                "Some nodes have no name of their own. Name them before excluding them from a quantizer."
+                "Some nodes have no name of their own. Name them, to exclude them from a quantizer."
             )
+
+    def _whole_error(self) -> float:
+        errors = []
+        for comparison in self.comparisons:
+            stand, pairs, values = comparison.stand, comparison.layout.pairs, comparison.untouched.values
+            expected = {name: stand.bench.expected[name].read() for name in stand.ours.outputs}
+            if (
+                stand.theirs.random
+                or comparison.faulty
+                or any(n not in pairs or pairs[n].name not in values for n in expected)
+            ):
+                return math.nan
+            actual = {n: stand.decoded(n, pairs[n], values[pairs[n].name]).read() for n in expected}
+            if any(
+                np.shape(actual[n]) != value.shape
+                for n, value in expected.items()
+                if isinstance(value, np.ndarray)
+            ):
+                return math.nan
+            errors.append(abs(self._ask(expected, actual) - self._ask(expected, expected)))
+        return statistics.fmean(errors)
 
     def _costs(self, places: Sequence[_Place], settings: np.ndarray) -> list[float]:
         """The mean over the samples, for each row of settings."""

@@ -12,11 +12,13 @@ import onnx
 from onnxdbg.graph.cut import Cutter, Piece
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.types import inferred_types, is_array, value_info
-from onnxdbg.inspectors._measure import HALF_MAX, SMALLEST_MASK, mask_threshold
+from onnxdbg.inspectors._measure import SMALLEST_MASK
 from onnxdbg.inspectors._precision import is_float
 from onnxdbg.locate.bench import Bench
 from onnxdbg.locate.trace import parts
+from onnxdbg.records import Limit, Tensor
 from onnxdbg.rewrite.load import Rewrite
+from onnxdbg.rewrite.masks import count_overflows, with_masks_of
 from onnxdbg.rewrite.pairs import Counterpart, Pairs, ancestors
 from onnxdbg.runner.outcome import Failure, Outcome
 from onnxdbg.runner.runner import Runner
@@ -45,6 +47,7 @@ class Stand:
         self.seen: dict[str, Stored] = {}  # the rewrite's own values, with the error that has accumulated
         self.failures: dict[int, Failure] = {}  # of its nodes, in that run
         self.stand_ins: set[str] = set()  # in `seen`, but taken from the reference
+        self._decoded: dict[tuple[str, Stored], Stored] = {}
         self._fed: dict[tuple[str, str], Stored] = {}
 
     def on_rewrite(
@@ -132,12 +135,19 @@ class Stand:
         return self._fed[name, other.name]
 
     def decoded(self, name: str, other: Counterpart, value: Stored) -> Stored:
-        """A value of the rewrite in the original's type, unless the change of type is one that loses meaning."""
+        """A value of the rewrite in the original's type, unless the change of type is a fault."""
         expected = self.bench.expected[name]
         if value.dtype == expected.dtype:
             return value
-        converted = self._in_type_of(expected, other, value.read(), name in self.ours.outputs)
-        return value if converted is None else self.store(converted)
+        if (name, value) not in self._decoded:
+            converted = self._in_type_of(expected, other, value.read(), name in self.ours.outputs)
+            self._decoded[name, value] = value if converted is None else self.store(converted)
+        return self._decoded[name, value]
+
+    def compare(self, name: str, other: Counterpart, value: Stored, limit: Limit, run: str) -> Tensor:
+        """A value of the rewrite against the reference's, in the original's type."""
+        tensor = self.bench.compare(name, self.decoded(name, other, value), limit, run)
+        return count_overflows(tensor) if value.dtype == "float16" != tensor.actual_dtype else tensor
 
     def store(self, value: object) -> Stored:
         return self.lab.workspace.store({"": value})[""]
@@ -158,7 +168,9 @@ class Stand:
         if is_float(dtype.name) != is_float(value.dtype.name):
             return None
         with np.errstate(all="ignore"):
-            return _with_masks_of(expected, value.astype(dtype))
+            wide = value.astype(dtype)
+            far_out = expected.shape == wide.shape and (wide <= -SMALLEST_MASK).any()
+            return with_masks_of(expected.read(), wide) if far_out else wide
 
     def _convert(self, name: str, other: Counterpart) -> Stored:
         expected = self.bench.expected[name]
@@ -193,15 +205,6 @@ class Stand:
         return inferred_types(self.theirs.model.proto)
 
 
-def _with_masks_of(expected: Stored, values: np.ndarray) -> np.ndarray:
-    """A mask that float16 cannot hold only has to stay far out."""
-    if expected.shape != values.shape or not (values <= -SMALLEST_MASK).any():
-        return values
-    right = expected.read()
-    masked = (right <= min(mask_threshold(right), -HALF_MAX)) & (values <= -SMALLEST_MASK)
-    return np.where(masked, right, values)
-
-
 def _run_severed(
     graph: Graph,
     nodes: Sequence[int],
@@ -209,7 +212,7 @@ def _run_severed(
     given: Mapping[str, Stored],
     run: Callable[[Piece[Stored]], Outcome],
 ) -> Outcome:
-    """Each node reads `given` in place of the tensors of those names, even where another of them writes one."""
+    """Each node reads `given` in place of the tensors of those names, even where another writes one."""
     piece = Cutter(graph, given).cut(nodes, [], static=True)
     body = piece.model.proto.graph
     read = {name for at in nodes for name in graph.reads[at]}
@@ -224,6 +227,9 @@ def _run_severed(
                 else:
                     body.initializer.append(onnx.numpy_helper.from_array(given[name].read(), name))
     wanted = {renamed.get(name, name): name for name in outputs}
+    body.initializer.extend(
+        graph.initializers[n] for n in wanted if n in graph.initializers and n not in read
+    )
     body.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
     outcome = run(piece)
     outcome.values = {wanted[name]: value for name, value in outcome.values.items()}

@@ -11,11 +11,11 @@ from onnxdbg.inspectors._compare import expected_only, mismatch
 from onnxdbg.locate.bench import Trial
 from onnxdbg.locate.evidence import labels
 from onnxdbg.locate.symptom import symptom
-from onnxdbg.locate.verdicts import Verdicts
+from onnxdbg.locate.verdicts import FELL_BACK, Verdicts
 from onnxdbg.records import Case, Finding, Step, Tensor, Verdict
 from onnxdbg.rewrite.case import case_maker
 from onnxdbg.rewrite.faults import Fault, faults
-from onnxdbg.rewrite.pairs import ancestors
+from onnxdbg.rewrite.pairs import CONVERSIONS, ancestors
 from onnxdbg.rewrite.regions import Region
 from onnxdbg.rewrite.search import Comparison
 from onnxdbg.runner.outcome import Outcome
@@ -85,7 +85,7 @@ class Account:
             step.reason, step._ran = NO_COUNTERPART if live else "no output depends on it", live
         else:
             step.verdict, step.reason = self._verdict(at, region, source)
-            step.replaced_by = self._replaced_by(at, region)
+            step.replaced_by, step._fallback = self._replaced_by(at, region), step.reason == FELL_BACK
         if at in self.blamed or source:
             self._after_fault.update(
                 n for n in ours.writes[at] if at in self.blamed or self._differs(n) is not False
@@ -100,6 +100,8 @@ class Account:
             return judgement.verdict, judgement.reason
         if judgement.verdict == "fault" and not any(fault.nodes for fault in self.faults):
             return "unchecked", "the rewrite fails as a whole"
+        if self._fell_back(region):
+            return "unchecked", FELL_BACK
         if source and any(self._differs(name) for name in region.outputs):
             return "inherited", f'right in itself, but its input "{source}" differs'
         if judgement.verdict == "fault":
@@ -114,6 +116,11 @@ class Account:
         elif not reason and any(self._differs(name) for name in region.outputs):
             reason = "its own error is within the limit; the rest is rounding carried from earlier nodes"
         return judgement.verdict, reason
+
+    def _fell_back(self, region: Region) -> bool:
+        theirs, fallback = self.stand.theirs, self.comparison.untouched.fallback
+        working = (theirs.names[at] for at in region.others if theirs.ops[at] not in CONVERSIONS)
+        return self.stand.runner is not self.stand.lab.reference and not fallback.isdisjoint(working)
 
     def _differs(self, name: str) -> bool | None:
         tensor = self.comparison.accumulated(name)

@@ -50,7 +50,7 @@ class Match:
 
     @cached_property
     def steps(self) -> float:
-        """How far the furthest element is from the original's, or from the end of the range that it lies beyond."""
+        """How far the furthest element is from the original's, once that is clipped to the range."""
         grid, values, original = self.weight.grid, self.weight.values.astype(np.float32), self.original
         if grid:
             original = np.clip(original, *grid.bounds(original.shape))
@@ -64,7 +64,7 @@ class Match:
         return self.steps <= MOST_STEPS
 
     def as_original(self, *, ideal: bool = False) -> np.ndarray:
-        """The weight in the original's layout. With `ideal`, as rounding to the nearest would have left it."""
+        """The weight in the original's layout. With `ideal`, as rounding to the nearest leaves it."""
         grid, values = self.weight.grid, self.weight.values
         if ideal:
             values = grid.decode(grid.encode(self.original)) if grid else self.original.astype(values.dtype)
