@@ -38,12 +38,16 @@ def measure(notebook: driving.Notebook, name: str) -> bool:
     steps, jumps = [], []
     for share in (0.1, 0.5, 0.9):
         place = int(nodes * share)
+        outlined = debugger.netron().locator("[data-selected]")
+        left = debugger.node(outlined.get_attribute("data-node"))
         start = time.perf_counter()
         debugger.root.get_by_label("Step", exact=True).fill(str(place))
-        debugger.netron().locator("[data-selected]").first.wait_for(state="attached")
+        outlined.and_(left).wait_for(state="detached")
+        outlined.wait_for(state="attached")
         debugger.settled()
         jumps.append(time.perf_counter() - start)
         steps += [debugger.root.evaluate(TIME_STEP) for _ in range(STEPS)]
+        time.sleep(2)  # the graph catches up
     slow = statistics.quantiles(steps, n=20)[-1]
     print(
         f"| {name} | {nodes:,} | {statistics.median(pictures):.2f} s | {max(pictures):.2f} s "

@@ -27,12 +27,12 @@ _COLOURS = {"match": "#2f9e5b", "diverged": "#e5484d", "inconclusive": "#c98a12"
 _CELL = ' style="text-align:left;padding:2px 14px 2px 6px"'
 
 
-def summary_html(result: Result, with_values: bool = True) -> str:
+def summary_html(result: Result) -> str:
     """The findings, the first on top, then what a reader must know to trust them."""
     tensors = {tensor.name: tensor for step in result.steps for tensor in step.outputs}
     faults = repeats(result)
     parts = [
-        _fault(result, group, tensors.get(group[0].tensor or ""), place < MOST_OPEN, with_values)
+        _fault(result, group, tensors.get(group[0].tensor or ""), place < MOST_OPEN)
         for place, group in enumerate(faults[:MOST_FAULTS])
     ]
     if len(faults) > MOST_FAULTS:
@@ -66,9 +66,7 @@ def _frame(result: Result, parts: Iterable[str]) -> str:
     return f'<div class="onnxdbg-summary tex2jax_ignore mathjax_ignore" style="{style}">\n{body}\n</div>'
 
 
-def _fault(
-    result: Result, group: list[Finding], tensor: Tensor | None, opened: bool, with_values: bool
-) -> str:
+def _fault(result: Result, group: list[Finding], tensor: Tensor | None, opened: bool) -> str:
     first = group[0]
     facts = first.message.splitlines()
     if first.replaced_by:
@@ -79,7 +77,7 @@ def _fault(
     body = _line("<br>".join(map(escape, facts)))
     if tensor and tensor.actual_dtype:
         rows = [["type", *_types(tensor)]]
-        if opened and with_values and first.kind not in ("dtype", "shape"):
+        if opened and first.kind not in ("dtype", "shape"):
             rows += _worst_elements(tensor)
         sides = [f"Expected ({result.reference.name})", f"Actual ({result.target.name})"]
         body += _table([tensor.name, *sides], rows)

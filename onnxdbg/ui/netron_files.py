@@ -88,8 +88,9 @@ def _dtype_name(element_type: int) -> str:
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for body in (model.graph, *model.functions):
-        yield from walk(body.node)
+    yield from walk(model.graph.node)
+    for function in model.functions:
+        yield from walk(function.node)
 
 
 def _clear(message: Any, fields: str) -> None:

@@ -92,5 +92,5 @@ def _disclosure(names: list[str]) -> str:
     return (
         f"{values} It also holds the graph with its names, attributes and constants of up to "
         f"{netron_files.LARGEST_CONSTANT} elements, each tensor's type and error, and the "
-        "converter's messages and lowered code, which can quote single values. It holds no larger weights."
+        "converter's messages and lowered code, which can quote single values. It holds no other weights."
     )

@@ -175,7 +175,8 @@ def _plane(array: np.ndarray, rank: int, at: Sequence[int], axes: Sequence[int])
     others = [axis for axis in range(rank) if axis not in axes]
     if any(at[axis] >= array.shape[axis] for axis in others):
         return np.empty((0, 0), array.dtype)
-    return np.atleast_2d(array.transpose(*others, *axes)[(*(at[axis] for axis in others), ...)])
+    index: tuple[Any, ...] = (*(at[axis] for axis in others), ...)
+    return np.atleast_2d(array.transpose(*others, *axes)[index])
 
 
 def _telling_cells(plane: np.ndarray, actual: np.ndarray | None) -> np.ndarray:

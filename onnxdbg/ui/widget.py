@@ -56,7 +56,7 @@ class Explorer(anywidget.AnyWidget):
 
     def _answer(self, request: dict[str, Any], buffers: Any) -> None:
         with self._errors_shown(request["id"]):
-            handler = {"slice": self._slice, "reproduce": self._reproduce}[request["kind"]]
+            handler: Any = {"slice": self._slice, "reproduce": self._reproduce}[request["kind"]]
             self.send({"id": request["id"], "answer": handler(**request["arguments"])})
 
     def _slice(self, tensor: int, item: int | None = None, **view: Any) -> dict[str, Any]:
