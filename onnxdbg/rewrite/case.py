@@ -31,7 +31,8 @@ def case_maker(stand: Stand, layout: Layout, region: Region, judgement: Judgemen
     )
     target, versions, timeout = stand.runner.target, stand.runner.facts["versions"], stand.lab.timeout
     fed = {name: stand.fed(name, pairs[name]) for name in region.other_inputs}
-    inputs = {name: expected[name] for name in (*region.inputs, *region.other_inputs)}
+    unpaired = [name for at in region.nodes for name in layout.ours.reads[at] if name in stand.bench.feeds]
+    inputs = {name: expected[name] for name in (*region.inputs, *region.other_inputs, *unpaired)}
     outputs = {name: expected[name] for name in region.outputs}
     limit = judgement.limit if judgement.own else stand.bench.limit(region.nodes)
     if judgement.lossy and stand.lab.tolerance is None:

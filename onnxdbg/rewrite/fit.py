@@ -73,8 +73,8 @@ def fit(tensor: str, values: np.ndarray, grid: Grid, *, weight: bool = False) ->
 def misfits(samples: Sequence[Iterable[Fit]]) -> Iterator[tuple[int, Fit, str]]:
     """Each with its sample and a message.
 
-    Inputs unlike the calibration data strain all scales of a model at once, which is no fault of any. So
-    a scale is wrong only if it fits far worse than the others do.
+    Inputs unlike the calibration data strain all scales of a model at once, which is no fault of any.
+    So a scale is wrong only if it fits far worse than the others do.
     """
     each = [_distinct(fits) for fits in samples]
     coarse = [{one.tensor for one in fits if _is_coarse(one, fits)} for fits in each]

@@ -182,10 +182,8 @@ class Judge:
         if name not in self.stand.ours.producer or self.given[name] is expected:
             return False
         other = self.layout.pairs[name]
-        return (
-            self.stand.compare(name, other, self.stand.fed(name, other), self.result.limit, "").error
-            == np.inf
-        )
+        fed = self.stand.compare(name, other, self.stand.fed(name, other), self.result.limit, "")
+        return fed.error == np.inf
 
     def _overflow(self, tensor: Tensor) -> str | None:
         if self.loss.precision.name != "float16":

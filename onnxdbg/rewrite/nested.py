@@ -9,12 +9,15 @@ import onnx
 
 from onnxdbg.errors import OnnxdbgError, ResourceError
 from onnxdbg.graph.bodies import bodies, standalone
+from onnxdbg.graph.model import captures
 from onnxdbg.locate.merge import merge
 from onnxdbg.locate.nested import _Container, prepare
 from onnxdbg.locate.passes import passes
 from onnxdbg.locate.verdicts import Verdicts
-from onnxdbg.records import Finding, Step
+from onnxdbg.records import Finding, Step, Verdict
 from onnxdbg.rewrite.load import Rewrite
+from onnxdbg.rewrite.nodes import unchanged
+from onnxdbg.rewrite.pairs import ancestors
 from onnxdbg.rewrite.regions import Region
 from onnxdbg.rewrite.search import Comparison
 from onnxdbg.rewrite.stand import Stand
@@ -83,7 +86,7 @@ class _Bodies(_Container):
             each = list(self._passes(body, twin, region, other))
         except ResourceError:
             raise
-        except (OnnxdbgError, OutOfTimeError, KeyError):  # a body that cannot run, or be fed, alone
+        except (OnnxdbgError, OutOfTimeError):  # a body that cannot run alone
             return None
         return merge(each) if each else None
 
@@ -93,6 +96,7 @@ class _Bodies(_Container):
         stand, lab = self.account.stand, self.bench.lab
         arguments, known = passes(self.bench, self.at, body), self._outer_values(region, other)
         given = next(arguments, None) if arguments else None
+        twin = self._with_lead_in(twin, other)
         # A body's inputs and outputs are defined by their places, whatever their names.
         formals = zip((*body.input, *body.output), (*twin.input, *twin.output), strict=True)
         names = {mine.name: theirs.name for mine, theirs in formals}
@@ -131,6 +135,23 @@ class _Bodies(_Container):
                 given = None if one.findings else arguments.send(bench.array)
             except StopIteration:
                 return
+
+    def _with_lead_in(self, twin: onnx.GraphProto, other: int) -> onnx.GraphProto:
+        """With the unpaired outer nodes that it reads from, where a quantizer may have put its own."""
+        theirs, owners = self.account.stand.theirs, self.account.layout.owners
+        if theirs.function(theirs.nodes[other]):
+            return twin
+        outer = ancestors(theirs, (name for name in captures(twin) if name not in owners), owners)
+        nodes = [*(theirs.nodes[at] for at in outer), *twin.node]
+        return onnx.helper.make_graph(nodes, twin.name, twin.input, twin.output, twin.initializer)
+
+    def _acquit(self, verdict: Verdict, reason: str) -> None:
+        """Rounding inside does not excuse a changed trip count."""
+        theirs = self.account.stand.theirs
+        if verdict != "tolerated" or (
+            self.other is not None and unchanged(self.graph, self.at, theirs, self.other)
+        ):
+            super()._acquit(verdict, reason)
 
     def _outer_values(self, region: Region, other: int) -> dict[str, Stored]:
         """What the rewrite's container reads, when its region is given the reference's values."""

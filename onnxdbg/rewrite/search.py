@@ -7,7 +7,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from onnxdbg.graph.cut import Piece
-from onnxdbg.inspectors._precision import coarsest
+from onnxdbg.inspectors._compare import mismatch
+from onnxdbg.inspectors._precision import coarsest, is_float
 from onnxdbg.locate.search import OUT_OF_TIME
 from onnxdbg.locate.trace import parts
 from onnxdbg.records import Tensor
@@ -157,8 +158,8 @@ class Comparison:
         The sign is a later region that is wrong on the reference's values, and right on the rewrite's own.
         """
         layout, faulty = self.layout, self.faulty
-        dropped: set[str] = set()
-        for region in faulty:
+        dropped = self._absorbed(faulty)
+        for region in () if dropped else faulty:
             if not dropped.isdisjoint(region.other_inputs) and not dropped.isdisjoint(region.outputs):
                 continue
             bar = min(self.judgement(region).error / HEALED, MOST_HEALED_ERROR)
@@ -173,6 +174,21 @@ class Comparison:
         if dropped:
             self._pair({name: pair for name, pair in layout.pairs.items() if name not in dropped})
         return bool(dropped)
+
+    def _absorbed(self, faulty: Sequence[Region]) -> set[str]:
+        """Names that other operators now write, where the model's float outputs are none the worse for it."""
+        ours, theirs = self.stand.ours, self.stand.theirs
+        finals = [self.accumulated(name) for name in ours.outputs]
+        if not all(t and is_float(str(t.expected_dtype)) and not mismatch(t) for t in finals):
+            return set()
+        return {
+            name
+            for region in faulty
+            if self.judgement(region).kind in ("values", "shape") and not self.judgement(region).lossy
+            if [ours.ops[at] for at in region.nodes[-1:]] != [theirs.ops[at] for at in region.others[-1:]]
+            for name in region.outputs
+            if name not in ours.outputs
+        }
 
     def _doubtful(self, region: Region, faulty: Sequence[Region]) -> Iterator[set[str]]:
         """Sets of tensors between earlier faulty regions and this one, the likeliest first."""

@@ -74,9 +74,7 @@ class Ranking:
             if done:
                 self._restore(done, [place for place in places if math.isnan(place.site.cost)])
         if len(done) < len(places):
-            self.lab.note(
-                f"There was time to rank only the noisiest {len(done)} of the {len(places)} sites."
-            )
+            self.lab.note(f"There was time to rank only the noisiest {len(done)} of the {len(places)} sites.")
         return sorted((place.site for place in done), key=lambda site: -site.cost)
 
     def _restore(self, ranked: list[_Place], rest: list[_Place]) -> None:

@@ -58,7 +58,7 @@ class Stand:
     def on_original(
         self, nodes: Sequence[int], outputs: Iterable[str], given: Mapping[str, Stored]
     ) -> Outcome:
-        reference = self.lab.reference
+        reference, given = self.lab.reference, {**self.bench.feeds, **given}
         return _run_severed(
             self.ours, nodes, outputs, given, lambda piece: reference.run(piece.model, piece.feeds)
         )

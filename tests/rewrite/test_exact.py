@@ -118,10 +118,10 @@ def test_a_wrongly_declared_type_is_a_finding_at_its_node():
 
 
 def test_a_fused_region_has_its_own_error():
-    original = "a = Sin(x) [up] b = Mul(a, two) [down] c = Mul(b, half) y = Cos(c)"
-    report = diff(original, "a = Sin(x) [fused] c = Identity(a) y = Cos(c)")
+    original = "a = Sin(x) [up] b = Mul(a, two) [down] c = Mul(b, half) y = Exp(c)"
+    report = diff(original, "a = Sin(x) [fused] c = Identity(a) y = Exp(c)")
     assert report.status == "match" and report.step("up").replaced_by == ["fused"]
-    assert found(diff(original, "a = Sin(x) c = Abs(a) y = Cos(c)")) == [("up", "down", "values")]
+    assert found(diff(original, "a = Sin(x) c = Abs(a) y = Exp(c)")) == [("up", "down", "values")]
 
 
 def test_a_fault_that_only_one_sample_shows():
@@ -136,7 +136,7 @@ def test_random_nodes_are_pinned():
     assert found(diff(original, original.replace("Like", "Like <scale=2.0>"))) == [("noise", "values")]
 
 
-LOOP = """n = Constant <value = int64 {3}> ()
+LOOP = """[count] n = Constant <value = int64 {3}> ()
     [loop] y = Loop (n, , x) <body = b (int64 i, bool go, float[2,4,4] s) => (bool on, float[2,4,4] out) {
         on = Identity(go)
         [scale] t = Mul(s, two)
@@ -153,10 +153,40 @@ def test_a_fault_inside_a_loop():
 
 def test_a_loop_in_half_precision(block):
     block.model = model(LOOP)
-    assert block.diff(block.half(keep_io_types=True), X).status == "match"
+    converted = block.half(keep_io_types=True)
+    assert block.diff(converted, X).status == "match"
+    converted = block.set(converted, "count", value=onnx.numpy_helper.from_array(np.array(2)))
+    assert found(block.diff(converted, X)) == [("loop", "values")]
 
 
 def test_a_rewrite_that_hangs():
     endless = LOOP.replace("{3}", "{1000000000000}")
     assert found(diff(LOOP, endless, timeout=0.5))[0] == ("loop", "timeout")
     assert diff(LOOP, endless, budget=0).status == "inconclusive"
+
+
+def test_names_that_were_numbered_afresh():
+    original = "t1 = Identity(x) t2 = Sin(t1) t3 = Mul(t2, two) t4 = Exp(t3) t5 = Neg(t4) y = Cos(t5)"
+    assert (
+        diff(original, "t1 = Sin(x) t2 = Mul(t1, two) t3 = Exp(t2) t4 = Neg(t3) y = Cos(t4)").status
+        == "match"
+    )
+
+
+def test_an_output_that_was_folded_to_a_constant():
+    original = model("[shape] y = Shape(x)", "int64[3] y")
+    for last, expected in ((4, []), (5, [("shape", "values")])):
+        folded = parse(
+            f"g (float[2,4,4] x) => (int64[3] y) <int64[3] y = {{2, 4, {last}}}> {{ z = Relu(x) }}"
+        )
+        assert found(diff(original, folded)) == expected
+
+
+def test_a_fault_inside_a_function():
+    text = """<ir_version: 10, opset_import: ["" : 18, "local" : 1]>
+        g (float[2,4,4] x) => (float[2,4,4] y) { [call] y = local.f(x) }
+        <domain: "local", opset_import: ["" : 18]> f (p) => (q)
+        { r = Sin(p) [soft] q = Softmax <axis=1> (r) }"""
+    original, wrong = map(onnx.parser.parse_model, (text, text.replace("axis=1", "axis=2")))
+    assert diff(original, "r = Sin(x) y = Softmax <axis=1> (r)").status == "match"
+    assert found(diff(original, wrong)) == [("call/soft", "values")]

@@ -156,6 +156,29 @@ def test_an_overflow_is_one_finding(block):
     assert report.step("root").verdict == "inherited"
 
 
+def test_a_negative_overflow_is_no_mask(block):
+    block.model = parse("g (float[8] x) => (float[8] y) { n = Neg(x) [square] s = Mul(n, x) y = Div(s, x) }")
+    report = block.diff(block.half(), {"x": np.linspace(300, 900, 8, dtype="f")})
+    assert [(f.nodes, f.kind) for f in report.findings] == [(["square"], "nonfinite")]
+
+
+def test_a_wrong_scale_inside_a_branch(block):
+    branches = parse(
+        """g (float[2,12,32] x, bool flag) => (float[2,12,32] y) {
+            a = Relu(x)
+            [if] y = If(flag) <
+                then_branch = t () => (float[2,12,32] o) { [query] m = MatMul(a, wq) o = Tanh(m) },
+                else_branch = e () => (float[2,12,32] n) { n = Neg(a) }>
+        }"""
+    )
+    branches.graph.initializer.extend(t for t in block.model.graph.initializer if t.name == "wq")
+    block.model, block.inputs["flag"] = branches, np.array(True)
+    model = block.dynamic(extra_options={"EnableSubgraph": True})
+    assert block.diff(model).status == "match"
+    report = block.diff(block.edit(model, "wq_scale", lambda scale: scale * 2))
+    assert culprits(report) == [["if/then_branch/query"]]
+
+
 @pytest.mark.parametrize("largest", [1e4, 65504])
 def test_a_mask_only_has_to_stay_far_out(block, largest):
     block.model = parse(

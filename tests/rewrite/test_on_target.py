@@ -1,6 +1,5 @@
 """The original on the reference, and the rewrite on a target."""
 
-import onnx
 import pytest
 from onnxruntime.quantization import QuantType
 from support import OPENVINO, QNN, python_with
@@ -49,7 +48,6 @@ def test_a_static_network_on_qnn(cnn):
 
 
 def test_what_fell_back_is_unchecked(block):
-    block.node(block.model, "tanh").CopyFrom(onnx.helper.make_node("Mish", ["b"], ["t"], "mish"))
-    block.node(block.model, "mish").op_type = "Softsign"
+    block.node(block.model, "tanh").op_type = "Softsign"
     report = block.diff(block.copy(), target=targets.QNN(python=python_with(QNN)))
-    assert (report.status, report.step("mish").verdict) == ("inconclusive", "unchecked")
+    assert (report.status, report.step("tanh").verdict) == ("inconclusive", "unchecked")
