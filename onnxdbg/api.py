@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -69,7 +70,7 @@ def diff(
         math.inf if budget is None else _amount("budget", budget),
     )
     trusted = default_reference() if reference is None else resolve(reference)
-    tested = trusted if converted is not None and target is None else resolve(target)
+    tested = trusted if converted is not None and target is None else copy.copy(resolve(target))
     with closing(Progress(progress)) as bar, Lab(*limits, bar.show) as lab:
         try:
             lab.start(tested, trusted)

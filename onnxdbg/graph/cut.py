@@ -32,6 +32,7 @@ class Cutter(Generic[V]):
     def __init__(self, graph: Graph, known: Mapping[str, V]) -> None:
         self.graph = graph
         self.known = known
+        self.sized_outputs = False  # for a converter that refuses outputs without sizes
 
     def cut(
         self,
@@ -122,7 +123,9 @@ class Cutter(Generic[V]):
         if not is_array(value) or self.graph.ops[self.graph.producer[name]] == "Optional":
             return self._inferred.get(name) or value_info(name, value)
         # Sizes are the converter's to work out: telling it would hide its mistakes, or turn them into errors.
-        return value_info(name, value, [None] * len(value.shape))
+        return value_info(
+            name, value, None if self.sized_outputs and not static else [None] * len(value.shape)
+        )
 
     def _dims(self, name: str, value: V) -> list[int | str]:
         """Symbolic where the tensor takes its size from a symbolic input, as it does in the whole model."""

@@ -59,6 +59,24 @@ class Graph:
             (o.version for o in self.model.proto.opset_import if o.domain in ("", "ai.onnx")), default=0
         )
 
+    @cached_property
+    def unused(self) -> set[int]:
+        """The nodes on which no output depends."""
+        used = {self.producer[name] for name in self.outputs if name in self.producer}
+        for at in reversed(range(len(self))):
+            if at in used:
+                used.update(self.parents(at))
+        return set(range(len(self))) - used
+
+    def ancestors(self, at: int, among: Collection[int]) -> list[int]:
+        """The node and all of `among` that it depends on."""
+        inside, found, pending = set(among), {at}, [at]
+        while pending:
+            fresh = inside.intersection(self.parents(pending.pop())) - found
+            found |= fresh
+            pending += fresh
+        return sorted(found)
+
     def label(self, at: int) -> str:
         return f"{self.names[at]} ({self.ops[at]})"
 

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxdbg.graph.cut import Cutter, Piece
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.jitter import Jitter
 from onnxdbg.graph.types import is_array
-from onnxdbg.inspectors._compare import compare
+from onnxdbg.inspectors._compare import compare, mismatch
 from onnxdbg.inspectors._precision import Precision
 from onnxdbg.locate.lab import Lab
 from onnxdbg.records import Limit, Tensor
 from onnxdbg.runner.outcome import Failure, Outcome
 from onnxdbg.runner.runner import Runner
 from onnxdbg.runner.store import Stored, numpy_dtype
+
+MOST_RETRIES = 7
 
 
 @dataclass(eq=False)
@@ -53,9 +58,38 @@ class Bench:
         self.cutter = Cutter(graph, expected)
         self.unexposable: set[str] = set()  # tensors that make the target fail merely by being outputs
         self.lowered: dict[str, str] = {}
+        self.unstable = False  # the target's answer changes, so a piece is run until it goes wrong
+        self.ignored: Collection[str] = ()  # tensors whose differences are no symptom just now
+        self.lenient = False  # whether each node may use all of its limit, rather than one rounding step
         self._explained: set[int] = set()
         self.jitters: dict[str, Jitter | None] = {}
         self._trials: dict[tuple[tuple[int, ...], tuple[str, ...], bool], Trial] = {}
+
+    @cached_property
+    def random(self) -> set[int]:
+        """Dropout is random only while its training_mode is on."""
+        nodes = self.graph.nodes
+        return {
+            at
+            for at in self.graph.random
+            if nodes[at].op_type != "Dropout" or self.array(nodes[at].input[2]).any()
+        }
+
+    @contextmanager
+    def scrutiny(self, *, ignored: Collection[str] = (), lenient: bool = False) -> Iterator[None]:
+        self.ignored, self.lenient = ignored, lenient
+        try:
+            yield
+        finally:
+            self.ignored, self.lenient = (), False
+
+    def declare_output_sizes(self) -> None:
+        self.cutter.sized_outputs = True
+        self._trials.clear()
+
+    def expect_instability(self) -> None:
+        self.unstable = True
+        self._trials.clear()
 
     def untouched(self) -> Trial:
         """The user's model, exactly as the user would run it."""
@@ -167,10 +201,20 @@ class Bench:
         key = (tuple(nodes), tuple(dict.fromkeys(outputs)), apart)
         trial = self._trials.get(key)
         if trial is None or not (trial.failure or trial.values or trial.until == until):
-            trial = self.submit(key[0], key[1], self.cutter.cut(key[0], key[1], apart=apart), until, runner)
+            piece = self.cutter.cut(key[0], key[1], apart=apart)
+            trial = self.submit(key[0], key[1], piece, until, runner)
+            for _ in range(MOST_RETRIES if self.unstable else 0):
+                if self._is_right(trial):
+                    trial = self.submit(key[0], key[1], piece, until, runner)
             trial.apart, trial.until = apart, until
             self._trials[key] = trial
         return trial
+
+    def _is_right(self, trial: Trial) -> bool:
+        limit = self.limit(trial.nodes)
+        return not trial.failure and not mismatch(
+            *(self.compare(n, v, limit, "") for n, v in trial.values.items())
+        )
 
     def _give_types(self, values: dict[str, Stored]) -> None:
         """A shape object or a plain number has no dtype or rank of its own, so it takes the expected ones."""
@@ -180,7 +224,9 @@ class Bench:
             if not value.untyped or expected is None or not is_array(expected) or expected.dtype == "string":
                 continue
             if (value.dtype, value.shape) != (expected.dtype, expected.shape):
-                array = value.read().astype(numpy_dtype(expected.dtype))
-                typed[name] = array.reshape(expected.shape) if array.size == expected.size else array
+                array = value.read()
+                cast = array.astype(numpy_dtype(expected.dtype))
+                array = cast if "float" in expected.dtype or np.array_equal(cast, array) else array
+                typed[name] = array.reshape(expected.shape) if array.size == expected.size == 1 else array
         if typed:
             values.update(self.lab.workspace.store(typed))

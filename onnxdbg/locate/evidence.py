@@ -10,6 +10,7 @@ from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.exhibit import evaluate
 from onnxdbg.locate.ledger import Blame
 
+SMALL, SMALL_REPEATS = 64, 4  # a graph of this many nodes is worth running this often
 UNSTABLE = "The target's answer changes between runs on the same inputs."
 
 
@@ -26,6 +27,8 @@ def wrong_output(bench: Bench, nodes: Sequence[int], found: Mismatch, trial: Tri
     lines += facts
     if context := [at for at in trial.nodes if at not in nodes]:
         lines.append(f"It shows only together with {labels(bench, context)}.")
+    if bench.graph.unused.issuperset(nodes):
+        lines.append("No output of the model depends on it.")
     lines += filter(None, [_second_opinion(bench, trial, found)])
     key = f"{found.kind} {[bench.graph.ops[at] for at in nodes]}"
     if found.kind == "dtype":
@@ -40,6 +43,15 @@ def changes_between_runs(bench: Bench, trial: Trial) -> bool:
     if changed:
         bench.lab.note(UNSTABLE)
     return changed
+
+
+def turns_out_unstable(bench: Bench, trial: Trial) -> bool:
+    """Whether it is only now found that the target's answer changes; the round must then start again."""
+    repeats = SMALL_REPEATS if len(trial.nodes) <= SMALL else 1
+    if bench.unstable or not any(changes_between_runs(bench, trial) for _ in range(repeats)):
+        return False
+    bench.expect_instability()
+    return True
 
 
 def _second_opinion(bench: Bench, trial: Trial, found: Mismatch) -> str | None:

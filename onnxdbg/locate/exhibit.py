@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -86,25 +86,40 @@ class Exhibit:
         return result if result is not None and result.shape == self.expected.shape else None
 
     def in_float64(self, *, integers: bool = False) -> np.ndarray | None:
-        """The output by onnx.reference with float inputs, or those of the output's integer type, widened."""
-        bench, name = self.bench, self.tensor.name
-        arrays = {read: bench.array(read, self.given) for read in bench.graph.reads[self.at]}
-        for read, array in arrays.items():
-            if not isinstance(array, np.ndarray):
-                return None
-            is_operand = read == bench.graph.reads[self.at][0] or not self.op.startswith(("Reduce", "Cum"))
-            if _is_real_float(array.dtype) or (
-                integers and is_operand and array.dtype == self.expected.dtype
-            ):
-                arrays[read] = array.astype(np.float64)
-        proto = bench.cutter.cut([self.at], [], static=True).model.proto
-        proto.graph.ClearField("initializer")
-        proto.graph.ClearField("input")
-        proto.graph.input.extend(onnx.ValueInfoProto(name=read) for read in arrays)
-        proto.graph.output.add(name=name)
-        piece = Piece(Model(proto, bench.graph.model.weights), bench.lab.workspace.store(arrays))
-        value = evaluate(bench, piece).get(name)
-        return value.read() if value is not None and value.shape == self.expected.shape else None
+        """With `integers`, the operands that have the output's integer type are widened too."""
+        reads = self.bench.graph.reads[self.at]
+        operands = reads[:1] if self.op.startswith(("Reduce", "Cum")) else reads
+        also = [
+            n for n in operands if integers and self.bench.array(n, self.given).dtype == self.expected.dtype
+        ]
+        exact = in_float64(self.bench, [self.at], self.tensor.name, self.given, also)
+        return exact if exact is not None and exact.shape == self.expected.shape else None
+
+
+def in_float64(
+    bench: Bench,
+    nodes: Sequence[int],
+    name: str,
+    given: Mapping[str, Stored] | None = None,
+    also: Collection[str] = (),
+) -> np.ndarray | None:
+    """One output of these nodes by onnx.reference, with their float inputs and `also` widened."""
+    inside = set(bench.graph.all_writes(nodes))
+    arrays = {n: bench.array(n, given) for at in nodes for n in bench.graph.reads[at] if n not in inside}
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        return None
+    arrays = {
+        n: a.astype(np.float64) if n in also or _is_real_float(a.dtype) else a for n, a in arrays.items()
+    }
+    proto = bench.cutter.cut(nodes, [], static=True).model.proto
+    proto.graph.ClearField("initializer")
+    proto.graph.ClearField("input")
+    proto.graph.input.extend(onnx.ValueInfoProto(name=read) for read in arrays)
+    proto.graph.output.add(name=name)
+    value = evaluate(
+        bench, Piece(Model(proto, bench.graph.model.weights), bench.lab.workspace.store(arrays))
+    ).get(name)
+    return None if value is None else value.read()
 
 
 def evaluate(bench: Bench, piece: Piece[Stored]) -> dict[str, Stored]:

@@ -5,11 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
 import onnx
 
-from onnxdbg.graph.cut import Piece
-from onnxdbg.graph.model import Model
 from onnxdbg.graph.twins import twins
 from onnxdbg.graph.types import is_array, value_info
 from onnxdbg.locate import roles
@@ -19,27 +16,15 @@ from onnxdbg.locate.flips import LARGEST_FUSION, pin_flip
 from onnxdbg.locate.ledger import Blame, Ledger
 from onnxdbg.locate.shrink import all_showing, first_showing, grow
 from onnxdbg.locate.symptom import symptom
-from onnxdbg.runner.outcome import Failure
+from onnxdbg.runner.outcome import WORD, Failure, same_fault
 
-SHARED_WORDS = 0.8
 MOST_SWAPS = 4
 STAGES = {"import": "The import", "compile": "Compiling", "run": "Running"}
-_WORD = re.compile(r"[A-Za-z]{3,}")
 _NAME = re.compile(r"[^\s'\"(),<>\[\]]+")
 
 
 def describe(failure: Failure) -> str:
     return f"{STAGES.get(failure.stage or '', 'The target')} fails: {failure.message}"
-
-
-def same_fault(first: Failure, second: Failure | None) -> bool:
-    """Loosely: messages name tensors, shapes and lists of operators, all of which change as a graph shrinks."""
-    if second is None or first.kind != second.kind:
-        return False
-    if first.kind in ("crash", "timeout"):
-        return True
-    ours, theirs = set(_WORD.findall(first.message)), set(_WORD.findall(second.message))
-    return first.cause == second.cause and len(ours & theirs) >= SHARED_WORDS * min(len(ours), len(theirs))
 
 
 class FailureHunt:
@@ -231,7 +216,7 @@ class FailureHunt:
             facts.append(f"It shows only together with {labels(self.bench, context[::-1])}.")
         if len(culprits) > 1:
             facts.append("It takes all of these nodes: without any one of them, the failure goes.")
-        words = " ".join(_WORD.findall(self._without_names(trial))[:12])
+        words = " ".join(WORD.findall(self._without_names(trial))[:12])
         key = f"{trial.failure.kind} {[self.graph.ops[at] for at in culprits]} {words}"
         self.ledger.blame(Blame(culprits, trial.failure.kind, facts, trial, repeat_key=key), victims)
 
@@ -242,17 +227,3 @@ class FailureHunt:
             name for at in trial.nodes for name in (graph.names[at], *graph.reads[at], *graph.writes[at])
         }
         return " ".join(word for word in _NAME.findall(trial.failure.message) if word not in names)
-
-
-def fails_on_anything(bench: Bench, failure: Failure) -> bool:
-    """Whether the target fails in the same way on a model that has nothing of the user's but its opset."""
-    source = bench.graph.model.proto
-    feeds = bench.lab.workspace.store({"x": np.ones((2, 3), np.float32)})
-    node = onnx.helper.make_node("Relu", ["x"], ["y"], name="relu")
-    body = onnx.helper.make_graph([node], "any", [value_info("x", feeds["x"])], [value_info("y", feeds["x"])])
-    proto = onnx.ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, graph=body)
-    if not same_fault(failure, bench.submit([], ["y"], Piece(Model(proto), feeds)).failure):
-        return False
-    body = proto.graph
-    body.node[0].op_type = "Identity"
-    return same_fault(failure, bench.submit([], ["y"], Piece(Model(proto), feeds)).failure)

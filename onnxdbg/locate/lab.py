@@ -37,9 +37,13 @@ class Lab:
 
     def start(self, target: Target, reference: Target) -> None:
         """Returns at once: the workers load while the caller does."""
+        patience = max(self.timeout, self.budget, LEAST_REFERENCE_SECONDS)
+        if target is reference:  # a rewritten model runs on the reference's own worker
+            self.target = self.reference = self.runner(reference, patience)
+            return
         self.target = self.runner(target, self.timeout)
         self.target.deadline = self.deadline
-        self.reference = self.runner(reference, max(self.timeout, self.budget, LEAST_REFERENCE_SECONDS))
+        self.reference = self.runner(reference, patience)
 
     @cached_property
     def evaluator(self) -> Runner:

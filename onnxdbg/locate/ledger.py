@@ -53,6 +53,22 @@ class Ledger:
             if ruling.verdict != "pending":
                 self.rulings[at] = ruling
 
+    def retire_tolerated(self, rulings: Mapping[int, Ruling]) -> bool:
+        """What a node is allowed to do differently would otherwise spoil all comparisons after it."""
+        loud = {
+            at: ruling for at, ruling in rulings.items() if ruling.verdict == "tolerated" and ruling.differs
+        }
+        fresh = loud.keys() - self.retired
+        for at in fresh:
+            self.retire(at, loud[at])
+        return bool(fresh)
+
+    def leave_unchecked(self, reason: str, nodes: Iterable[int] | None = None) -> None:
+        """Those of `nodes`, by default all that are live, that have no verdict yet."""
+        for at in self.live if nodes is None else nodes:
+            if at not in self.rulings or self.rulings[at].verdict == "suspect":
+                self.unchecked.setdefault(at, reason)
+
     def retire(self, at: int, ruling: Ruling) -> None:
         self.record({at: ruling})
         self.retired.add(at)

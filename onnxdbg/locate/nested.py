@@ -13,6 +13,7 @@ from onnxdbg.graph.describe import blank_step
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import value_info
+from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.locate.bench import Bench
 from onnxdbg.locate.lab import Lab
 from onnxdbg.locate.merge import culprits, merge
@@ -20,12 +21,13 @@ from onnxdbg.locate.passes import passes
 from onnxdbg.locate.search import OUT_OF_TIME, Search
 from onnxdbg.locate.trace import trace
 from onnxdbg.locate.verdicts import Verdicts, verdicts
-from onnxdbg.records import Finding, Step, Verdict
+from onnxdbg.records import Finding, Step, Tensor, Verdict
 from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
 
 FAILURES = ("unsupported", "error", "crash", "timeout")
 PASSES_AFTER_A_FINDING = 3
+CARRIED = 30  # how far later passes may magnify what was tolerated in one
 
 
 def prepare(lab: Lab, model: Model, feeds: Mapping[str, Stored]) -> Bench:
@@ -59,6 +61,7 @@ class _Container:
         self.step = step
         self.outer = outer
         self.own = next((finding for finding in outer.findings if finding.nodes == [step.node]), None)
+        self.drift = 0.0  # the most by which a pass's own outputs differed
         self.refused = self.own is not None and self.own.kind in FAILURES
 
     def open(self) -> list[Step]:
@@ -75,7 +78,7 @@ class _Container:
             self._acquit("inherited", f"it differs because {findings[0].nodes[0]} inside it does")
         elif self.own and self.own.kind in ("values", "nonfinite"):
             allowed = next((step for step in steps if step.verdict == "tolerated"), None)
-            if allowed:
+            if allowed and 0 < _largest_error(self.step.outputs) <= CARRIED * self.drift:
                 self._acquit("tolerated", f"inside it, {allowed.reason}")
         return steps
 
@@ -99,9 +102,7 @@ class _Container:
             return self._blank(body, "the loop made no pass", ran=False)
         inner = merge(each)
         if not taken:  # it was searched only because a converter has to import both branches
-            inner.findings = [
-                finding for finding in inner.findings if finding.kind in ("unsupported", "error")
-            ]
+            inner.findings = [finding for finding in inner.findings if finding.kind in FAILURES]
             blamed = culprits([inner])
             unrun = self._blank(body, "its branch was not taken", ran=False).steps
             inner.steps = [
@@ -128,6 +129,7 @@ class _Container:
             for record in records:
                 if looping and record.iteration is None:
                     record.iteration = len(done)
+            self.drift = max(self.drift, _largest_error([t for t in one.outputs if mismatch(t)]))
             done.append(one)
             yield one
             left -= any(each.findings for each in done)
@@ -140,7 +142,7 @@ class _Container:
 
     def _as_a_whole(self, inner: Verdicts) -> Verdicts:
         """Where the container is right, what goes wrong only once its body is cut out is our own doing."""
-        if self.own or self.step.verdict == "diverged":
+        if self.own or self.step.verdict == "diverged" or self.at in self.bench.random:
             return inner
         inner.findings = [finding for finding in inner.findings if finding.kind in ("dtype", "shape")]
         blamed = culprits([inner])
@@ -196,6 +198,10 @@ class _Container:
     def _acquit(self, verdict: Verdict, reason: str) -> None:
         self.outer.findings = [finding for finding in self.outer.findings if finding is not self.own]
         self.step.verdict, self.step.reason = verdict, reason
+
+
+def _largest_error(tensors: list[Tensor]) -> float:
+    return max((tensor.error or 0.0 for tensor in tensors), default=0.0)
 
 
 def _blank_steps(graph: Graph, body: onnx.GraphProto, path: str) -> Iterator[Step]:

@@ -8,7 +8,7 @@ from onnxdbg.graph.twins import twins
 from onnxdbg.locate import roles
 from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.evidence import labels
-from onnxdbg.locate.hidden import blame_group
+from onnxdbg.locate.hidden import settle_group
 from onnxdbg.locate.judge import Ruling
 from onnxdbg.locate.ledger import Ledger
 from onnxdbg.locate.shrink import grow
@@ -30,8 +30,8 @@ class Regions:
         self._misses = 0
 
     def check(self, strays: Sequence[int], live: Sequence[int]) -> bool:
-        """Whether a region was found to be at fault."""
-        blames = len(self.ledger.blames)
+        """Whether some node was retired."""
+        retired = len(self.ledger.retired)
         for at in strays:
             if at in self.rulings or at in self.ledger.retired or at in self.ledger.unchecked:
                 continue
@@ -47,7 +47,7 @@ class Regions:
                 twin = sorted(repeat.values())
                 if repeat[at] in strays and repeat[at] not in self.rulings and self._holds(repeat[at], twin):
                     self._compare(twin, [other for other in strays if other in twin])
-        return len(self.ledger.blames) > blames
+        return len(self.ledger.retired) > retired
 
     def point_at_costliest(self, whole: Trial) -> None:
         """Note the kind of region that causes most of the final error, if one does."""
@@ -84,14 +84,13 @@ class Regions:
 
     def _compare(self, region: list[int], strays: Sequence[int]) -> None:
         trial = self.bench.run(region)
-        culprits = roles.actors(self.graph, region)
-        if symptom(self.bench, trial) and blame_group(self.bench, self.ledger, culprits, trial):
-            return
+        if symptom(self.bench, trial):
+            settle_group(self.bench, self.ledger, trial)
         if len(region) > 1:
             self.found.setdefault(tuple(self.graph.ops[at] for at in region), []).append(region)
         error = largest_error(self.bench, trial)
         reason = f"compared inside the fused region {labels(self.bench, region, 9)}, whose own error is {error:.2g}"
-        for at in strays:
+        for at in set(strays) - self.ledger.retired:
             self.rulings[at] = Ruling("match", reason)
 
 

@@ -28,6 +28,21 @@ def actors(graph: Graph, group: Sequence[int]) -> list[int]:
     return found or [group[-1]]
 
 
+def without_onlookers(graph: Graph, cast: Sequence[int], spoilt: Sequence[str]) -> list[int]:
+    """Without members that lead to nothing wrong, and are there only to keep a tensor from being an output."""
+    leading = {graph.producer[name] for name in spoilt}
+    for at in reversed(cast):
+        if at in leading:
+            leading.update(graph.parents(at))
+    shared = {
+        name
+        for at in leading.intersection(cast)
+        for name in graph.reads[at]
+        if graph.producer.get(name) in cast
+    }
+    return [at for at in cast if at in leading or shared.isdisjoint(graph.reads[at])]
+
+
 def has_computed_parameter(graph: Graph, at: int, inside: set[int]) -> bool:
     return any(graph.producer.get(name) in inside for name in _parameters(graph, at))
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
+
 import numpy as np
 
 from onnxdbg.graph.index import Origin
 from onnxdbg.inspectors._measure import HALF_MAX, measure
 from onnxdbg.inspectors._precision import Precision, is_float
 from onnxdbg.locate.exhibit import Exhibit
-from onnxdbg.locate.slack import slack
+from onnxdbg.locate.slack import NORMALIZATIONS, row_length, slack
 from onnxdbg.runner.store import numpy_dtype
 
 DRAWS = 4
 MARGIN = 4
 MOST_FLIPPED_SHARE = 0.02
 MOST_REFERENCE_ERROR = 1e-3
-HOPELESS = 0.5  # an error this large can make a variance negative
+BLINDING = 0.05
 
 FLIP = "{op} flips on an input within rounding of the boundary"
 JUMPING = frozenset({"Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax", "ThresholdedRelu", "Shrink"})
@@ -54,7 +56,24 @@ def within_slack(exhibit: Exhibit) -> str | None:
     limit, reason = slack(exhibit.bench, [exhibit.at], exhibit.given)
     if not is_float(exhibit.expected.dtype.name):
         return None
-    return reason if limit.l2 > HOPELESS or exhibit.agrees(exhibit.actual, limit=limit) else None
+    if limit.l2 > BLINDING:
+        return reason if _is_right_when_centred(exhibit) else None
+    return reason if exhibit.agrees(exhibit.actual, limit=limit) else None
+
+
+def _is_right_when_centred(exhibit: Exhibit) -> bool:
+    """Such a wide limit would pass anything, so the node must be right on its input without the offset."""
+    bench, name = exhibit.bench, exhibit.tensor.name
+    if exhibit.op not in NORMALIZATIONS:
+        return False
+    values = exhibit.input(0)
+    rows = values.astype(np.float64).reshape(-1, row_length(bench, exhibit.at))
+    centred = (rows - rows.mean(axis=1, keepdims=True)).reshape(values.shape).astype(values.dtype)
+    changed = {bench.graph.nodes[exhibit.at].input[0]: centred}
+    given = ChainMap(bench.lab.workspace.store(changed), dict(exhibit.given), bench.expected)
+    trial = bench.submit([exhibit.at], [name], bench.cutter.cut([exhibit.at], [name], given))
+    expected = exhibit.on_reference(changed)
+    return not trial.failure and expected is not None and exhibit.agrees(trial.values[name].read(), expected)
 
 
 def too_small_to_hold(exhibit: Exhibit) -> str | None:
@@ -70,7 +89,10 @@ def too_small_to_hold(exhibit: Exhibit) -> str | None:
 
 
 def saturated(exhibit: Exhibit) -> str | None:
-    if not exhibit.precision.reduced or not is_float(exhibit.expected.dtype.name):
+    if (
+        not is_float(exhibit.expected.dtype.name)
+        or not exhibit.bench.lab.precision([exhibit.expected.dtype.name]).reduced
+    ):
         return None
     expected, actual = exhibit.expected.astype(np.float64), exhibit.actual.astype(np.float64)
     if exhibit.agrees_outside(np.isinf(expected) & (actual * np.sign(expected) >= HALF_MAX)):

@@ -64,7 +64,7 @@ def _terms(bench: Bench, at: int) -> int:
         return shape[graph.attribute(at, "axis", -1)]
     if op == "CumSum":
         return shape[int(bench.array(inputs[1]).item())]
-    return _row_length(bench, at) if op in NORMALIZATIONS else 1
+    return row_length(bench, at) if op in NORMALIZATIONS else 1
 
 
 def _normalizes(bench: Bench, at: int, nodes: Sequence[int]) -> bool:
@@ -74,7 +74,7 @@ def _normalizes(bench: Bench, at: int, nodes: Sequence[int]) -> bool:
     return graph.ops[at] in NORMALIZATIONS
 
 
-def _row_length(bench: Bench, at: int) -> int:
+def row_length(bench: Bench, at: int) -> int:
     graph = bench.graph
     shape = bench.shape(graph.nodes[at].input[0])
     if graph.ops[at] == "LayerNormalization":
@@ -87,7 +87,7 @@ def _row_length(bench: Bench, at: int) -> int:
 def _offset(bench: Bench, at: int, given: Mapping[str, Stored]) -> float:
     """The mean of a normalized row over its standard deviation, as a root mean square over the rows."""
     name = bench.graph.nodes[at].input[0]
-    length = _row_length(bench, at)
+    length = row_length(bench, at)
     if name not in bench.expected or not is_array(bench.expected[name]) or length < 2:
         return 0.0
     values = bench.array(name, given)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from onnxdbg.inspectors._compare import Mismatch, mismatch
 from onnxdbg.locate import evidence
 from onnxdbg.locate.bench import Bench, Trial
+from onnxdbg.locate.controls import spoils_any_output
 from onnxdbg.locate.judge import Ruling, judge_alone
 from onnxdbg.locate.ledger import Ledger
 from onnxdbg.locate.roles import actors, downstream
@@ -24,9 +25,8 @@ class Suspects:
         self.bench = bench
         self.graph = bench.graph
         self.ledger = ledger
-        self._proven: dict[
-            tuple[str, str], list[str]
-        ] = {}  # (operator, kind) -> facts that its repeats share
+        # For each operator and kind of fault that has been shown once, the facts that its repeats share.
+        self._proven: dict[tuple[str, str], list[str]] = {}
 
     def settle(self, rulings: Mapping[int, Ruling]) -> bool:
         """Blame or clear the suspects among these rulings. False if there are none."""
@@ -34,6 +34,8 @@ class Suspects:
         if not suspects:
             return False
         self.bench.lab.tell("isolating suspects")
+        if self._spoilt_on_the_way_out(suspects):
+            return True
         ops = {self.graph.ops[at] for at in suspects}
         # A wrong dtype or shape blinds all that follows, which may hold repeats of the same fault.
         blind = downstream(
@@ -46,6 +48,8 @@ class Suspects:
             if at in self.ledger.retired:
                 continue
             ruling, trial = alone[at]
+            if ruling.mismatch and (self.graph.ops[at], ruling.mismatch.kind) not in self._proven:
+                ruling, trial = self._isolate([at])[at]  # its company in that model may have been the cause
             if ruling.mismatch and (
                 at in suspects or (self.graph.ops[at], ruling.mismatch.kind) in self._proven
             ):
@@ -53,6 +57,33 @@ class Suspects:
                 self._convict([at], ruling.mismatch, trial)
             elif at in suspects and at not in polluted:
                 self._settle_in_context(at, suspects[at], ruling, list(rulings))
+        return True
+
+    def _spoilt_on_the_way_out(self, suspects: Mapping[int, Mismatch]) -> bool:
+        """Deal with a target that changes whatever it returns, which makes nodes that are right look wrong."""
+        bench, ledger = self.bench, self.ledger
+        inner = [at for at, found in suspects.items() if found.tensor.name not in self.graph.outputs]
+        wrong = [tensor.name for tensor in ledger.outputs if mismatch(tensor)]
+        right = not wrong and all(tensor.actual_dtype for tensor in ledger.outputs)
+        if not inner or (not right and len(suspects) == 1 and suspects[inner[0]].kind == "values"):
+            return False
+        first = suspects[inner[0]]
+        if not spoils_any_output(bench, first.tensor.name, or_fails=right):
+            return False
+        if right and len(suspects) == 1 and first.kind != "values":
+            self._clear(inner[0], first, Ruling("match"))
+            return True
+        fact = "The target changes such a tensor even in a model that does nothing."
+        bench.lab.note(
+            f"{fact} A target must run the model that it is given, and return its outputs as they are."
+        )
+        for at in sorted({self.graph.producer[name] for name in wrong if name in self.graph.producer}):
+            ruling, trial = self._isolate([at])[at]
+            if ruling.mismatch:
+                ledger.blame(evidence.wrong_output(bench, [at], ruling.mismatch, trial, fact))
+        for at in ledger.live:
+            ledger.unchecked[at] = "the target changes whatever it returns"
+            ledger.retired.add(at)
         return True
 
     def _isolate(self, nodes: Sequence[int]) -> dict[int, tuple[Ruling, Trial]]:
@@ -75,6 +106,8 @@ class Suspects:
         if alone.verdict == "tolerated":
             self.ledger.retire(at, alone)
             return
+        if evidence.turns_out_unstable(bench, bench.expose([at])):
+            return
         bench.lab.tell(f"finding the context of {self.graph.label(at)}")
         live = [other for other in among if other not in self.ledger.retired]
         group = grow(
@@ -85,10 +118,10 @@ class Suspects:
         if group and trial and found:
             upstream = [other for other in actors(self.graph, group) if other < at]
             self._convict([*upstream, at], found, trial)
-        elif evidence.changes_between_runs(bench, bench.expose(live)):
+        elif bench.unstable:
             self.ledger.unchecked[at] = "it was wrong in one run and right in others"
             self.ledger.retired.add(at)
-        else:
+        elif not evidence.turns_out_unstable(bench, bench.expose(live)):
             self._clear(at, seen, alone)
 
     def _convict(self, nodes: list[int], found: Mismatch, trial: Trial) -> None:
@@ -98,7 +131,9 @@ class Suspects:
             if self._is_right_when_hidden(found, trial):
                 self._clear(at, found, Ruling("match"))
                 return
-            unstable = found.kind in ("values", "nonfinite") and evidence.changes_between_runs(bench, trial)
+            unstable = bench.unstable or (
+                found.kind in ("values", "nonfinite") and evidence.changes_between_runs(bench, trial)
+            )
             self._proven[key] = [evidence.UNSTABLE] if unstable else []
         self.ledger.blame(evidence.wrong_output(bench, nodes, found, trial, *self._proven[key]))
 

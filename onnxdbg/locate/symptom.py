@@ -35,7 +35,11 @@ def symptom(
     """The gravest difference in the trial's outputs. With `sure`, rounding gets every benefit of the doubt."""
     tensors = boundary_tensors(bench, trial)
     names = tensors if only is None else [name for name in only if name in tensors]
-    differing = [tensors[name] for name in names if mismatch(tensors[name])]
+    differing = [
+        tensors[name]
+        for name in names
+        if name not in bench.ignored and name in bench.graph.producer and mismatch(tensors[name])
+    ]
     found = mismatch(*differing)
     if found is None or found.kind in ("dtype", "shape"):
         return found
@@ -49,22 +53,27 @@ def _is_rounding(bench: Bench, trial: Trial, tensor: Tensor, sure: bool) -> bool
     if difference is None or limit is None or difference.nonfinite:
         return False
     if bench.lab.tolerance is None and not difference.unequal:
-        if "slack" not in trial.memo:
-            trial.memo["slack"] = slack(bench, trial.nodes, {})[0]
-        limit = trial.memo["slack"]
+        key = f"slack {tensor.name}"
+        if key not in trial.memo:
+            trial.memo[key] = slack(
+                bench, bench.graph.ancestors(bench.graph.producer[tensor.name], trial.nodes), {}
+            )[0]
+        limit = trial.memo[key]
         if difference.l2 <= limit.l2 and difference.peak <= limit.peak:
             return True
     # One draw that flips a comparison must not excuse everything, so most must agree.
     needed, most = (1, SURE_DRAWS) if sure else (DRAWS // 2 + 1, DRAWS)
+    precision = bench.precision(trial.nodes)
+    margin = MARGIN * (max(1, bench.limit(trial.nodes).l2 / precision.rounding) if bench.lenient else 1)
     excusing = 0
     for draw in range(most):
         noise = _noise(bench, trial, draw).get(tensor.name)
         if noise is not None and difference.unequal:
-            excusing += difference.l2 <= MARGIN * noise.l2
+            excusing += difference.l2 <= margin * noise.l2
         elif noise is not None:
             excusing += (
-                difference.l2 <= limit.l2 + MARGIN * noise.l2
-                and difference.peak <= limit.peak + MARGIN * noise.peak
+                difference.l2 <= limit.l2 + margin * noise.l2
+                and difference.peak <= limit.peak + margin * noise.peak
             )
         if excusing >= needed or excusing + most - draw - 1 < needed:
             break
@@ -116,11 +125,13 @@ def _make_jitter(bench: Bench, name: str) -> Jitter | None:
         return None
     if values.min() <= -SMALLEST_MASK and magnitudes.max() >= 0.5 * np.finfo(values.dtype).max:
         return None
-    # An optimiser may merge a pair of quantizations, which moves a value by up to a step.
-
+    # An integer kernel that takes the place of a quantization rounds some values to the next step.
     step = max(
         (float(np.max(bench.array(q.input[1]))) for q in quantizers if q.input[0] == name), default=0.0
     )
     return Jitter(
-        stored.dtype, max(float(magnitudes.mean(dtype=np.float64)), 1e-30), precision.rounding, step / 2
+        stored.dtype,
+        max(float(magnitudes.mean(dtype=np.float64)), 1e-30),
+        precision.rounding,
+        step / (2 if precision.reduced else 16),
     )

@@ -14,12 +14,17 @@ SILENT_ON_NAN = frozenset(
     """Relu LeakyRelu PRelu ThresholdedRelu Clip HardSigmoid HardSwish Shrink Sign Max Min ReduceMax ReduceMin
     MaxPool GlobalMaxPool ArgMax ArgMin TopK Hardmax QuantizeLinear""".split()
 )
+RANDOM = "its values are random; later nodes got the reference's draw"
 SLICE_BOUND = "it only bounds a Slice, for which any very large value means the same"
 PACKING_OPS = frozenset({"Unsqueeze", "Squeeze", "Concat", "Reshape", "Identity", "Cast"})
 MAY_OVERFLOW = frozenset(
     """Add Sub Mul Neg Abs Pow Sum MatMul Gemm CumSum ReduceSum ReduceProd ReduceSumSquare
     ReduceL1""".split()
 )
+
+
+def random_values(exhibit: Exhibit) -> str | None:
+    return RANDOM if exhibit.at in exhibit.bench.random else None
 
 
 def unsorted_top_k(exhibit: Exhibit) -> str | None:
@@ -115,6 +120,7 @@ def _outside(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 RULES = (
+    random_values,
     unsorted_top_k,
     nan_through_comparison,
     cast_out_of_range,

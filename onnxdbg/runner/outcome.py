@@ -15,6 +15,8 @@ _UNSUPPORTED = re.compile(
     r"|only supports?|no conversion rule|not find an implementation|is not a registered function",
     re.IGNORECASE,
 )
+SHARED_WORDS = 0.8
+WORD = re.compile(r"[A-Za-z]{3,}")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -42,6 +44,16 @@ class Failure:
         except ValueError:
             cause = f"exit status {returncode:#x}" if returncode > 255 else f"exit status {returncode}"
         return cls("crash", cause, f"the process died with {cause}", stage, node)
+
+
+def same_fault(first: Failure, second: Failure | None) -> bool:
+    """Loosely: messages name tensors, shapes and lists of operators, all of which change as a graph shrinks."""
+    if second is None or first.kind != second.kind:
+        return False
+    if first.kind in ("crash", "timeout"):
+        return True
+    ours, theirs = set(WORD.findall(first.message)), set(WORD.findall(second.message))
+    return first.cause == second.cause and len(ours & theirs) >= SHARED_WORDS * min(len(ours), len(theirs))
 
 
 @dataclass

@@ -14,6 +14,7 @@ import json
 import os
 import platform
 import queue
+import re
 import signal
 import sys
 import threading
@@ -133,7 +134,8 @@ class Server:
 def describe_exception(error: BaseException) -> dict[str, Any]:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return {"exhausted": "disk"}
-    if isinstance(error, MemoryError):
+    # No machine has what a wrong shape asks for, so that is the converter's fault.
+    if isinstance(error, MemoryError) and not re.search(r"\b[TPE]iB\b", str(error)):
         return {"exhausted": "memory"}
     return {
         "exception": type(error).__name__,

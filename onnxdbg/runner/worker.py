@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
@@ -124,6 +125,9 @@ class Worker:
                 for child in psutil.Process(self._process.pid).children(recursive=True):
                     child.kill()
             self._process.kill()
+        if sys.platform != "win32" and not self._log.closed:  # what it started may outlive a crash
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         assert self._process.stdin
         with contextlib.suppress(OSError):
