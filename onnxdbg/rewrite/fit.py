@@ -81,8 +81,8 @@ def misfits(samples: Sequence[Iterable[Fit]]) -> Iterator[tuple[int, Fit, str]]:
     for sample, fits in enumerate(each):
         for one in fits:
             ranges = (
-                f'"{one.tensor}" lies between {one.least:.3g} and {one.most:.3g}, and its scale and zero point '
-                f"cover {one.low:.3g} to {one.high:.3g}"
+                f'"{one.tensor}" lies between {one.least:.3g} and {one.most:.3g}, and its scale and '
+                f"zero point cover {one.low:.3g} to {one.high:.3g}"
             )
             if _is_clipped(one, fits):
                 yield sample, one, f"{ranges}, which clips {one.clipped:.0%} of its values."

@@ -31,11 +31,9 @@ PASSES_WHEN_SOUND = 3
 
 def with_bodies(account: Account) -> Verdicts:
     result = account.verdicts()
-    outer, result.steps = result.steps, []
-    for at, step in enumerate(outer):
-        result.steps.append(step)
-        if account.ours.is_container(at):
-            result.steps += _Bodies(account, at, step, result).open()
+    containers = filter(account.ours.is_container, range(len(account.ours)))
+    inner = {at: _Bodies(account, at, result.steps[at], result).open() for at in containers}
+    result.steps = [step for at, outer in enumerate(result.steps) for step in (outer, *inner.get(at, ()))]
     return result
 
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection
 from dataclasses import replace
 
 from onnxdbg.errors import OnnxdbgError, ResourceError
 from onnxdbg.graph.index import Origin
-from onnxdbg.locate.bench import Bench
-from onnxdbg.locate.nested import investigate, prepare
-from onnxdbg.locate.symptom import symptom
+from onnxdbg.locate.nested import prepare
 from onnxdbg.locate.verdicts import KNOWN, Verdicts
 from onnxdbg.records import Finding, Step, Tensor
+from onnxdbg.rewrite.groups import search_by_groups
 from onnxdbg.rewrite.pairs import CONVERSIONS
 from onnxdbg.rewrite.verdicts import Account
-from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
 from onnxdbg.runner.workspace import Kept
 
@@ -35,30 +32,7 @@ def search_target(account: Account, known: Collection[str]) -> Verdicts | None:
         if not account.faults:
             raise
         return None
-    found = investigate(bench, known)
-    with contextlib.suppress(OutOfTimeError):
-        _check_in_groups(account, bench, found)
-    return found
-
-
-def _check_in_groups(account: Account, bench: Bench, found: Verdicts) -> None:
-    """What could not be watched alone is compared with the quantization around it, which a target fuses."""
-    graph, steps = bench.graph, {step.node: step for step in found.steps}
-    for region in account.comparison.regions if all(finding.nodes for finding in found.findings) else ():
-        unseen = [steps[graph.names[at]] for at in region.others]
-        unseen = [s for s in unseen if s.verdict == "unchecked" and not s._fallback and s.reason != KNOWN]
-        if not unseen:
-            continue
-        group, pending = set(region.others), list(region.others)
-        while pending:
-            before = {at for at in graph.parents(pending.pop()) if graph.ops[at] in CONVERSIONS} - group
-            group |= before
-            pending += before
-        trial = bench.run(group)
-        working = (graph.names[at] for at in group if graph.ops[at] not in CONVERSIONS)
-        if not trial.failure and trial.outcome.fallback.isdisjoint(working) and not symptom(bench, trial):
-            for step in unseen:
-                step.verdict, step.reason = "match", "compared inside its region"
+    return search_by_groups(bench, known)
 
 
 def add_target(account: Account, result: Verdicts, theirs: Verdicts | None) -> None:

@@ -53,13 +53,13 @@ class Stand:
     def on_rewrite(
         self, nodes: Sequence[int], outputs: Iterable[str], given: Mapping[str, Stored]
     ) -> Outcome:
-        return _run_severed(self.theirs, nodes, outputs, {**self.extra, **given}, self.submit)
+        return run_severed(self.theirs, nodes, outputs, {**self.extra, **given}, self.submit)
 
     def on_original(
         self, nodes: Sequence[int], outputs: Iterable[str], given: Mapping[str, Stored]
     ) -> Outcome:
         reference, given = self.lab.reference, {**self.bench.feeds, **given}
-        return _run_severed(
+        return run_severed(
             self.ours, nodes, outputs, given, lambda piece: reference.run(piece.model, piece.feeds)
         )
 
@@ -205,7 +205,7 @@ class Stand:
         return inferred_types(self.theirs.model.proto)
 
 
-def _run_severed(
+def run_severed(
     graph: Graph,
     nodes: Sequence[int],
     outputs: Iterable[str],

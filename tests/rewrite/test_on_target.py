@@ -51,3 +51,19 @@ def test_what_fell_back_is_unchecked(block):
     block.node(block.model, "tanh").op_type = "Softsign"
     report = block.diff(block.copy(), target=targets.QNN(python=python_with(QNN)))
     assert (report.status, report.step("tanh").verdict) == ("inconclusive", "unchecked")
+
+
+def test_a_wrong_kernel_inside_a_quantized_group(cnn):
+    def steeper(model, feeds):
+        import onnxruntime
+
+        for node in model.graph.node:
+            if node.op_type == "LeakyRelu":
+                node.attribute[0].f = 0.2
+        return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+
+    model = cnn.static(activation_type=QuantType.QUInt8)
+    assert cnn.diff(model, target="ort").status == "match"
+    report = cnn.diff(model, target=steeper)
+    assert [finding.nodes for finding in report.findings] == [["leaky"]]
+    assert report.coverage == 1
