@@ -29,7 +29,7 @@ MOST_DEFAULT_SECONDS = 300
 TIMEOUT_SECONDS = 15
 # A count bounds the search as well as the clock, so that a fast machine repeats a run exactly.
 VARIATIONS_PER_SECOND = 6
-SEARCH_SHARE = 0.65  # of the budget, once there is a fault to reduce
+SEARCH_SHARE = 0.7  # of the budget, once there is a fault to reduce
 REDUCTION_SHARE = 0.93
 
 

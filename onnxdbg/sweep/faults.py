@@ -66,6 +66,9 @@ class Triage:
         """What the budget left unreduced joins a fault that may account for it, or else stands as one."""
         for key, left in self.unexplained.items():
             clusters = self.clusters.setdefault(key, [])
+            if len(clusters) > 1 and not clusters[-1].minimal:  # its reduction was cut short
+                half_done = clusters.pop()
+                left.insert(0, replace(half_done.smallest, case=half_done.members[0].case))
             for suspect in left:
                 home = next((c for c in clusters if c.smallest.traits <= suspect.traits), None)
                 if (home := home or next((c for c in clusters if not c.minimal), None)) is None:
