@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterable
 
 import onnx
@@ -55,6 +56,8 @@ def _lower(proto: onnx.ModelProto, old: int, new: int) -> None:
             proto.graph.CopyFrom(onnx.version_converter.convert_version(proto, new).graph)
         except Exception:  # the C++ converter raises several kinds
             raise refusal(f"node {node.name!r} ({node.op_type}) cannot be lowered") from None
+        if node := next((each for each in walk(proto.graph.node) if _makes_a_new_choice(each, new)), None):
+            raise refusal(f"node {node.name!r} ({node.op_type}) has an attribute value that is new")
         sort_and_name(proto)
     for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
         for entry in imports:
@@ -82,7 +85,21 @@ def _reads_the_same(node: onnx.NodeProto, old: int, new: int) -> bool:
         [value.name for value in written.inputs] == [value.name for value in lowered.inputs]
         and len(written.outputs) == len(lowered.outputs)
         and _defaults(written) == _defaults(lowered)
+        and not _makes_a_new_choice(node, new)
     )
+
+
+def _makes_a_new_choice(node: onnx.NodeProto, opset: int) -> bool:
+    """Whether a word such as reduction="mean" is listed only by a later schema. No checker reads these words."""
+    older, newest = _schema(node.op_type, opset), _schema(node.op_type, onnx.defs.onnx_opset_version())
+
+    def lists(schema: onnx.defs.OpSchema | None, attribute: onnx.AttributeProto) -> bool:
+        described = schema and schema.attributes.get(attribute.name)
+        return bool(
+            described and attribute.s.decode("utf-8", "replace") in re.findall(r"\w+", described.description)
+        )
+
+    return any(a.s and lists(newest, a) and not lists(older, a) for a in node.attribute)
 
 
 def _defaults(schema: onnx.defs.OpSchema) -> dict[str, bytes]:

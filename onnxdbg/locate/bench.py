@@ -77,11 +77,12 @@ class Bench:
 
     @contextmanager
     def scrutiny(self, *, ignored: Collection[str] = (), lenient: bool = False) -> Iterator[None]:
+        before = self.ignored, self.lenient
         self.ignored, self.lenient = ignored, lenient
         try:
             yield
         finally:
-            self.ignored, self.lenient = (), False
+            self.ignored, self.lenient = before
 
     def declare_output_sizes(self) -> None:
         self.cutter.sized_outputs = True

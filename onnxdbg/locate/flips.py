@@ -27,7 +27,7 @@ def pin_flip(bench: Bench, ledger: Ledger, nodes: Sequence[int], shows: Shows) -
 
     A fault upstream of them is not lost: their inputs are compared in the next round.
     """
-    deciders = [at for at in nodes if _decides(bench, at)]
+    deciders = [at for at in nodes if decides(bench, at)]
 
     def cures(pinned: Sequence[int]) -> bool:
         return not shows(sorted(set(nodes).difference(pinned)))
@@ -56,7 +56,7 @@ def is_on_the_boundary(bench: Bench, at: int, trial: Trial) -> bool:
         and graph.ops[graph.producer[name]] not in EXACT | MOVING_OPS
         and is_float(bench.expected[name].dtype)
     ]
-    if not rounded or not _decides(bench, at):
+    if not rounded or not decides(bench, at):
         return False
     step = 2 * bench.precision([at]).rounding
     tensors = [boundary_tensors(bench, trial)[name] for name in graph.writes[at]]
@@ -73,7 +73,7 @@ def is_on_the_boundary(bench: Bench, at: int, trial: Trial) -> bool:
     return True
 
 
-def _decides(bench: Bench, at: int) -> bool:
+def decides(bench: Bench, at: int) -> bool:
     graph = bench.graph
     if graph.node_origin(at) != Origin.DATA:
         return False

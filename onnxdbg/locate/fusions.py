@@ -7,7 +7,7 @@ import numpy as np
 from onnxdbg.inspectors._measure import measure
 from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.exhibit import in_float64
-from onnxdbg.locate.flips import is_on_the_boundary
+from onnxdbg.locate.flips import decides, is_on_the_boundary
 from onnxdbg.locate.judge import judge
 from onnxdbg.locate.rounding import FLIP, MOVING_OPS
 from onnxdbg.locate.symptom import symptom
@@ -23,12 +23,16 @@ def magnified_rounding(bench: Bench, trial: Trial, wrong: Tensor) -> str | None:
     writes = bench.graph.writes[last]
     if not others or wrong.name not in writes or not trial.values.keys() >= set(writes):
         return None
+    with bench.scrutiny(ignored=bench.ignored, lenient=True):
+        if not decides(bench, last) and symptom(bench, trial, [wrong.name], sure=True):
+            return None
     upstream = bench.run(others)
     if upstream.failure or symptom(bench, upstream):
         return None
     ruling = judge(bench, [last], {**upstream.values, **trial.values}, "isolated")[last]
     if ruling.verdict in ("match", "tolerated") or is_on_the_boundary(bench, last, trial):
-        return ruling.reason or FLIP.format(op=bench.graph.ops[last])
+        op = bench.graph.ops[last]
+        return ruling.reason or (FLIP.format(op=op) if decides(bench, last) else f"{op} magnifies rounding")
     return None
 
 

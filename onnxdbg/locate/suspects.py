@@ -115,8 +115,13 @@ class Suspects:
         )
         trial = None if group is None else bench.run(group, [name])
         found = trial and symptom(bench, trial, [name], sure=True)
+        if group and name not in self.graph.boundary(group) and not symptom(bench, bench.run(group)):
+            found = None  # it takes the consumers and an output that the user's model does not have
         if group and trial and found:
-            upstream = [other for other in actors(self.graph, group) if other < at]
+            # If the node cannot run alone at all, its neighbours are there for that and have no part in the fault.
+            upstream = [
+                other for other in actors(self.graph, group) if other < at and alone.verdict != "pending"
+            ]
             self._convict([*upstream, at], found, trial)
         elif bench.unstable:
             self.ledger.unchecked[at] = "it was wrong in one run and right in others"
@@ -128,7 +133,7 @@ class Suspects:
         bench, at = self.bench, nodes[-1]
         key = (self.graph.ops[at], found.kind)
         if key not in self._proven:
-            if self._is_right_when_hidden(found, trial):
+            if self._is_belied_by_the_outputs(found, trial) or self._is_right_when_hidden(found, trial):
                 self._clear(at, found, Ruling("match"))
                 return
             unstable = bench.unstable or (
@@ -137,15 +142,26 @@ class Suspects:
             self._proven[key] = [evidence.UNSTABLE] if unstable else []
         self.ledger.blame(evidence.wrong_output(bench, nodes, found, trial, *self._proven[key]))
 
-    def _is_right_when_hidden(self, found: Mismatch, trial: Trial) -> bool:
-        """Whether the consumers get the right value: they come out right, and with the wrong one they could not."""
-        bench, name = self.bench, found.tensor.name
-        consumers = self.graph.consumers.get(name, [])
-        if name in self.graph.outputs or not consumers or not self.ledger.retired.isdisjoint(consumers):
+    def _is_belied_by_the_outputs(self, found: Mismatch, trial: Trial) -> bool:
+        """Whether the user's own outputs are right, though with this wrong value they could not be."""
+        outputs, name = self.ledger.outputs, found.tensor.name
+        if self.bench.unstable or mismatch(*outputs) or not all(tensor.actual_dtype for tensor in outputs):
             return False
-        results = self.graph.all_writes(consumers)
-        misled = bench.on_reference(consumers, results, {name: trial.values[name]})
-        limit = bench.limit([*trial.nodes, *consumers])
+        after = downstream(self.graph, [self.graph.producer[name]], range(len(self.graph)))
+        finals = [written for written in self.graph.all_writes(after) if written in self.graph.outputs]
+        if name in self.graph.outputs:
+            return False  # wrong in one run and right in another, which is for the repeat to settle
+        return (
+            bool(finals)
+            and self.bench.random.isdisjoint(after)
+            and bool(self._misleads(trial, name, after, finals))
+        )
+
+    def _misleads(self, trial: Trial, name: str, nodes: Sequence[int], results: Sequence[str]) -> list[str]:
+        """Those results that come out clearly wrong on the reference when it is given the trial's `name`."""
+        bench = self.bench
+        misled = bench.on_reference(nodes, results, {name: trial.values[name]})
+        limit = bench.limit([*trial.nodes, *nodes])
         clear = Limit(CLEARLY * limit.l2, CLEARLY * limit.peak)
         telling = [
             n for n, value in misled.values.items() if mismatch(bench.compare(n, value, clear, "isolated"))
@@ -153,8 +169,16 @@ class Suspects:
         misled.discard()
         # The reference refuses many a wrong dtype or shape, which a target may then mend or not; but an empty
         # tensor has no values to be wrong about.
-        if misled.failure and not bench.expected[name].size:
-            telling = results
+        return list(results) if misled.failure and not bench.expected[name].size else telling
+
+    def _is_right_when_hidden(self, found: Mismatch, trial: Trial) -> bool:
+        """Whether the consumers get the right value: they come out right, and with the wrong one they could not."""
+        bench, name = self.bench, found.tensor.name
+        consumers = self.graph.consumers.get(name, [])
+        if name in self.graph.outputs or not consumers or not self.ledger.retired.isdisjoint(consumers):
+            return False
+        telling = self._misleads(trial, name, consumers, self.graph.all_writes(consumers))
+        limit = bench.limit([*trial.nodes, *consumers])
         if not telling:
             return False
         hidden = bench.run({*trial.nodes, *consumers}, telling)

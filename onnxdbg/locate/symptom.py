@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from onnxdbg.records import Difference, Tensor
 
 DRAWS = 3
 SURE_DRAWS = 7
+MOST_JITTERED = 1000
 JITTERED_TYPES = ("float16", "float32", "float64")
 
 
@@ -93,8 +95,7 @@ def _noise(bench: Bench, trial: Trial, draw: int) -> dict[str, Difference | None
         trial.memo[key] = {}
         outputs = [name for name in trial.outputs if name in bench.graph.producer]
         if "jitters" not in trial.memo:
-            names = bench.graph.all_writes(trial.nodes)
-            trial.memo["jitters"] = {name: jitter for name in names if (jitter := _jitter(bench, name))}
+            trial.memo["jitters"] = _jitters(bench, bench.graph.all_writes(trial.nodes))
         if trial.memo["jitters"] and bench.graph.opset >= FIRST_OPSET:
             piece = bench.cutter.cut(trial.nodes, outputs, static=True)
             outcome = bench.lab.reference.run(jittered(piece.model, trial.memo["jitters"], draw), piece.feeds)
@@ -105,10 +106,18 @@ def _noise(bench: Bench, trial: Trial, draw: int) -> dict[str, Difference | None
     return trial.memo[key]
 
 
-def _jitter(bench: Bench, name: str) -> Jitter | None:
-    if name not in bench.jitters:
-        bench.jitters[name] = _make_jitter(bench, name)
-    return bench.jitters[name]
+def _jitters(bench: Bench, names: list[str]) -> dict[str, Jitter]:
+    """In a large graph a sample of the tensors is moved further, since independent errors add up as squares."""
+    for name in names:
+        if name not in bench.jitters:
+            bench.jitters[name] = _make_jitter(bench, name)
+    jitters = {name: jitter for name in names if (jitter := bench.jitters[name])}
+    stride = math.ceil(len(jitters) / MOST_JITTERED)
+    return {
+        name: replace(jitter, relative=jitter.relative * math.sqrt(stride))
+        for at, (name, jitter) in enumerate(jitters.items())
+        if jitter.absolute or at % stride == 0
+    }
 
 
 def _make_jitter(bench: Bench, name: str) -> Jitter | None:
@@ -133,5 +142,5 @@ def _make_jitter(bench: Bench, name: str) -> Jitter | None:
         stored.dtype,
         max(float(magnitudes.mean(dtype=np.float64)), 1e-30),
         precision.rounding,
-        step / (2 if precision.reduced else 16),
+        step / (2 if precision.reduced else 64),
     )

@@ -149,6 +149,7 @@ def test_merged_quantization_pairs_are_no_fault():
     report = onnxdbg.diff(model, floats(64), "ort")
     assert report.ok
     assert report.outputs[0].error > 1e-3
+    assert any(step.verdict == "tolerated" and "merged" in step.reason for step in report.steps)
 
 
 @pytest.mark.parametrize("trouble", ["values", "error"])
