@@ -145,7 +145,8 @@ def test_random_operators_are_pinned_and_do_not_hide_a_fault():
 
 def test_merged_quantization_pairs_are_no_fault():
     model = parse("""g (float[64] x) => (float[64] y) <float s={0.02}, float t={0.03}, uint8 z={128}, uint8 w={100}> {
-        a=QuantizeLinear(x,s,z) b=DequantizeLinear(a,s,z) c=QuantizeLinear(b,t,w) d=DequantizeLinear(c,t,w) y=Neg(d)}""")
+        a=QuantizeLinear(x,s,z) b=DequantizeLinear(a,s,z)
+        c=QuantizeLinear(b,t,w) d=DequantizeLinear(c,t,w) y=Neg(d)}""")
     report = onnxdbg.diff(model, floats(64), "ort")
     assert report.ok
     assert report.outputs[0].error > 1e-3
