@@ -56,8 +56,9 @@ def case_maker(stand: Stand, layout: Layout, region: Region, judgement: Judgemen
         for name in filter(changed.__contains__, inner):
             grid = pairs[name].grid
             if name in fed:
-                for node in _conversion(body, name, inner[name], fed[name].dtype, grid, "QuantizeLinear"):
-                    body.node.insert(0, node)
+                lead_in = _conversion(body, name, inner[name], fed[name].dtype, grid, "QuantizeLinear")
+                for place, node in enumerate(lead_in):
+                    body.node.insert(place, node)
             else:
                 body.node.extend(
                     _conversion(body, inner[name], name, outputs[name].dtype, grid, "DequantizeLinear")
@@ -121,7 +122,10 @@ def _conversion(
 ) -> Iterator[onnx.NodeProto]:
     if grid is None:
         if not dtype.startswith("sequence"):
-            yield helper.make_node("Cast", [source], [result], to=element_type(dtype))
+            # Next to a Cast, onnxruntime would keep float32 throughout, and neither round nor overflow.
+            yield helper.make_node("Identity", [source], [f"{result}~before"])
+            yield helper.make_node("Cast", [f"{result}~before"], [f"{result}~after"], to=element_type(dtype))
+            yield helper.make_node("Identity", [f"{result}~after"], [result])
         return
     operands = [
         numpy_helper.from_array(array, f"{result}~{role}")

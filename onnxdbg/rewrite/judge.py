@@ -132,13 +132,6 @@ class Judge:
         readers = {at for one in ordinary.altered for at in ours.consumers[one.name]}
         result.culprits = sorted(readers.intersection(self.region.nodes))
         facts = [one.describe() for one in ordinary.altered] or self._scale_hint(found.tensor)
-        if (
-            found.kind == "values"
-            and found.tensor.error is not None
-            and "float" in str(found.tensor.actual_dtype)
-        ):
-            message = f"Relative L2 error {found.tensor.error:.3g}, which is more than {loss.name} explains."
-            found = found._replace(message=message)
         return self._convict(found, *facts, *ordinary.overflowing_biases())
 
     def _judge_random(self, found: Mismatch) -> Judgement:
@@ -152,7 +145,10 @@ class Judge:
 
     def _convict(self, found: Mismatch, *facts: str | None) -> Judgement:
         element = worst_element(found.tensor) if found.kind in ("values", "nonfinite") else None
-        return self.result.convict(found.kind, found.tensor.name, found.message, element, *facts)
+        message, by_scales = found.message, self.loss.lossy and self.stand.lab.tolerance is None
+        if by_scales and found.kind == "values" and is_float(str(found.tensor.actual_dtype)):
+            message = f"Relative L2 error {found.tensor.error:.3g}, which {self.loss.name} does not explain."
+        return self.result.convict(found.kind, found.tensor.name, message, element, *facts)
 
     def _symptom(self, actual: Values) -> Mismatch | None:
         ours = self.stand.ours

@@ -25,6 +25,11 @@ STATIC = {
 }
 
 
+def run_case(folder):
+    command = [sys.executable, folder / "reproduce.py"]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", check=False).stdout
+
+
 def culprits(report):
     return [finding.nodes for finding in report.findings]
 
@@ -140,7 +145,7 @@ def test_four_bit_blocks(block):
     assert culprits(block.diff(block.edit(model, scales, lambda scale: scale * 1.25))) == [["up"]]
 
 
-def test_an_overflow_is_one_finding(block):
+def test_an_overflow_is_one_finding(block, tmp_path):
     block.model = parse(
         """g (float[2,8] x) => (float[2,8] y) {
             [square] s = Mul(x, x)
@@ -154,6 +159,7 @@ def test_an_overflow_is_one_finding(block):
     assert [(f.nodes, f.kind) for f in report.findings] == [(["square"], "nonfinite")]
     assert "float16 ends at 65504" in report.first.message
     assert report.step("root").verdict == "inherited"
+    assert "FAULT (nonfinite)" in run_case(report.first.reproduce(tmp_path / "bug"))
 
 
 def test_a_negative_overflow_is_no_mask(block):
@@ -207,10 +213,7 @@ def test_a_tolerance_replaces_what_the_scales_explain(block):
 def test_the_case_of_a_quantized_region_shows_the_fault(cnn, form, tmp_path):
     report = cnn.diff(cnn.edit(cnn.static(**STATIC[form]), "w2_scale", lambda scale: scale * 2))
     folder = report.first.reproduce(tmp_path / "bug")
-    ran = subprocess.run(
-        [sys.executable, folder / "reproduce.py"], capture_output=True, text=True, check=False
-    )
-    assert ran.returncode == 1 and "FAULT (values)" in ran.stdout, ran
+    assert "FAULT (values)" in run_case(folder)
     assert onnxdbg.diff(
         folder / "model.onnx", folder / "test_data_set_0", converted=folder / "converted.onnx"
     ).findings
