@@ -39,7 +39,8 @@ def many_nodes(folder: Path) -> Iterator[Row]:
                 onnxdbg.diff(model, X, target, progress=False)
                 peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
                 tracemalloc.stop()
-        figures = f"{seconds[0]:.1f} and {seconds[1]:.1f} s of our own; {conversions[0]} and {conversions[1]} conversions"
+        figures = f"{seconds[0]:.1f} and {seconds[1]:.1f} s of our own"
+        figures += f"; {conversions[0]} and {conversions[1]} conversions"
         figures += f"; {peaks[0]:.0f} and {peaks[1]:.0f} MB" if peaks else ""
         linear = all(large <= 15 * small for small, large in (seconds, peaks or seconds))
         logarithmic = conversions[1] <= conversions[0] * np.log(20_000) / np.log(2_000) + 1

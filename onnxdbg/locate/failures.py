@@ -158,12 +158,11 @@ class FailureHunt:
         assert trial.failure
         # Importers go node by node, so nothing is fused there: the last trips over what the first produced.
         importing = trial.failure.stage == "import" and trial.failure.node == graph.names[group[-1]]
-        if graph.ops[cast[0]] in roles.SIZED_BY_DATA and importing:
-            return [cast[0], cast[-1]]
-        if importing:
-            return cast[:1]
-        if roles.has_computed_parameter(graph, cast[0], set(group)) and self._cause(self.bench.expose(group)):
-            return cast[:1]
+        # Elsewhere a failure that survives exposing, after a node that may lose its static shape, is no fusion.
+        if importing or (
+            roles.may_lose_shape(graph, cast[0], group) and self._cause(self.bench.expose(group))
+        ):
+            return [cast[0], cast[-1]] if graph.ops[cast[0]] in roles.SIZED_BY_DATA else cast[:1]
         if len(cast) > MOST_SWAPS:
             return cast
         return [at for at in cast if not self._fails_with_any_other(group, at)] or cast
@@ -210,8 +209,10 @@ class FailureHunt:
         if victims:
             facts.append(
                 f"It takes {self.graph.label(victims[-1])} to show it, which is not at fault: "
-                "that converts once the reference's tensor, with its static shape, stands in for this output."
+                "that converts once the reference's tensor stands in for this output."
             )
+        if victims and roles.may_lose_shape(self.graph, culprits[-1], group):
+            facts.append("The converter has probably lost the static shape of this output.")
         if context := [at for at in group if at not in culprits and at not in victims]:
             facts.append(f"It shows only together with {labels(self.bench, context[::-1])}.")
         if len(culprits) > 1:

@@ -29,9 +29,12 @@ class Regions:
         self.rulings: dict[int, Ruling] = {}
         self._misses = 0
 
-    def check(self, strays: Sequence[int], live: Sequence[int]) -> bool:
+    def check(self, strays: Sequence[int]) -> bool:
         """Whether some node was retired."""
         retired = len(self.ledger.retired)
+        # A node that was merely tolerated or cleared may still be needed to keep its neighbour in place.
+        blamed = {at for blame in self.ledger.blames for at in blame.nodes}
+        live = [at for at in range(len(self.graph)) if at not in blamed and at not in self.bench.random]
         for at in strays:
             if at in self.rulings or at in self.ledger.retired or at in self.ledger.unchecked:
                 continue

@@ -23,7 +23,7 @@ def actors(graph: Graph, group: Sequence[int]) -> list[int]:
         at
         for at in group
         if graph.node_origin(at) == Origin.DATA
-        or (at not in scenery and has_computed_parameter(graph, at, inside))
+        or (at not in scenery and _has_computed_parameter(graph, at, inside))
     ]
     return found or [group[-1]]
 
@@ -43,7 +43,16 @@ def without_onlookers(graph: Graph, cast: Sequence[int], spoilt: Sequence[str]) 
     return [at for at in cast if at in leading or shared.isdisjoint(graph.reads[at])]
 
 
-def has_computed_parameter(graph: Graph, at: int, inside: set[int]) -> bool:
+def may_lose_shape(graph: Graph, at: int, group: Sequence[int]) -> bool:
+    """Whether the shape of this node's output depends on more than its inputs' shapes and plain constants."""
+    parameters = [name for name in _parameters(graph, at) if name]
+    if graph.ops[at] == "Squeeze" and not parameters:
+        return graph.attribute(at, "axes") is None
+    unknown = any(graph.origin[name] == Origin.DATA for name in parameters)
+    return unknown or graph.ops[at] in SIZED_BY_DATA or _has_computed_parameter(graph, at, set(group))
+
+
+def _has_computed_parameter(graph: Graph, at: int, inside: set[int]) -> bool:
     return any(graph.producer.get(name) in inside for name in _parameters(graph, at))
 
 

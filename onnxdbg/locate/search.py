@@ -72,6 +72,9 @@ class Search:
         run_whole = partial(bench.run, live) if ledger.retired or bench.unstable else bench.untouched
         # After one failure another is likely, and would waste the second worker's effort.
         whole = run_whole() if self._first_failure else with_exposed_run(bench, live, run_whole)
+        if self._first is None and self._first_failure is None:  # later ones would speak of our cuts
+            for note in whole.outcome.notes:
+                self.lab.note(note)
         # Once the model has run, a failure of what is left of it is the doing of our cuts.
         if whole.failure and (self._first is None or whole.failure.kind == "crash"):
             return self._pin_failure(whole)
@@ -83,7 +86,7 @@ class Search:
             return True
         rulings = judge(bench, seen.nodes, seen.values)
         ledger.record(rulings)
-        if self.suspects.settle(rulings) or self.regions.check(self._strays(seen), live):
+        if self.suspects.settle(rulings) or self.regions.check(self._strays(seen)):
             return True
         if whole.failure:
             self.lab.note(
@@ -154,8 +157,6 @@ class Search:
         self._first, ledger = whole, self.ledger
         ledger.placement |= whole.outcome.placement
         ledger.fallback |= whole.outcome.fallback
-        for note in whole.outcome.notes:
-            self.lab.note(note)
         if ledger.retired <= self.bench.random and not ledger.blames:
             limit = self.bench.limit(whole.nodes)
             ledger.outputs = [

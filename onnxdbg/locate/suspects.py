@@ -71,7 +71,7 @@ class Suspects:
         if not spoils_any_output(bench, first.tensor.name, or_fails=right):
             return False
         if right and len(suspects) == 1 and first.kind != "values":
-            self._clear(inner[0], first, Ruling("match"))
+            self._clear(inner[0], Ruling("match"))
             return True
         fact = "The target changes such a tensor even in a model that does nothing."
         bench.lab.note(
@@ -106,6 +106,10 @@ class Suspects:
         if alone.verdict == "tolerated":
             self.ledger.retire(at, alone)
             return
+        if self._is_right_as_an_integer_kernel(at):
+            reason = "compared together with the quantization around it, as the target runs it"
+            self.ledger.retire(at, replace(alone, verdict="match", reason=reason))
+            return
         if evidence.turns_out_unstable(bench, bench.expose([at])):
             return
         bench.lab.tell(f"finding the context of {self.graph.label(at)}")
@@ -127,14 +131,24 @@ class Suspects:
             self.ledger.unchecked[at] = "it was wrong in one run and right in others"
             self.ledger.retired.add(at)
         elif not evidence.turns_out_unstable(bench, bench.expose(live)):
-            self._clear(at, seen, alone)
+            self._clear(at, alone)
+
+    def _is_right_as_an_integer_kernel(self, at: int) -> bool:
+        """Between quantizations a target may have no float result, and gives back its codes, decoded."""
+        graph = self.graph
+        after = graph.children(at)
+        if not after or any(graph.ops[other] != "QuantizeLinear" for other in after):
+            return False
+        before = [other for other in graph.parents(at) if graph.ops[other] == "DequantizeLinear"]
+        trial = self.bench.run({*before, at, *after})
+        return bool(before) and not trial.failure and not symptom(self.bench, trial)
 
     def _convict(self, nodes: list[int], found: Mismatch, trial: Trial) -> None:
         bench, at = self.bench, nodes[-1]
         key = (self.graph.ops[at], found.kind)
         if key not in self._proven:
             if self._is_belied_by_the_outputs(found, trial) or self._is_right_when_hidden(found, trial):
-                self._clear(at, found, Ruling("match"))
+                self._clear(at, Ruling("match"))
                 return
             unstable = bench.unstable or (
                 found.kind in ("values", "nonfinite") and evidence.changes_between_runs(bench, trial)
@@ -188,10 +202,10 @@ class Suspects:
             return False
         return not mismatch(*(bench.compare(n, hidden.values[n], limit, "isolated") for n in telling))
 
-    def _clear(self, at: int, seen: Mismatch, alone: Ruling) -> None:
+    def _clear(self, at: int, alone: Ruling) -> None:
         reason = "compared through its neighbours, since exposing its output changes it"
         self.ledger.retire(at, replace(alone, verdict="match", reason=reason, mismatch=None))
         self.bench.lab.note(
-            f"The {seen.kind} of {self.graph.ops[at]} differs only when intermediates are exposed, "
-            "which is an effect of looking and no fault of the model's own run."
+            "Some tensors differ only when intermediates are exposed, which is an effect of looking and no "
+            "fault of the model's own run. Their steps say so."
         )

@@ -2,8 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
-from support import CASES, case, python_with
+from support import CASES, HHB, OPENVINO, case, parse, python_with
 
 import onnxdbg
 from onnxdbg.targets._resolve import by_name
@@ -26,4 +27,29 @@ def test_the_culprit_is_named_and_a_fixed_release_matches(release, name):
     kinds |= {"values"} if facts.get("flaky") else set()
     assert [finding.nodes for finding in report.findings] == [facts["culprit"]], report
     assert report.first.kind in kinds
+    assert report.coverage == 1
+
+
+LOST_SHAPES = {
+    # "lost" has the right values, but the converter no longer knows their shape, and a later node trips over that.
+    "openvino": (
+        OPENVINO,
+        "g (float[B,1,4] x) => (float[?,4] y) {[lost] s=Squeeze(x) [victim] o=Softmax(s) y=Neg(o)}",
+        {"x": np.ones((3, 1, 4), np.float32)},
+    ),
+    "relay": (
+        HHB,
+        """g (float[2,6] x, int64[2] s) => (float[?,?] y) {
+            [lost] r=Reshape(x,s) [a] a=Neg(r) [b] b=Softmax(a) [victim] y=Sin(b)}""",
+        {"x": np.ones((2, 6), np.float32), "s": [3, 4]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOST_SHAPES)
+def test_the_node_that_loses_a_static_shape_is_blamed_and_not_its_victims(name):
+    release, text, inputs = LOST_SHAPES[name]
+    report = onnxdbg.diff(parse(text), inputs, by_name(name, python=python_with(release)))
+    assert [finding.nodes for finding in report.findings] == [["lost"]], report
+    assert "inherited" in {step.verdict for step in report.steps}
     assert report.coverage == 1
