@@ -31,7 +31,7 @@ def node(op_type, *arrays, opset=18, outputs=1, **attributes):
 
 @pytest.mark.parametrize("op_type", ["Gather", "ReduceMax", "Slice"])
 def test_every_kind_of_variation_comes_early(op_type, vetter):
-    variations = [vetted.variation for vetted in first(100, op_type, vetter)]
+    variations = [vetted.variation for vetted in first(150, op_type, vetter)]
     data = [variation.inputs[0] for variation in variations]
     others = [operand for variation in variations for operand in variation.inputs[1:] if operand]
     assert any((operand.value < 0).any() for operand in others)
@@ -84,6 +84,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
         (node("Add", np.int8([60]), np.int8([60])), node("Add", np.int8([100]), np.int8([100]))),
         (node("Sqrt", X), node("Sqrt", -X)),
         (node("Cast", X, to=onnx.TensorProto.UINT8), node("Cast", -X, to=onnx.TensorProto.UINT8)),
+        (node("Mod", [7.25], [0.15], fmod=1), node("Mod", np.float16([7.2]), np.float16([0.15]), fmod=1)),
         (node("Div", [-7], [2]), node("Div", [-7], [0])),
         (node("Pad", X, [0, 1, 0, 1], mode=b"wrap", opset=19), node("Pad", X, [0, 1, 0, 1], mode=b"wrap")),
     ],

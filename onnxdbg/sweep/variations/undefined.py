@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from onnxdbg.graph.index import RANDOM_OPS
@@ -42,7 +43,7 @@ def is_forbidden(variation: Variation) -> bool:
 
 
 def is_open(variation: Variation, results: Sequence[Any]) -> bool:
-    """Judged by the outputs: a value outside the function's domain, or outside the range of a cast."""
+    """Judged by the outputs: a value outside the function's domain or a cast's range, or at a jump."""
     given = [operand.value for _, operand in variation.tensors()]
     made = [result for result in results if isinstance(result, np.ndarray)]
     if any(map(_has_nan, made)) and not any(map(_has_nan, given)):
@@ -53,7 +54,15 @@ def is_open(variation: Variation, results: Sequence[Any]) -> bool:
         and values.is_integer(made[0].dtype)
     ):
         return not np.array_equal(np.trunc(given[0].astype(np.float64)), made[0].astype(np.float64))
-    return False
+    return variation.op_type == "Mod" and values.is_float(given[0].dtype) and _nearly_divides(*given)
+
+
+def _nearly_divides(dividend: np.ndarray, divisor: np.ndarray) -> bool:
+    """A remainder jumps at each whole quotient, and rounding decides on which side it lands."""
+    with np.errstate(all="ignore"):
+        quotient = dividend.astype(np.float64) / divisor.astype(np.float64)
+        slack = 2 * float(ml_dtypes.finfo(dividend.dtype).eps) * np.abs(quotient)
+        return bool((np.abs(quotient - np.round(quotient)) < slack).any())
 
 
 def _holds_integers(value: Any) -> bool:
