@@ -60,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_option(diff)
     diff.add_argument("--converted", metavar="MODEL", help="a rewritten copy of the model to compare with it")
     diff.add_argument(
+        "--names", metavar="PATH", help="a JSON object with the new name of each tensor that it renamed"
+    )
+    diff.add_argument(
         "--reference", metavar="NAME", help="the target taken to be right (default: unoptimised ort)"
     )
     diff.add_argument(

@@ -32,6 +32,7 @@ def diff(options: Namespace) -> int:
         options.inputs,
         _target(options.target or default, options.python, options) if chosen else None,
         converted=options.converted,
+        names=options.names and _read_names(options.names),
         reference=options.reference,
         tolerance=options.tolerance,
         **_given(timeout=options.timeout, budget=options.budget),
@@ -62,6 +63,15 @@ def targets(options: Namespace) -> int:
     ]
     _print(json.dumps({"format": 1, "targets": rows}) if options.json else "\n".join(lines))
     return 0
+
+
+def _read_names(path: str) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise OnnxdbgError(
+            f'--names takes a JSON file such as {{"old": "new"}}; {path} gives: {error}'
+        ) from None
 
 
 def _write_files(report: Report, options: Namespace) -> None:

@@ -60,7 +60,10 @@ class Cutter(Generic[V]):
         body.name = source.graph.name or "piece"
         body.node.extend(graph.nodes[at] for at in nodes)
         produced = set(graph.all_writes(nodes))
-        needed = dict.fromkeys(name for at in nodes for name in graph.reads[at])
+        used = dict.fromkeys(name for at in nodes for name in graph.reads[at])
+        needed = [name for name in graph.inputs if name in used] + [
+            name for name in used if name not in graph.inputs
+        ]
         aliases = {name: self._alias(name) for name in needed if name in produced} if apart else {}
         if aliases:
             _rename_reads(body.node, aliases)
@@ -91,7 +94,7 @@ class Cutter(Generic[V]):
                 body.input.append(graph.inputs[name])
             return
         value = values[name]
-        if graph.origin[name] != Origin.DATA and is_array(value) and value.nbytes <= MOST_FROZEN_BYTES:
+        if self._stays_constant(name, value, static):
             body.initializer.append(onnx.numpy_helper.from_array(value.read(), alias))
             return
         declared = graph.inputs.get(name)
@@ -113,6 +116,20 @@ class Cutter(Generic[V]):
             inferred = self._inferred.get(name)
             typed = value_info(alias, value) if inferred is None else inferred
             body.input.add(name=alias, type=typed.type)
+
+    def _stays_constant(self, name: str, value: V, static: bool) -> bool:
+        origin = self.graph.origin[name]
+        if origin == Origin.DATA or not is_array(value) or value.nbytes > MOST_FROZEN_BYTES:
+            return False
+        lists_sizes = "int" in value.dtype and len(value.shape) < 2
+        if (
+            static
+            or origin == Origin.CONSTANT
+            or (lists_sizes and self.graph.ops[self.graph.producer[name]] != "Range")
+        ):
+            return True
+        # A mask that is as long as a symbolic dimension would not fit its neighbours once frozen.
+        return not any(isinstance(dim, str) for dim in self._dims(name, value))
 
     def _output(self, name: str, static: bool) -> onnx.ValueInfoProto:
         value = self.known.get(name)

@@ -34,6 +34,7 @@ class Trial:
     nodes: tuple[int, ...]
     outputs: tuple[str, ...]
     outcome: Outcome
+    is_untouched: bool = False
     apart: bool = False
     until: str | None = None
     memo: dict[str, Any] = field(default_factory=dict)
@@ -97,6 +98,7 @@ class Bench:
         trial = self.submit(
             range(len(self.graph)), self.graph.outputs, Piece(self.graph.model, dict(self.feeds))
         )
+        trial.is_untouched = True
         if len(self.graph) == 1 and not trial.failure:
             self._trials[trial.nodes, trial.outputs, False] = trial
         return trial
@@ -117,6 +119,8 @@ class Bench:
         )
 
     def repeat(self, trial: Trial) -> Trial:
+        if trial.is_untouched:
+            return self.untouched()
         piece = self.cutter.cut(trial.nodes, self._produced(trial.outputs), apart=trial.apart)
         return self.submit(trial.nodes, self._produced(trial.outputs), piece)
 
@@ -176,6 +180,12 @@ class Bench:
 
     def limit(self, nodes: Iterable[int]) -> Limit:
         return self.precision(nodes).limit(self.lab.tolerance)
+
+    def limit_at(self, name: str, nodes: Sequence[int]) -> Limit:
+        """For one output of these nodes: a narrow type in an unrelated branch must not widen it."""
+        if name not in self.graph.producer:
+            return self.limit([])
+        return self.limit(self.graph.ancestors(self.graph.producer[name], nodes))
 
     def compare(
         self, name: str, actual: Stored, limit: Limit, run: str, expected: Stored | None = None

@@ -77,7 +77,8 @@ def settle_group(bench: Bench, ledger: Ledger, trial: Trial) -> None:
     if bench.unstable:
         fact = evidence.UNSTABLE
     elif bench.lenient:
-        fact = "Each node is within its limit, as large values hide the error; together they are not."
+        culprits = culprits[:-1] or culprits  # the last one only brings the error to light
+        fact = "Large values hide the error in its own output."
     elif len(culprits) > 1:
         fact = "Each node is right alone and when its output is exposed, so the fault is in how they are combined."
     else:

@@ -53,7 +53,11 @@ def may_lose_shape(graph: Graph, at: int, group: Sequence[int]) -> bool:
 
 
 def _has_computed_parameter(graph: Graph, at: int, inside: set[int]) -> bool:
-    return any(graph.producer.get(name) in inside for name in _parameters(graph, at))
+    names = _parameters(graph, at)
+    from_shapes = graph.node_origin(at) == Origin.SHAPE and any(
+        graph.origin.get(n) == Origin.SHAPE for n in names
+    )
+    return from_shapes or any(graph.producer.get(name) in inside for name in names)
 
 
 def downstream(graph: Graph, sources: Sequence[int], group: Sequence[int]) -> list[int]:

@@ -124,7 +124,9 @@ class Search:
             self._first_failure = self._first_failure or whole.failure
         # The second operator to fail in one way makes it worth asking whether the target runs anything.
         alike = [blame for blame in ledger.blames if same_fault(whole.failure, blame.trial.failure)]
-        if alike and controls.fails_on_anything(bench, whole.failure):
+        if not whole.nodes:
+            self._blame_whole(whole, "The model has no node.")
+        elif alike and controls.fails_on_anything(bench, whole.failure):
             ledger.blames = [blame for blame in ledger.blames if blame not in alike]
             ledger.retired.difference_update(at for blame in alike for at in blame.nodes)
             self._blame_whole(whole, "It fails in the same way on a one-node model, so no node is at fault.")

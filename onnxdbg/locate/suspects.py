@@ -9,6 +9,7 @@ from onnxdbg.inspectors._compare import Mismatch, mismatch
 from onnxdbg.locate import evidence
 from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.controls import spoils_any_output
+from onnxdbg.locate.fusions import reference_overflows
 from onnxdbg.locate.judge import Ruling, judge_alone
 from onnxdbg.locate.ledger import Ledger
 from onnxdbg.locate.roles import actors, downstream
@@ -121,7 +122,9 @@ class Suspects:
         found = trial and symptom(bench, trial, [name], sure=True)
         if group and name not in self.graph.boundary(group) and not symptom(bench, bench.run(group)):
             found = None  # it takes the consumers and an output that the user's model does not have
-        if group and trial and found:
+        if trial and found and (excuse := reference_overflows(bench, trial, found.tensor)):
+            self.ledger.retire(at, Ruling("tolerated", excuse, tensors=[found.tensor]))
+        elif group and trial and found:
             # If the node cannot run alone at all, its neighbours are there for that and have no part in the fault.
             upstream = [
                 other for other in actors(self.graph, group) if other < at and alone.verdict != "pending"

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxdbg.graph.index import Origin
+from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.jitter import FIRST_OPSET, Jitter, jittered
 from onnxdbg.inspectors._compare import Mismatch, mismatch
 from onnxdbg.inspectors._measure import SMALLEST_MASK, measure
@@ -26,8 +26,14 @@ JITTERED_TYPES = ("float16", "float32", "float64")
 
 def boundary_tensors(bench: Bench, trial: Trial) -> dict[str, Tensor]:
     if "tensors" not in trial.memo:
-        limit = bench.limit(trial.nodes)
-        trial.memo["tensors"] = {n: bench.compare(n, v, limit, "isolated") for n, v in trial.values.items()}
+        plain = bench.limit([])
+        mixed = bench.limit(trial.nodes) != plain
+        trial.memo["tensors"] = {
+            name: bench.compare(
+                name, value, bench.limit_at(name, trial.nodes) if mixed else plain, "isolated"
+            )
+            for name, value in trial.values.items()
+        }
     return trial.memo["tensors"]
 
 
@@ -52,7 +58,8 @@ def symptom(
 
 def _is_rounding(bench: Bench, trial: Trial, tensor: Tensor, sure: bool) -> bool:
     difference, limit = tensor._difference, tensor._limit
-    if difference is None or limit is None or difference.nonfinite:
+    # The least noise changes every number that was turned into text, so it would excuse anything there.
+    if difference is None or limit is None or difference.nonfinite or tensor.expected_dtype == "string":
         return False
     if bench.lab.tolerance is None and not difference.unequal:
         key = f"slack {tensor.name}"
@@ -120,12 +127,23 @@ def _jitters(bench: Bench, names: list[str]) -> dict[str, Jitter]:
     }
 
 
+def _ends_a_kernel(graph: Graph, at: int) -> bool:
+    """A quantization, unless it is half of two pairs in a row, whose merging gets a verdict of its own."""
+    if graph.ops[at] != "QuantizeLinear" or any(
+        graph.ops[p] == "DequantizeLinear" for p in graph.parents(at)
+    ):
+        return False
+    return all(
+        graph.ops[after] != "QuantizeLinear" for pair in graph.children(at) for after in graph.children(pair)
+    )
+
+
 def _make_jitter(bench: Bench, name: str) -> Jitter | None:
     graph, stored = bench.graph, bench.expected[name]
     if graph.origin[name] != Origin.DATA or stored.dtype not in JITTERED_TYPES or not stored.size:
         return None
     at = graph.producer[name]
-    quantizers = [graph.nodes[q] for q in graph.consumers.get(name, ()) if graph.ops[q] == "QuantizeLinear"]
+    quantizers = [graph.nodes[q] for q in graph.consumers.get(name, ()) if _ends_a_kernel(graph, q)]
     if graph.ops[at] in MOVING_OPS and graph.parents(at) and not quantizers:
         return None
     values, precision = stored.read(), bench.precision([at])

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Origin
 from onnxdbg.inspectors._compare import mismatch
-from onnxdbg.locate.failures import same_fault
 from onnxdbg.locate.nested import FAILURES
 from onnxdbg.locate.shrink import first_showing
 from onnxdbg.rewrite.judge import Judgement, failed
 from onnxdbg.rewrite.nodes import changes
 from onnxdbg.rewrite.regions import Region
 from onnxdbg.rewrite.search import Comparison
-from onnxdbg.runner.outcome import Failure
+from onnxdbg.runner.outcome import Failure, same_fault
 from onnxdbg.runner.runner import OutOfTimeError
 
 MOST_CHANGES = 4

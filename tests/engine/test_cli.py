@@ -2,8 +2,9 @@ import json
 import subprocess
 import sys
 
+import onnx
 import pytest
-from support import TVM, case, python_with
+from support import TVM, case, parse, python_with
 
 import onnxdbg
 
@@ -32,6 +33,18 @@ def test_options_reach_the_target():
     done = diff("ort-div-mul-integer", "--target", "ort", "--option", "optimize=false")
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.startswith("Match on ort")
+
+
+def test_a_name_map_pairs_a_renamed_tensor(tmp_path):
+    for name, result in (("a", "y"), ("b", "z")):
+        onnx.save(
+            parse(f"g (float[2] x) => (float[2] {result}) {{{result}=Add(x,x)}}"), tmp_path / f"{name}.onnx"
+        )
+    (tmp_path / "names.json").write_text('{"y": "z"}', "utf-8-sig")
+    done = run(
+        "diff", tmp_path / "a.onnx", "--converted", tmp_path / "b.onnx", "--names", tmp_path / "names.json"
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_the_default_target_is_tvm_where_it_is_installed():
