@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import tempfile
+import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from onnxdbg.report import Report
 
 NODE_TEST_TOLERANCE = 1e-3
+# Saving parses the target's source for its script, and two threads in Python 3.11's `ast.parse` can fail.
+_packing = threading.Lock()
 # Dtypes, shapes, numbers and quoted names differ between the repeats of one refusal.
 _PARTICULARS = re.compile(r"""\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|"[^"]*"|'[^']*'|\S*\d\S*|\bbool\b""")
 
@@ -106,7 +109,7 @@ def _reference_passes(specimen: Specimen, report: Report) -> bool:
 
 
 def _pack(report: Report) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
+    with _packing, tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
         return report.save(Path(folder, "case.onnxdbg"), tensors="all").read_bytes()
 
 
