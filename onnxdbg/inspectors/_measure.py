@@ -57,7 +57,7 @@ def mask_threshold(values: np.ndarray) -> float:
 
 
 def _measure_floats(expected: np.ndarray, actual: np.ndarray) -> Difference:
-    near_limit = _near_limit(expected.dtype)
+    near_limit = saturation_limit(expected.dtype)
     threshold = mask_threshold(expected) if expected.dtype.itemsize > 1 else -math.inf
     plain, masked, nonfinite = _Sums(), _Sums(), 0
     for ours, theirs in _chunks(expected, actual):
@@ -78,7 +78,7 @@ def _measure_floats(expected: np.ndarray, actual: np.ndarray) -> Difference:
     return Difference(max(plain.l2, masked.l2), max(plain.peak, masked.peak), nonfinite=nonfinite)
 
 
-def _near_limit(dtype: np.dtype) -> float:
+def saturation_limit(dtype: np.dtype) -> float:
     if dtype.itemsize == 1:
         return math.inf
     if dtype == np.float16:

@@ -48,11 +48,11 @@ def investigate(bench: Bench, known: Collection[str] = ()) -> Verdicts:
     for at, step in enumerate(outer):
         result.steps.append(step)
         if bench.graph.is_container(at):
-            result.steps += _Container(bench, at, step, result).open()
+            result.steps += Container(bench, at, step, result).open()
     return result
 
 
-class _Container:
+class Container:
     def __init__(self, bench: Bench, at: int, step: Step, outer: Verdicts) -> None:
         self.bench = bench
         self.graph = bench.graph

@@ -16,7 +16,7 @@ import numpy as np
 from onnxdbg.errors import OnnxdbgError, ResourceError
 from onnxdbg.records import Case, Finding, Source, Tensor
 from onnxdbg.render.data import plain
-from onnxdbg.runner.store import Stored, _append, numpy_dtype
+from onnxdbg.runner.store import Stored, append_value, numpy_dtype
 from onnxdbg.runner.workspace import Workspace
 
 # These lead to running code, so they are neither written nor read.
@@ -75,7 +75,7 @@ class Encoder:
         key = value if isinstance(value, Hashable) else object()
         if key not in self._places:
             content = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value.read()
-            self._places[key] = _describe(_append(cast(BinaryIO, self._data), "", content))
+            self._places[key] = _describe(append_value(cast(BinaryIO, self._data), "", content))
         return self._places[key]
 
 

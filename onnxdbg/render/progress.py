@@ -26,7 +26,7 @@ class Progress:
             return
         self._due = now + REFRESH_SECONDS
         if self._bar is None:
-            self._bar = _open_bar()
+            self._bar = open_bar()
         # A search does not know its length, so the bar nears its end without reaching it.
         self._bar.n = conversions / (conversions + 2)
         text = f"{activity!r:.70}".strip("'\"")
@@ -40,7 +40,7 @@ class Progress:
             self._bar.close()
 
 
-def _open_bar() -> Any:
+def open_bar() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from tqdm.auto import tqdm

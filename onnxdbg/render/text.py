@@ -29,7 +29,7 @@ def summary(result: Result) -> str:
                 '  report.explore() steps through the graph; report.first.reproduce("bug/") writes a minimal case.'
             ]
         )
-    return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
 
 def _fault(result: Result, group: list[Finding], tensor: Tensor | None) -> list[str]:
@@ -63,6 +63,6 @@ def _outputs(result: Result) -> list[str]:
     return [f"  Relative error of the final outputs: {some(errors)}"] if errors else []
 
 
-def _printable(line: str) -> str:
+def printable(line: str) -> str:
     """Names come from the model, and must not steer the terminal."""
     return line if line.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxdbg.inspectors._measure import HALF_MAX, SMALLEST_MASK, _near_limit, mask_threshold
+from onnxdbg.inspectors._measure import HALF_MAX, SMALLEST_MASK, mask_threshold, saturation_limit
 from onnxdbg.inspectors._precision import is_float
 from onnxdbg.records import Case
 from onnxdbg.reproduce.data_set import DataSet
@@ -88,7 +88,7 @@ def _mask_bounds(value: Any) -> Any:
     if value is None or "float" not in value.dtype.name or value.dtype.itemsize == 1:
         return NO_MASKS
     with np.errstate(all="ignore"):
-        threshold, limit = mask_threshold(value.ravel()), _near_limit(value.dtype)
+        threshold, limit = mask_threshold(value.ravel()), saturation_limit(value.dtype)
         extreme = np.abs(value.astype(np.float64)) >= limit
     return (threshold, limit) if threshold > -math.inf or extreme.any() else NO_MASKS
 

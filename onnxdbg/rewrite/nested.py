@@ -11,7 +11,7 @@ from onnxdbg.errors import OnnxdbgError, ResourceError
 from onnxdbg.graph.bodies import bodies, standalone
 from onnxdbg.graph.model import captures
 from onnxdbg.locate.merge import merge
-from onnxdbg.locate.nested import _Container, prepare
+from onnxdbg.locate.nested import Container, prepare
 from onnxdbg.locate.passes import passes
 from onnxdbg.locate.verdicts import Verdicts
 from onnxdbg.records import Finding, Step, Verdict
@@ -37,7 +37,7 @@ def with_bodies(account: Account) -> Verdicts:
     return result
 
 
-class _Bodies(_Container):
+class _Bodies(Container):
     """A container is opened only where it was not simply right, and the rewrite still has it."""
 
     def __init__(self, account: Account, at: int, step: Step, outer: Verdicts) -> None:

@@ -72,14 +72,14 @@ class Stored:
 
 def write_values(path: Path, values: Mapping[str, Any]) -> dict[str, Stored]:
     with path.open("wb") as file:
-        return {name: _append(file, str(path), value) for name, value in values.items()}
+        return {name: append_value(file, str(path), value) for name, value in values.items()}
 
 
-def _append(file: BinaryIO, path: str, value: Any) -> Stored:
+def append_value(file: BinaryIO, path: str, value: Any) -> Stored:
     if value is None:
         return Stored(path, "none", ())
     if isinstance(value, (list, tuple)):
-        items = tuple(_append(file, path, item) for item in value)
+        items = tuple(append_value(file, path, item) for item in value)
         dtype = f"sequence({items[0].dtype})" if items else "sequence"
         return Stored(path, dtype, (len(items),), nbytes=sum(item.nbytes for item in items), items=items)
     array, offset = np.asarray(value), file.tell()

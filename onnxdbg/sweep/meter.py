@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from onnxdbg.render.progress import REFRESH_SECONDS, Progress, _open_bar
+from onnxdbg.render.progress import REFRESH_SECONDS, Progress, open_bar
 
 
 class Meter(Progress):
@@ -12,6 +12,6 @@ class Meter(Progress):
         if self._enabled and time.monotonic() >= self._due:
             self._due = time.monotonic() + REFRESH_SECONDS
             if self._bar is None:
-                self._bar = _open_bar()
+                self._bar = open_bar()
             self._bar.n = min(share, 1)
             self._bar.set_description_str(f"onnxdbg: {text}")

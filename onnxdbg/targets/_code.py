@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable
@@ -22,6 +23,7 @@ def script(imports: str, helpers: list[Callable[..., Any] | str], body: list[str
     return "\n\n\n".join(part.strip() for part in parts if part.strip()) + "\n"
 
 
+@functools.cache
 def plain_source(function: Callable[..., Any]) -> str:
     """Without its annotations, which name types that a script does not import."""
     source = inspect.getsource(function)

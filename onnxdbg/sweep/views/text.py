@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from onnxdbg.render.summary import count, some
-from onnxdbg.render.text import _printable
+from onnxdbg.render.text import printable
 from onnxdbg.sweep.cases import Case, Column
 from onnxdbg.sweep.views import grid
 
@@ -28,7 +28,7 @@ def summary(sweep: Sweep) -> str:
         *([heading, *(f"  {line}" for line in lines)] for heading, lines in grid.releases(sweep)),
     ]
     blocks += [_not_compared(sweep), [f"Note: {note}" for note in sweep.notes]]
-    return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
 
 def _by_operator(sweep: Sweep, target: Column) -> list[list[str]]:
