@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import gc
+import signal
 import sys
 import tempfile
 import threading
@@ -23,6 +24,7 @@ FAULTS = {3: "crash", 7: "values", 9: "timeout", 13: "error", 15: "dtype"}
 
 
 def soak(folder: Path) -> Iterator[Row]:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     readings = []
     with mock.patch.object(tempfile, "tempdir", str(folder)):
         for number in range(DIFFS):

@@ -128,3 +128,36 @@ def test_a_word_that_the_older_opset_lacks_is_not_lowered():
     assert onnxdbg.diff(parse(text % "add", 29), [[1, 2], [0, 0]], "evaluator").ok
     with pytest.raises(onnxdbg.OnnxdbgError, match="ScatterElements"):
         onnxdbg.diff(parse(text % "mean", 29), [[1, 2], [0, 0]], "evaluator")
+
+
+def test_a_converter_that_takes_its_inputs_by_position():
+    def target(model, feeds):
+        by_position = dict(zip((value.name for value in model.graph.input), feeds.values(), strict=True))
+        return Planted({"sub": "values"})(model, by_position)
+
+    model = parse("g (float[3,4] x, float[3,4] z) => (float[3,4] y) {a=Div(z,x) [sub] y=Sub(z,a)}")
+    assert blamed(onnxdbg.diff(model, {"z": X["x"] + 1, "x": X["x"]}, target)) == [("values", ["sub"])]
+
+
+def test_a_half_precision_branch_does_not_widen_the_limit_of_another():
+    def target(model, feeds):
+        fused = "a" not in feeds and all(output.name != "a" for output in model.graph.output)
+        return Planted({"b": "slight"} if fused else {})(model, feeds)
+
+    model = parse("""g (float[3,4] x) => (float[3,4] y, float16[3,4] h) {
+        [a] a=Abs(x) [b] y=Sin(a) h=Cast<to=10>(x)}""")
+    assert blamed(onnxdbg.diff(model, X, target)) == [("values", ["a", "b"])]
+
+
+def test_a_fusion_that_spoils_text_is_found():
+    model = parse("g (float[3,4] x) => (string[3,4] y) {[a] a=Abs(x) [b] b=Sin(a) y=Cast<to=8>(b)}")
+    assert blamed(onnxdbg.diff(model, X, Planted({"b": ("fusion", "a")}))) == [("values", ["a", "b"])]
+
+
+def test_a_model_without_nodes():
+    def refuses(model, feeds):
+        raise RuntimeError("an empty graph")
+
+    model = parse("g (float[3,4] x) => (float[3,4] x) {}")
+    assert onnxdbg.diff(model, X, "ort").ok
+    assert blamed(onnxdbg.diff(model, X, refuses)) == [("error", [])]

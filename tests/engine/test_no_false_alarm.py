@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from planting import blamed, on_onnxruntime
-from support import parse
+from support import OPENVINO, parse, python_with
 
 import onnxdbg
+from onnxdbg.targets import OpenVINO
 
 RNG = np.random.default_rng(1)
 
@@ -176,3 +177,12 @@ def test_a_target_that_changes_between_runs_is_said_to():
     report = onnxdbg.diff(parse(UNARY % "Tanh"), floats(4), with_kernel("Tanh", noisy))
     assert blamed(report) == [("values", ["n"])]
     assert "changes between runs" in report.first.message
+
+
+def test_a_fusion_that_avoids_an_overflow_is_no_fault():
+    model = parse("g (float[3] x) => (float[3] y) <float one={1}> {e=Exp(x) s=Add(e,one) y=Log(s)}")
+    target = OpenVINO(INFERENCE_PRECISION_HINT="f32", python=python_with(OPENVINO))
+    report = onnxdbg.diff(model, np.float32([-1, 2, 100]), target)
+    assert report.ok, report
+    assert np.isinf(report.outputs[0].expected[2])
+    assert any("overflows" in step.reason for step in report.steps if step.verdict == "tolerated")

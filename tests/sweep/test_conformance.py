@@ -136,7 +136,9 @@ def test_the_command_prints_json_and_finds_an_old_fault():
 
 
 HANGING = """
-import pathlib, sys, time, psutil, onnxdbg
+import pathlib, signal, sys, time, psutil, onnxdbg
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 
 def hang(model, feeds):
     pathlib.Path(MARK).touch()
