@@ -28,6 +28,8 @@ def cache(tmp_path, monkeypatch):
     for name in ("converter", "numpy", "onnx"):
         for version in ("1.0", "2.0"):
             write_wheel(wheels, name, version)
+    for version in ("0.6.0", "0.7.0"):
+        write_wheel(wheels, "ml_dtypes", version)
     settings = f"no-index = true\noffline = true\nfind-links = [{wheels.as_posix()!r}]\n"
     (tmp_path / "uv.toml").write_text(settings, encoding="utf-8")
     monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
@@ -39,6 +41,12 @@ def cache(tmp_path, monkeypatch):
 def installed(python):
     code = "import converter, numpy, onnx; print(converter.version, numpy.version, onnx.version)"
     return subprocess.check_output([python, "-c", code], encoding="utf-8").split()
+
+
+@pytest.mark.parametrize(("named", "release"), [((), "0.6.0"), (("ML_dtypes==0.7.0",), "0.7.0")])
+def test_the_slow_release_of_ml_dtypes_is_installed_only_on_request(named, release):
+    command = [onnxdbg.env(*named), "-c", "import ml_dtypes; print(ml_dtypes.version)"]
+    assert subprocess.check_output(command, encoding="utf-8").strip() == release
 
 
 def test_an_environment_is_made_once_with_what_a_worker_needs(cache, monkeypatch):

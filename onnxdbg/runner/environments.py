@@ -14,7 +14,8 @@ from pathlib import Path
 
 from onnxdbg.errors import OnnxdbgError
 
-WORKER_NEEDS = ("numpy", "onnx")
+# onnx imports ml_dtypes, whose 0.7.0 adds a second or more to the start of every worker.
+WORKER_NEEDS = {"numpy": "", "onnx": "", "ml-dtypes": "!=0.7.0"}
 OLDEST_PYTHON = (3, 10)
 READY = "onnxdbg.json"  # written last, so that an interrupted environment is made again
 # uv does not read pip's variables, and a private index is often set only through them.
@@ -28,8 +29,8 @@ PIP_VARIABLES = {
 def env(*requirements: str, python_version: str | None = None) -> str:
     """Make, or reuse, a virtual environment with these packages, and return its interpreter for `python=`.
 
-    numpy and onnx are added unless they are named. Environments are kept in the user's cache folder, or in
-    the folder that ONNXDBG_CACHE names; delete one to have it made afresh.
+    numpy, onnx and ml-dtypes are added unless they are named. Environments are kept in the user's cache
+    folder, or in the folder that ONNXDBG_CACHE names; delete one to have it made afresh.
     """
     import filelock
     import platformdirs
@@ -69,8 +70,8 @@ def _complete(requirements: tuple[str, ...]) -> list[str]:
             )
         is_path = isinstance(requirement, os.PathLike) or text.startswith(".")
         wanted.add(str(Path(text).resolve()) if is_path else text)
-    named = {re.split(r"[^\w.-]", text)[0].lower() for text in wanted}
-    return sorted(wanted | {name for name in WORKER_NEEDS if name not in named})
+    named = {re.split(r"[^\w.-]", text)[0].lower().replace("_", "-") for text in wanted}
+    return sorted(wanted | {name + releases for name, releases in WORKER_NEEDS.items() if name not in named})
 
 
 def _check_version(version: str | None) -> str:
