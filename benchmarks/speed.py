@@ -13,6 +13,7 @@ import onnx
 import onnxdbg
 from benchmarks import models
 from benchmarks.measure import Row, measure, median_seconds, python
+from onnxdbg.runner import worker
 
 SOFTMAX = "/encoder/layer.3/attention/self/Softmax"
 
@@ -62,14 +63,20 @@ def second_diff(folder: Path) -> Iterator[Row]:
         g (float[4,8] x, float[8,8] w) => (float[4,8] y) {
             a=MatMul(x,w) b=Add(a,x) c=Relu(b) d=Mul(c,x) e=Tanh(d)
             f=Softmax(e) g=Sub(f,x) h=Abs(g) i=Sqrt(h) y=Sigmoid(i)}""")
-    times = []
-    for _ in range(6):
+
+    def timed() -> float:
         began = time.perf_counter()
         assert onnxdbg.diff(model, None, "tvm", progress=False).ok
-        times.append(time.perf_counter() - began)
-    seconds = statistics.median(times[1:])
-    figures = f"{seconds:.2f} s; the first took {times[0]:.1f} s"
-    yield Row("A later diff of 10 nodes on TVM", figures, "under 0.5 s", seconds < 0.5)
+        return time.perf_counter() - began
+
+    pairs = []
+    for _ in range(3):
+        worker.kill_idle()
+        pairs.append((timed(), timed()))
+    worker.kill_idle()
+    first, second = map(statistics.median, zip(*pairs, strict=True))
+    figures = f"{second:.2f} s; the first took {first:.1f} s"
+    yield Row("A second diff of 10 nodes on TVM", figures, "under 0.5 s", second < 0.5)
 
 
 def start_up(folder: Path) -> Iterator[Row]:

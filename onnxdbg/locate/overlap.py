@@ -11,8 +11,9 @@ from onnxdbg.locate.bench import Bench, Trial
 from onnxdbg.locate.trace import PART_BYTES
 from onnxdbg.runner.runner import Runner
 
-FEWEST_NODES = 32
+SLOW_NODES = 32  # from here on, a conversion takes about as long as starting a worker
 MOST_WEIGHT_BYTES = 512 << 20
+GRACE_SECONDS = 0.5
 
 
 def with_exposed_run(bench: Bench, nodes: Sequence[int], run_whole: Callable[[], Trial]) -> Trial:
@@ -22,14 +23,18 @@ def with_exposed_run(bench: Bench, nodes: Sequence[int], run_whole: Callable[[],
     lab = bench.lab
     second = lab.runner(lab.target.target, lab.timeout)
     second.deadline = lab.target.deadline
-    begun = threading.Event()
-    thread = threading.Thread(target=_expose, args=(bench, nodes, second, begun), daemon=True)
+    keeps_pace = threading.Event()
+    if not lab.target.is_warm:  # the two load side by side
+        keeps_pace.set()
+    thread = threading.Thread(target=_expose, args=(bench, nodes, second, keeps_pace), daemon=True)
     thread.start()
     try:
         whole = run_whole()
-        while begun.is_set() and thread.is_alive() and not whole.failure:
+        while keeps_pace.is_set() and thread.is_alive() and not whole.failure:
             lab.tell("comparing every node")
             thread.join(0.1)
+        if keeps_pace.is_set():  # it is about to fail too, and can then stay warm for the next diff
+            thread.join(GRACE_SECONDS)
     finally:
         second.abort() if thread.is_alive() else second.close()
         thread.join()
@@ -39,16 +44,23 @@ def with_exposed_run(bench: Bench, nodes: Sequence[int], run_whole: Callable[[],
 def _is_worthwhile(bench: Bench, nodes: Sequence[int]) -> bool:
     return (
         bench.lab.target.target.compiles_slowly
-        and len(nodes) >= FEWEST_NODES
+        and (len(nodes) >= SLOW_NODES or (len(nodes) > 1 and _costs_no_wait(bench.lab.target)))
         and (os.cpu_count() or 1) > 1
         and bench.graph.model.weight_bytes() <= MOST_WEIGHT_BYTES
         and sum(map(bench.written_bytes, nodes)) <= PART_BYTES
     )
 
 
-def _expose(bench: Bench, nodes: Sequence[int], runner: Runner, begun: threading.Event) -> None:
+def _costs_no_wait(first: Runner) -> bool:
+    # A diff in another thread is one of several, as in a sweep, and they keep the cores busy already.
+    return threading.current_thread() is threading.main_thread() and (
+        not first.is_warm or first.has_idle_twin
+    )
+
+
+def _expose(bench: Bench, nodes: Sequence[int], runner: Runner, loaded: threading.Event) -> None:
     # Whatever goes wrong here happens again, and is dealt with, when the first worker does this run instead.
     with contextlib.suppress(Exception):
         runner.wait_until_loaded()
-        begun.set()
+        loaded.set()
         bench.expose(nodes, runner=runner)

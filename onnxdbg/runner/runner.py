@@ -74,6 +74,15 @@ class Runner:
     def info(self) -> TargetInfo:
         return TargetInfo(self.target.name, self.facts["version"], self.facts.get("precision", "float32"))
 
+    @property
+    def is_warm(self) -> bool:
+        return self._worker is not None and self._worker.warm
+
+    @property
+    def has_idle_twin(self) -> bool:
+        """Whether a second runner of this target would get a warm worker."""
+        return pool.has_idle(self.target.python, self._family)
+
     def wait_until_loaded(self) -> None:
         self._ready()
 

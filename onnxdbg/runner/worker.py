@@ -151,6 +151,11 @@ def acquire(python: str, family: str) -> Worker:
     return Worker(python, family)
 
 
+def has_idle(python: str, family: str) -> bool:
+    with _lock:
+        return any(worker.key == (python, family) for worker in _idle)
+
+
 def release(worker: Worker) -> None:
     with _lock:
         _idle.append(worker)
