@@ -86,7 +86,9 @@ class Outputs:
                 if self._leave_unexplained(first):
                     return
         cause = f"what is tolerated at {evidence.labels(self.bench, allowed, 3)}, and " if allowed else ""
-        effect = "The model as a whole fails" if failure else "The final outputs differ"
+        # A pinned tensor keeps its shape when rounding changes a length, so the user's own run may well work.
+        subject = "With its random values pinned, the model" if self.bench.random else "The model as a whole"
+        effect = f"{subject} fails" if failure else "The final outputs differ"
         detail = f" {failure.message}" if failure else ""
         self.bench.lab.note(f"{effect} through {cause}rounding that adds up from node to node.{detail}")
 
