@@ -16,6 +16,17 @@ REPORTS = {
     "piper": "onnxdbg.diff(*models.piper(), 'ort', progress=False)",
     "chain": "reports.chain(10_000)",
 }
+# Timed in the page: the driver polls ever more slowly, and would add up to half a second.
+TIME_PICTURE = """() => {
+    const start = performance.now();
+    const previous = document.querySelector(".odbg");
+    const isDrawn = (root) => root && root !== previous && !root.querySelector("[aria-busy=true]");
+    window.picture = (async () => {
+        while (!isDrawn(document.querySelector(".odbg"))) await new Promise(requestAnimationFrame);
+        await new Promise(setTimeout);
+        return (performance.now() - start) / 1000;
+    })();
+}"""
 # From a key press until the list, the details and the values from the kernel are all on screen.
 TIME_STEP = """async (root) => {
     const frame = () => new Promise(requestAnimationFrame);
@@ -32,9 +43,9 @@ def measure(notebook: driving.Notebook, name: str) -> bool:
     nodes = int(notebook.python(f"report = {REPORTS[name]}; print(len(report.steps))"))
     pictures = []
     for _ in range(OPENINGS):
-        start = time.perf_counter()
+        notebook.page.evaluate(TIME_PICTURE)
         debugger = notebook.show("debugger = report.explore(); debugger")
-        pictures.append(time.perf_counter() - start)
+        pictures.append(notebook.page.evaluate("window.picture"))
     steps, jumps = [], []
     for share in (0.1, 0.5, 0.9):
         place = int(nodes * share)

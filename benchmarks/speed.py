@@ -4,6 +4,7 @@ import json
 import statistics
 import sys
 import time
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 import onnx
 
 import onnxdbg
-from benchmarks import models
+from benchmarks import models, plain_check
 from benchmarks.measure import Row, measure, median_seconds, python
 from onnxdbg.runner import worker
 
@@ -75,7 +76,10 @@ def second_diff(folder: Path) -> Iterator[Row]:
         pairs.append((timed(), timed()))
     worker.kill_idle()
     first, second = map(statistics.median, zip(*pairs, strict=True))
-    figures = f"{second:.2f} s; the first took {first:.1f} s"
+    onnx.save(model, path := folder / "model.onnx")
+    feeds = {"x": np.ones((4, 8), np.float32), "w": np.ones((8, 8), np.float32)}
+    warm = timeit.repeat(lambda: plain_check.on_tvm(str(path), feeds), number=1, repeat=4)[1:]
+    figures = f"{second:.2f} s; the first took {first:.1f} s; TVM alone {statistics.median(warm):.2f} s"
     yield Row("A second diff of 10 nodes on TVM", figures, "under 0.5 s", second < 0.5)
 
 
