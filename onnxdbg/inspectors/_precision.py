@@ -6,6 +6,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import ml_dtypes
+import numpy as np
+
 from onnxdbg.records import Limit
 
 PEAK_OVER_L2 = 8
@@ -40,3 +43,9 @@ def coarsest(dtypes: Iterable[str]) -> Precision:
 
 def is_float(dtype: str) -> bool:
     return dtype.startswith(("float", "bfloat", "complex"))
+
+
+def outside_range(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Where an integer type cannot hold a value."""
+    bounds, wide = ml_dtypes.iinfo(dtype), values.astype(np.float64)
+    return np.asarray(~((np.trunc(wide) >= float(bounds.min)) & (wide < float(bounds.max) + 1)))

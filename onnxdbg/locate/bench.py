@@ -17,7 +17,7 @@ from onnxdbg.graph.index import Graph
 from onnxdbg.graph.jitter import Jitter
 from onnxdbg.graph.types import is_array
 from onnxdbg.inspectors._compare import compare, mismatch
-from onnxdbg.inspectors._precision import Precision
+from onnxdbg.inspectors._precision import Precision, is_float, outside_range
 from onnxdbg.locate.lab import Lab
 from onnxdbg.records import Limit, Tensor
 from onnxdbg.runner.outcome import Failure, Outcome
@@ -75,6 +75,18 @@ class Bench:
             for at in self.graph.random
             if nodes[at].op_type != "Dropout" or self.array(nodes[at].input[2]).any()
         }
+
+    @cached_property
+    def undefined(self) -> dict[int, np.ndarray]:
+        """Each cast of floats that its integer type cannot hold, with the places of those."""
+        found = {}
+        for at, op in enumerate(self.graph.ops):
+            if op not in ("Cast", "CastLike") or not self.graph.writes[at]:
+                continue
+            source, dtype = self.graph.nodes[at].input[0], self._dtype(self.graph.writes[at][0])
+            if "int" in dtype and is_float(self._dtype(source)):
+                found[at] = outside_range(self.array(source), numpy_dtype(dtype))
+        return {at: places for at, places in found.items() if places.any()}
 
     @contextmanager
     def scrutiny(self, *, ignored: Collection[str] = (), lenient: bool = False) -> Iterator[None]:

@@ -13,7 +13,7 @@ from onnxdbg.locate.exhibit import Exhibit
 from onnxdbg.locate.slack import NORMALIZATIONS, row_length, slack
 from onnxdbg.runner.store import numpy_dtype
 
-DRAWS = 4
+DRAWS, MOST_DRAWS = 4, 20
 MARGIN = 4
 MOST_FLIPPED_SHARE = 0.02
 MOST_REFERENCE_ERROR = 1e-3
@@ -137,17 +137,23 @@ def sensitive(exhibit: Exhibit) -> str | None:
     """Whether the reference moves as far when its inputs move by one rounding step."""
     expected, precision = exhibit.expected, exhibit.precision
     jumps = exhibit.op in DISCONTINUOUS or expected.dtype.itemsize == 1 or not is_float(expected.dtype.name)
-    draws = (_nudged_inputs(exhibit, draw, spare_round=jumps) for draw in range(DRAWS + 1))
-    results = [r for inputs in draws if inputs and (r := exhibit.on_reference(inputs)) is not None]
-    if not results:
-        return None
-    same = [(r == exhibit.actual) | ((r != r) & (exhibit.actual != exhibit.actual)) for r in results]
-    free = np.logical_or.reduce(same)
-    reach = np.max([np.nan_to_num(_gap(r, expected), nan=0, posinf=0) for r in results], axis=0)
-    if is_float(expected.dtype.name) or precision.reduced:
-        # A few draws can leave one element still by chance, so each may move as far as the typical one.
-        free = free | (_gap(exhibit.actual, expected) <= MARGIN * np.maximum(reach, np.median(reach)))
-    if not exhibit.agrees_outside(free):
+    gap = _gap(exhibit.actual, expected)
+    free, reach = np.zeros(expected.shape, bool), np.zeros(expected.shape)
+    for draws in (range(DRAWS + 1), range(DRAWS + 1, MOST_DRAWS + 1)):
+        for draw in draws:
+            inputs = _nudged_inputs(exhibit, draw, spare_round=jumps)
+            if inputs and (result := exhibit.on_reference(inputs)) is not None:
+                free |= (result == exhibit.actual) | ((result != result) & (exhibit.actual != exhibit.actual))
+                reach = np.maximum(reach, np.nan_to_num(_gap(result, expected), nan=0, posinf=0))
+        if reach.any() and (is_float(expected.dtype.name) or precision.reduced):
+            # A few draws can leave one element still by chance, so each may move as far as the typical one.
+            free |= gap <= MARGIN * np.maximum(reach, np.median(reach))
+        if exhibit.agrees_outside(free):
+            break
+        # Among many sensitive elements chance leaves some still, so an error of the right size gets more draws.
+        if jumps or not np.linalg.norm(np.nan_to_num(gap)) <= MARGIN * np.linalg.norm(reach):
+            return None
+    else:
         return None
     if jumps:
         return FLIP.format(op=exhibit.op)
@@ -192,7 +198,8 @@ def _nudged_inputs(exhibit: Exhibit, draw: int, *, spare_round: bool) -> dict[st
         else:
             wide = values.astype(np.float64)
             # A function of the value, so that equal values stay equal. Each second draw mirrors the last.
-            wave = np.sin(np.frexp(wide)[0] * 1e9 * ((draw + 1) // 2) + 1) * (-1) ** draw
+            # The root keeps evenly spaced values from moving together in every draw.
+            wave = np.sin(1e9 * np.sqrt(np.frexp(wide)[0] + (draw + 1) // 2)) * (-1) ** draw
             step = max(precision.rounding * (1 + spare_round), float(np.finfo(np.float32).eps))
             moved = (wide * (1 + step * (np.sign(wave) if spare_round else wave))).astype(values.dtype)
             if spare_round or bench.graph.origin[name] == Origin.CONSTANT:

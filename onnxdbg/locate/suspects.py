@@ -12,6 +12,7 @@ from onnxdbg.locate.controls import spoils_any_output
 from onnxdbg.locate.fusions import reference_overflows
 from onnxdbg.locate.judge import Ruling, judge_alone
 from onnxdbg.locate.ledger import Ledger
+from onnxdbg.locate.overflow import overflow_behind, right_on_small_values
 from onnxdbg.locate.roles import actors, downstream
 from onnxdbg.locate.shrink import grow
 from onnxdbg.locate.symptom import symptom
@@ -45,9 +46,8 @@ class Suspects:
         alike = [at for at in blind if self.graph.ops[at] in ops and rulings[at].verdict == "pending"]
         alone = self._isolate(sorted([*suspects, *alike]))
         polluted = set(downstream(self.graph, list(suspects), list(rulings)))
-        for at in sorted([*suspects, *alike]):
-            if at in self.ledger.retired:
-                continue
+
+        def decide(at: int) -> None:
             ruling, trial = alone[at]
             if ruling.mismatch and (self.graph.ops[at], ruling.mismatch.kind) not in self._proven:
                 ruling, trial = self._isolate([at])[at]  # its company in that model may have been the cause
@@ -58,6 +58,22 @@ class Suspects:
                 self._convict([at], ruling.mismatch, trial)
             elif at in suspects and at not in polluted:
                 self._settle_in_context(at, suspects[at], ruling, list(rulings))
+
+        flooded: dict[int, int] = {}  # node -> the culprit whose overflow reaches it
+        for at in sorted([*suspects, *alike]):
+            if at in self.ledger.retired:
+                continue
+            wrong = alone[at][0].mismatch
+            in_values = wrong and wrong.kind in ("values", "nonfinite")
+            if in_values and (culprit := overflow_behind(self.bench, self.ledger, at, flooded)) is not None:
+                flooded[at] = culprit
+            else:
+                decide(at)
+        for at in right_on_small_values(self.bench, flooded) if flooded else ():
+            self.ledger.victims[at] = flooded.pop(at)
+            self.ledger.retire(at, Ruling("match", tensors=alone[at][0].tensors))
+        for at in sorted(flooded.keys() - self.ledger.retired):
+            decide(at)
         return True
 
     def _spoilt_on_the_way_out(self, suspects: Mapping[int, Mismatch]) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from onnxdbg.graph.index import Graph
-from onnxdbg.inspectors._precision import is_float
+from onnxdbg.inspectors._precision import is_float, outside_range
 from onnxdbg.locate.exhibit import Exhibit
+from onnxdbg.locate.roles import downstream
 
 # Defined by comparisons, and silent on what a NaN does to them.
 SILENT_ON_NAN = frozenset(
@@ -67,8 +67,32 @@ def cast_out_of_range(exhibit: Exhibit) -> str | None:
     if exhibit.op not in ("Cast", "CastLike") or "int" not in exhibit.expected.dtype.name:
         return None
     source = exhibit.input(0)
-    if is_float(source.dtype.name) and exhibit.agrees_outside(_outside(source, exhibit.expected.dtype)):
+    if is_float(source.dtype.name) and exhibit.agrees_outside(outside_range(source, exhibit.expected.dtype)):
         return "casting a float that is out of the integer's range is undefined"
+    return None
+
+
+def after_cast_out_of_range(exhibit: Exhibit) -> str | None:
+    """What the reference makes of such a cast is arbitrary, and so is all that is computed from it."""
+    bench, graph, name = exhibit.bench, exhibit.bench.graph, exhibit.tensor.name
+    before = graph.ancestors(exhibit.at, range(len(graph))) if bench.undefined else []
+    casts = [at for at in before if at in bench.undefined and at != exhibit.at]
+    if not casts:
+        return None
+    between = [at for at in downstream(graph, casts, before) if at not in bench.random]
+    original = bench.array(name)
+    free = np.zeros(exhibit.expected.shape, bool)
+    for fill in (0, 1):
+        filled = {graph.writes[at][0]: bench.array(graph.writes[at][0]).copy() for at in casts}
+        for at, values in zip(casts, filled.values(), strict=True):
+            values[bench.undefined[at]] = fill
+        outcome = bench.on_reference(between, [name], bench.lab.workspace.store(filled))
+        if not outcome.failure and outcome.values[name].shape == original.shape == free.shape:
+            other = outcome.values[name].read()
+            free |= (other != original) & ((other == other) | (original == original))
+        outcome.discard()
+    if exhibit.agrees_outside(free):
+        return f"it differs only where it depends on an undefined cast at {graph.names[casts[-1]]}"
     return None
 
 
@@ -76,7 +100,7 @@ def integer_overflow(exhibit: Exhibit) -> str | None:
     if exhibit.op not in MAY_OVERFLOW or exhibit.expected.dtype.kind not in "iu":
         return None
     exact = exhibit.in_float64(integers=True)
-    if exact is not None and exhibit.agrees_outside(_outside(exact, exhibit.expected.dtype)):
+    if exact is not None and exhibit.agrees_outside(outside_range(exact, exhibit.expected.dtype)):
         return f"the result overflows {exhibit.expected.dtype.name}, which may wrap or saturate"
     return None
 
@@ -114,16 +138,12 @@ def _only_bounds_slices(graph: Graph, name: str) -> bool:
     return name not in graph.outputs and all(map(is_bound, graph.consumers.get(name, ())))
 
 
-def _outside(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    bounds, wide = ml_dtypes.iinfo(dtype), values.astype(np.float64)
-    return np.asarray(~((np.trunc(wide) >= float(bounds.min)) & (wide < float(bounds.max) + 1)))
-
-
 RULES = (
     random_values,
     unsorted_top_k,
     nan_through_comparison,
     cast_out_of_range,
+    after_cast_out_of_range,
     integer_overflow,
     unused_dropout_mask,
     clamped_slice_bound,

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from planting import blamed, on_onnxruntime
-from support import OPENVINO, parse, python_with
+from support import OPENVINO, QNN, parse, python_with
 
 import onnxdbg
+from onnxdbg import targets
 from onnxdbg.targets import OpenVINO
 
 RNG = np.random.default_rng(1)
@@ -186,3 +187,58 @@ def test_a_fusion_that_avoids_an_overflow_is_no_fault():
     assert report.ok, report
     assert np.isinf(report.outputs[0].expected[2])
     assert any("overflows" in step.reason for step in report.steps if step.verdict == "tolerated")
+
+
+BUCKETS = """g (float[4] x) => (int64[4] y) <int64 eight={8}, int64 last={15}, float one={1}> {
+    l=Log(x) [cast] c=Cast<to=7>(l) [add] a=Add(c,eight) m=Min(a,last) near=Less(x,one) y=Where(near,eight,m)}"""
+DISTANCES = np.float32([0, 0.1, 30, 2])
+
+
+def test_what_follows_an_undefined_cast_is_no_fault():
+    target = OpenVINO(INFERENCE_PRECISION_HINT="f32", python=python_with(OPENVINO))
+    model = parse(BUCKETS.replace("=> (", "=> (int64[4] a, "))
+    report = onnxdbg.diff(model, DISTANCES, target)
+    assert (report.status, report.step("cast").verdict) == ("match", "tolerated"), report
+
+
+def test_a_fault_beside_what_follows_an_undefined_cast_is_found():
+    saturating = with_kernel("Add", lambda a, b: (a + b).clip(-(2**31), None))
+    assert onnxdbg.diff(parse(BUCKETS), DISTANCES, saturating).ok
+    wrong = with_kernel("Add", lambda a, b: (a + b).clip(-(2**31), 10))
+    assert blamed(onnxdbg.diff(parse(BUCKETS), DISTANCES, wrong)) == [("values", ["add"])]
+
+
+def test_only_the_node_that_overflows_float16_is_blamed():
+    model = parse("""g (float[2,8] x) => (float[2,1] y) <int64[1] axes={1}, float tiny={0.001}> {
+        [square] s=Mul(x,x) [mean] m=ReduceMean(s,axes) [add] a=Add(m,tiny) y=Sqrt(a)}""")
+    x = np.linspace(1, 2, 16, dtype=np.float32).reshape(2, 8)
+    x[0, 3] = 2000
+    report = onnxdbg.diff(model, x, targets.QNN(python=python_with(QNN)))
+    assert blamed(report) == [("values", ["square"])]
+    assert [report.step(name).verdict for name in ("mean", "add")] == ["inherited", "inherited"]
+
+
+def test_only_the_node_that_overflows_32_bits_is_blamed():
+    model = parse("""g (int64[3] x) => (int64[3] y) <int64 axis={0}, int64 two={2}> {
+        [sum] s=CumSum(x,axis) [half] y=Div(s,two)}""")
+    report = onnxdbg.diff(model, np.int64([2**30] * 3), OpenVINO(python=python_with(OPENVINO)))
+    assert blamed(report) == [("values", ["sum"])]
+
+
+def test_a_second_fault_after_an_overflow_is_found():
+    def narrow_and_wrong(model, feeds):
+        for node in model.graph.node:
+            node.op_type = {"Neg": "Abs"}.get(node.op_type, node.op_type)
+        return with_kernel("Add", lambda a, b: (a + b).astype(np.int32).astype(np.int64))(model, feeds)
+
+    model = parse("g (int64[2] x) => (int64[2] y) {[add] s=Add(x,x) [neg] y=Neg(s)}")
+    report = onnxdbg.diff(model, np.int64([2**30, 5]), narrow_and_wrong)
+    assert blamed(report) == [("values", ["add"]), ("values", ["neg"])]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_softmax_of_large_logits_in_float16_is_no_fault(seed):
+    model = parse("g (float[400,8] x) => (float[400,8] y) {[n] y=Softmax(x)}")
+    x = np.random.default_rng(seed).normal(280, 2, (400, 8)).astype(np.float16).astype(np.float32)
+    report = onnxdbg.diff(model, x, targets.QNN(python=python_with(QNN)))
+    assert (report.status, report.step("n").verdict) == ("match", "tolerated"), report
