@@ -22,9 +22,9 @@ def default_name() -> str:
 
 
 def default_reference() -> Target:
-    reference = targets.ORT(optimize=False)
-    reference.name = "onnxruntime"
-    return reference
+    from onnxdbg.targets._ort_reference import Reference
+
+    return Reference()
 
 
 def known_targets() -> dict[str, Any]:

@@ -16,7 +16,9 @@ def converter(wrong):
                 raise NotImplementedError("this weight is not supported")
             if node.op_type == "Tanh" and wrong == "miscomputes":
                 node.op_type = "Sigmoid"
-        return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+        settings = onnxruntime.SessionOptions()
+        settings.add_session_config_entry("session.x64quantprecision", "1")  # exact without VNNI too
+        return onnxruntime.InferenceSession(model.SerializeToString(), settings).run(None, feeds)
 
     return run
 

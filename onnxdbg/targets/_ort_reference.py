@@ -1,0 +1,97 @@
+"""onnxruntime as the default reference: no optimiser, and integer products that are exact on every CPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxdbg.runner.job import Job
+from onnxdbg.targets._ort import ORT
+from onnxdbg.targets._prepare import tiny_model
+
+if TYPE_CHECKING:
+    import onnx
+
+_INTEGER_PRODUCTS = frozenset(
+    """MatMulInteger ConvInteger QLinearMatMul QLinearConv QGemm QAttention MatMulIntegerToFloat
+    DynamicQuantizeMatMul DynamicQuantizeLSTM""".split()
+)
+
+
+class Reference(ORT):
+    name = "onnxruntime"
+
+    def __init__(self) -> None:
+        super().__init__(optimize=False)
+
+    def run(self, job: Job) -> Sequence[Any]:
+        if _multiplies_integers(job.model) and _saturates():
+            make_products_unsigned(job.model, job.feeds)
+        return super().run(job)
+
+    def code(self, model: onnx.ModelProto | None = None) -> str:
+        steps = [make_products_unsigned] if model is None or _multiplies_integers(model) else []
+        return self._script(model, "", "None", "{}", steps)
+
+
+def _multiplies_integers(model: onnx.ModelProto) -> bool:
+    from onnxdbg.graph.model import walk
+
+    return any(node.op_type in _INTEGER_PRODUCTS for node in walk(model.graph.node))
+
+
+@functools.cache
+def _saturates() -> bool:
+    model = tiny_model("(uint8[4,16] a, int8[16,4] b) => (int32[4,4] y) { y = MatMulInteger(a, b) }")
+    feeds = {"a": np.full((4, 16), 255, np.uint8), "b": np.full((16, 4), 127, np.int8)}
+    (y,) = ORT(optimize=False)._open(model).run(None, feeds)
+    return bool((y != 16 * 255 * 127).any())
+
+
+def make_products_unsigned(model: onnx.ModelProto, feeds: Any) -> None:
+    # On x86 without VNNI, onnxruntime saturates sums of uint8 times int8. Adding 128 to the int8 operand and
+    # to its zero point leaves the result as it is, and selects a kernel that is exact.
+    import numpy as np
+    from onnx import TensorProto, helper, numpy_helper, shape_inference
+
+    # Operator -> the slots of (operand, its zero point, the other operand's zero point and itself).
+    slots = {"MatMulInteger": [(1, 3, 2, 0)], "ConvInteger": [(0, 2, 3, 1)]}
+    slots |= {op: [(3, 5, 2, 0)] for op in ("QLinearMatMul", "QLinearConv", "QGemm")}
+    slots |= {"QAttention": [(1, 7, 6, 0)], "MatMulIntegerToFloat": [(1, 5, 4, 0)]}
+    slots |= {"DynamicQuantizeMatMul": [(1, 3, 0, 0)], "DynamicQuantizeLSTM": [(1, 9, 0, 0), (2, 11, 0, 0)]}
+
+    def constant(name, value):  # type: ignore[no-untyped-def]
+        return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(value)))
+
+    def shifted(source, name):  # type: ignore[no-untyped-def]
+        if not source:
+            return [constant(name, np.uint8(128))]
+        return [
+            constant(f"{name}/offset", np.int32(128)),
+            helper.make_node("Cast", [source], [f"{name}/wide"], to=TensorProto.INT32),
+            helper.make_node("Add", [f"{name}/wide", f"{name}/offset"], [f"{name}/sum"]),
+            helper.make_node("Cast", [f"{name}/sum"], [name], to=TensorProto.UINT8),
+        ]
+
+    def rewrite(graph, typed, signed):  # type: ignore[no-untyped-def]
+        values = [*typed.input, *typed.value_info, *typed.output]
+        signed = signed | {v.name for v in values if v.type.tensor_type.elem_type == TensorProto.INT8}
+        signed |= {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
+        for at, node in reversed(list(enumerate(graph.node))):
+            for attribute, twin in zip(node.attribute, typed.node[at].attribute, strict=True):
+                if attribute.HasField("g"):
+                    rewrite(attribute.g, twin.g, signed)
+            for operand, zero, *other in slots.get(node.op_type, ()):
+                names = dict(enumerate(node.input))
+                if signed.isdisjoint(map(names.get, (operand, zero))) or signed & set(map(names.get, other)):
+                    continue
+                node.input.extend([""] * (zero + 1 - len(node.input)))
+                for slot in (operand, zero):
+                    source, node.input[slot] = node.input[slot], f"{max(node.output)}/unsigned {slot}"
+                    for extra in reversed(shifted(source, node.input[slot])):
+                        graph.node.insert(at, extra)
+
+    rewrite(model.graph, shape_inference.infer_shapes(model).graph, set())
