@@ -149,15 +149,13 @@ def sensitive(exhibit: Exhibit) -> str | None:
             # A few draws can leave one element still by chance, so each may move as far as the typical one.
             free |= gap <= MARGIN * np.maximum(reach, np.median(reach))
         if exhibit.agrees_outside(free):
-            break
+            if jumps:
+                return FLIP.format(op=exhibit.op)
+            return f"{exhibit.op} magnifies the rounding of these inputs in {precision.name}"
         # Among many sensitive elements chance leaves some still, so an error of the right size gets more draws.
         if jumps or not np.linalg.norm(np.nan_to_num(gap)) <= MARGIN * np.linalg.norm(reach):
-            return None
-    else:
-        return None
-    if jumps:
-        return FLIP.format(op=exhibit.op)
-    return f"{exhibit.op} magnifies the rounding of these inputs in {precision.name}"
+            break
+    return None
 
 
 def reference_is_off(exhibit: Exhibit) -> str | None:

@@ -82,10 +82,12 @@ def after_cast_out_of_range(exhibit: Exhibit) -> str | None:
     between = [at for at in downstream(graph, casts, before) if at not in bench.random]
     original = bench.array(name)
     free = np.zeros(exhibit.expected.shape, bool)
+    results = {at: bench.array(graph.writes[at][0]) for at in casts}
     for fill in (0, 1):
-        filled = {graph.writes[at][0]: bench.array(graph.writes[at][0]).copy() for at in casts}
-        for at, values in zip(casts, filled.values(), strict=True):
-            values[bench.undefined[at]] = fill
+        filled = {
+            graph.writes[at][0]: np.where(bench.undefined[at], values.dtype.type(fill), values)
+            for at, values in results.items()
+        }
         outcome = bench.on_reference(between, [name], bench.lab.workspace.store(filled))
         if not outcome.failure and outcome.values[name].shape == original.shape == free.shape:
             other = outcome.values[name].read()

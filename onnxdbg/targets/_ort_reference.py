@@ -15,6 +15,7 @@ from onnxdbg.targets._prepare import tiny_model
 if TYPE_CHECKING:
     import onnx
 
+# The keys of `slots` below, which cannot share them: its function is copied whole into reproducers.
 _INTEGER_PRODUCTS = frozenset(
     """MatMulInteger ConvInteger QLinearMatMul QLinearConv QGemm QAttention MatMulIntegerToFloat
     DynamicQuantizeMatMul DynamicQuantizeLSTM""".split()
