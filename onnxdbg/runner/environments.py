@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import hashlib
 import json
 import os
@@ -57,6 +59,37 @@ def env(*requirements: str, python_version: str | None = None) -> str:
             "Set ONNXDBG_CACHE to a writable folder with free space."
         ) from None
     return str(python)
+
+
+def is_this_interpreter(python: str) -> bool:
+    """The folder tells virtual environments apart, and the file tells python3.10 from python3.11 in one folder."""
+    path, own = Path(shutil.which(python) or python).absolute(), Path(sys.executable)
+    return path.parent == own.parent and path.resolve() == own.resolve()
+
+
+def variables_for(python: str) -> dict[str, str]:
+    """The environment variables with which another interpreter prefers its own packages to PYTHONPATH's.
+
+    PYTHONPATH stays, in last place, since a converter that was built from source is often found only there.
+    """
+    variables = dict(os.environ)
+    if not is_this_interpreter(python):
+        variables.pop("PYTHONHOME", None)
+        if variables.get("PYTHONPATH"):
+            variables["PYTHONPATH"] = os.pathsep.join([*_own_path(python), variables["PYTHONPATH"]])
+    return variables
+
+
+@functools.cache
+def _own_path(python: str) -> list[str]:
+    command = [python, "-E", "-c", "import sys; print(ascii(sys.path[1:]))"]
+    try:
+        printed = subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=60
+        )
+        return list(ast.literal_eval(printed.decode("latin-1").splitlines()[-1]))
+    except (OSError, subprocess.SubprocessError, ValueError, SyntaxError, IndexError, TypeError):
+        return []  # starting it for real will tell what is wrong
 
 
 def _complete(requirements: tuple[str, ...]) -> list[str]:

@@ -22,8 +22,8 @@ class FarEnough(BaseException):
 class Job:
     """Run `model` on `feeds`. The lower fields are the target's to fill in; they survive an exception."""
 
-    model: onnx.ModelProto  # its large weights are external, relative to `weights`
-    weights: Path | None
+    model: onnx.ModelProto  # the target's to change
+    weights: Path | None  # the folder of the large weights, for a target with `external_weights`
     feeds: dict[str, Any]
     scratch: Path  # an existing folder that is removed with the report
     explain: bool  # whether `lowered` is wanted
@@ -43,6 +43,7 @@ class Job:
         self.announce({"stage": stage, "node": node})
 
     def model_with_weights(self) -> onnx.ModelProto:
+        """`model`, once all of its weights are inside it."""
         from onnxdbg.graph.model import read_weights
 
         read_weights(self.model, self.weights)
@@ -50,4 +51,5 @@ class Job:
 
     @property
     def output_names(self) -> list[str]:
+        """The names of the outputs, in the order that `run` returns them."""
         return [output.name for output in self.model.graph.output]

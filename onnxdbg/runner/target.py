@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from onnxdbg.runner.job import Job
@@ -14,34 +15,69 @@ if TYPE_CHECKING:
 
 
 class Target:
-    """Public attributes cross to the worker: as JSON where they can, else by cloudpickle."""
+    """A converter. A subclass needs only `run`.
 
-    name: str
+    `load` and `run` execute in a worker process, on a copy that has the instance's attributes. So keep options
+    in `__init__`, and open sessions and connections in `load`.
+
+    Attributes:
+        precision: What float32 tensors are really computed in: "float32", "tf32", "float16" or "bfloat16".
+        narrows: The dtypes that come back as another, such as `{"int64": "int32"}`. They are compared by value.
+        whole_model_only: Whether it runs the user's own model and no other, so that no part can be tried.
+        one_at_a_time: Whether runs must not overlap, as on a board.
+        external_weights: Whether `run` finds large weights under `job.weights`, instead of in `job.model`.
+    """
+
+    name: str  # by default the class's, in lower case
+    python: str = sys.executable
     install: ClassVar[str] = ""  # the command that installs the converter
     compiles_slowly: ClassVar[bool] = False  # and on one core, so that a second worker pays off
+
+    precision: str = "float32"
+    narrows: Mapping[str, str] = MappingProxyType({})
+    whole_model_only: bool = False
+    one_at_a_time: bool = False
+    external_weights: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if not hasattr(cls, "name"):
+            cls.name = cls.__name__.lower()
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
         self.python = sys.executable if python is None else os.fspath(python)
 
     def load(self) -> dict[str, Any]:
-        """In the worker: import the converter and describe it.
+        """In the worker, before the first run: import the converter and describe it.
 
-        Returns `version` and `versions` (package -> release, for bug reports), and optionally `precision`,
-        `max_opset` and `max_ir_version`. An ImportError means that it is not installed; an OnnxdbgError
-        refuses the options.
+        May return `version`, `versions` (package -> release, for bug reports), `notes` (for the report),
+        `precision`, `max_opset` and `max_ir_version`. An ImportError means that it is not installed; an
+        OnnxdbgError refuses the options.
         """
-        raise NotImplementedError
+        return {}
 
-    def run(self, job: Job) -> Sequence[Any]:
-        """In the worker: return the model's outputs in order. Any exception but OnnxdbgError is a finding."""
+    def run(self, job: Job) -> Any:
+        """In the worker: return the model's outputs, in order or by name.
+
+        An exception is a finding, except that OnnxdbgError and ConnectionError stop the search and blame no node.
+        """
         raise NotImplementedError
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        """Short Python, free of onnxdbg, that defines `run(model, feeds)` as this target does it.
+        """Python for a reproducer, which defines `run(model, feeds)` as this target does it.
 
-        Given the model, it leaves out what that one does not need.
+        Given the model, it may leave out what that one does not need. The default calls the target itself, so
+        the script then needs onnxdbg.
         """
-        raise NotImplementedError
+        from onnxdbg.targets._user_code import call_target
+
+        return call_target(self)
+
+    def __call__(self, model: onnx.ModelProto, feeds: Mapping[str, Any]) -> list[Any]:
+        """Run one model in this process, as under a debugger."""
+        from onnxdbg.targets._execution import run_here
+
+        return run_here(self, model, feeds)
 
     def __repr__(self) -> str:
         shown = {k: v for k, v in vars(self).items() if v and (k, v) != ("python", sys.executable)}

@@ -15,6 +15,7 @@ from onnxdbg.runner.job import Job
 from onnxdbg.runner.store import Untyped
 from onnxdbg.runner.target import Target
 from onnxdbg.targets import _code, _options, _user_code
+from onnxdbg.targets._execution import PRECISIONS, STATEMENTS, in_order
 from onnxdbg.targets._ort_values import without_maps
 from onnxdbg.targets._prepare import bake_overrides
 
@@ -48,16 +49,21 @@ def is_backend(converter: Any) -> bool:
 
 
 class Function(Target):
-    """`converter` is the object, or a name such as "package.module:function" for the worker to import."""
+    """`converter` is the object, or a name such as "package.module:function" for the worker to import.
 
-    def __init__(self, converter: Any, *, python: _options.Interpreter = None) -> None:
+    What a Target states in attributes, such as `precision`, the object may state in its own.
+    """
+
+    def __init__(self, converter: Any, *, python: _options.Interpreter = None, **stated: Any) -> None:
         super().__init__(python)
+        vars(self).update(stated)
         self.converter = converter
         if isinstance(converter, str):
             self.name = converter.rpartition(":")[2]
             return
         self.name = _name(converter)
         _check(converter, self.name)
+        self._take_statements()
         _user_code.send_by_value_if_lost(_home(converter))
 
     def load(self) -> dict[str, Any]:
@@ -71,13 +77,22 @@ class Function(Target):
                     "Name a function as module:function, or an onnx.backend module."
                 ) from None
             _check(self.converter, self.name)
+            self._take_statements()
         package = _home(self.converter).partition(".")[0]
         version = getattr(sys.modules.get(package), "__version__", None) if package != "__main__" else None
         if isinstance(version, str):
             return {"version": version, "versions": {package: version}}
         return {"version": ""}
 
-    def run(self, job: Job) -> Sequence[Any]:
+    def _take_statements(self) -> None:
+        for name in STATEMENTS:
+            value = getattr(self.converter, name, None)
+            # An object, unlike a function, may have an attribute of that name for a purpose of its own.
+            fits = value in PRECISIONS if isinstance(value, str) else isinstance(value, (bool, dict))
+            if fits or (value is not None and inspect.isfunction(self.converter)):
+                vars(self).setdefault(name, value)
+
+    def run(self, job: Job) -> Sequence[Any] | None:
         import numpy as np
 
         def untyped(value: Any) -> Any:
@@ -89,9 +104,7 @@ class Function(Target):
             result = run_backend(self.converter, model, job.feeds)
         else:
             result = self.converter(model, job.feeds)
-        if result is None:
-            raise OnnxdbgError(f"The target {self.name!r} returned None. It must return the model's outputs.")
-        return [to_array(value, untyped) for value in in_order(result, names)]
+        return None if result is None else [to_array(value, untyped) for value in in_order(result, names)]
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         if isinstance(self.converter, str):
@@ -122,13 +135,6 @@ def run_backend(backend: Any, model: onnx.ModelProto, feeds: dict[str, Any]) -> 
     inputs = list(bake_overrides(model, feeds).values())
     prepared = backend.prepare(model) if hasattr(backend, "prepare") else None
     return backend.run_model(model, inputs) if prepared is None else prepared.run(inputs)
-
-
-def in_order(result: Any, names: list[str]) -> list[Any]:
-    """The outputs, from a mapping by name, a list or one bare array."""
-    if hasattr(result, "keys"):
-        return [result[name] for name in names]
-    return [result] if hasattr(result, "shape") or not hasattr(result, "__iter__") else list(result)
 
 
 def to_array(value: Any, plain: Any) -> Any:

@@ -9,8 +9,9 @@ import sys
 from typing import Any
 
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.runner.environments import variables_for
 from onnxdbg.targets import _options
-from onnxdbg.targets._resolve import known_targets
+from onnxdbg.targets._resolve import known_targets, plugins
 
 _SURVEY = """
 import importlib.metadata as metadata, importlib.util as util, json, os, sys
@@ -41,7 +42,11 @@ def listing(python: _options.Interpreter = None) -> list[dict[str, Any]]:
     paths = ["onnx", *(path for needed, _ in _NEEDS.values() for path in needed)]
     try:
         done = subprocess.run(
-            [interpreter, "-c", _SURVEY, *paths], capture_output=True, check=True, timeout=60
+            [interpreter, "-c", _SURVEY, *paths],
+            capture_output=True,
+            check=True,
+            timeout=60,
+            env=variables_for(interpreter),
         )
         releases, found = json.loads(done.stdout.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
@@ -65,4 +70,8 @@ def listing(python: _options.Interpreter = None) -> list[dict[str, Any]]:
                 "install": known_targets()[name].install,
             }
         )
+    for name, plugin in sorted(plugins().items()):  # a worker takes these from here if it lacks them
+        package = plugin.dist
+        version, install = (package.version, f"pip install {package.name}") if package else (None, "")
+        rows.append({"name": name, "installed": found["onnx"], "version": version, "install": install})
     return rows

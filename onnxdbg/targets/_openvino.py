@@ -45,6 +45,7 @@ class OpenVINO(Target):
 
     name = "openvino"
     install = "pip install openvino onnx"
+    external_weights = True
 
     def __init__(
         self,

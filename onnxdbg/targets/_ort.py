@@ -36,6 +36,7 @@ class ORT(Target):
 
     name = "ort"
     install = "pip install onnxruntime onnx"
+    external_weights = True
 
     def __init__(
         self,

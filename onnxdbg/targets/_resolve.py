@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import inspect
+import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnxdbg import targets
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.runner.target import Target
 from onnxdbg.targets import _options
+from onnxdbg.targets._execution import STATEMENTS
 from onnxdbg.targets._function import Function, is_backend
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+GROUP = "onnxdbg.targets"
+_ALIASES = {"onnxruntime": "ort", "relax": "tvm"}
 
 
 def default_name() -> str:
@@ -28,26 +36,72 @@ def default_reference() -> Target:
 
 
 def known_targets() -> dict[str, Any]:
-    return {kind.lower(): getattr(targets, kind) for kind in targets.__all__}
+    """The built-in ones."""
+    return {kind.lower(): getattr(targets, kind) for kind in targets.__all__ if kind not in ("Job", "Target")}
+
+
+def plugins() -> dict[str, EntryPoint]:
+    """The targets that other packages declare. None is imported, and none replaces a built-in one."""
+    from importlib.metadata import entry_points
+
+    taken = {*known_targets(), *_ALIASES}
+    return {each.name.lower(): each for each in entry_points(group=GROUP) if each.name.lower() not in taken}
 
 
 def by_name(name: str, /, python: str | None = None, **options: Any) -> Target:
-    known = known_targets()
-    kind = known.get({"onnxruntime": "ort", "relax": "tvm"}.get(name.lower(), name.lower()))
-    if kind is None and ("." in name or ":" in name):
-        for option in options:
-            raise _options.unknown(name, option, (), "A converter of your own takes none.")
-        return Function(name, python=python)
-    if kind is None:
+    key = _ALIASES.get(name.lower(), name.lower())
+    if key in known_targets():
+        return _construct(known_targets()[key], python, options)
+    if plugin := plugins().get(key):
+        return _from_plugin(plugin, python, options)
+    if "." in name or ":" in name:
+        return _function(name, name, python, options)
+    raise OnnxdbgError(
+        f"There is no target {name!r}. Choose from {', '.join(sorted({*known_targets(), *plugins()}))}, "
+        "or name your own as module:function."
+    )
+
+
+def _from_plugin(plugin: EntryPoint, python: str | None, options: dict[str, Any]) -> Target:
+    try:
+        found = plugin.load()
+    except Exception as error:
         raise OnnxdbgError(
-            f"There is no target {name!r}. Choose from {', '.join(sorted(known))}, "
-            "or name your own as module:function."
-        )
+            f"The target {plugin.name!r} ({plugin.value}) cannot be imported: {type(error).__name__}: {error}. "
+            "Install its package again, with what that needs."
+        ) from None
+    if inspect.isclass(found) and issubclass(found, Target):
+        target = _construct(found, python, options)
+    else:
+        target = _function(plugin.name, plugin.value, python, options)
+    vars(target)["name"] = plugin.name
+    return target
+
+
+def _function(name: str, location: str, python: str | None, options: dict[str, Any]) -> Target:
+    for option in options.keys() - STATEMENTS:
+        raise _options.unknown(name, option, STATEMENTS)
+    return Function(location, python=python, **options)
+
+
+def _construct(kind: type[Target], python: str | None, options: dict[str, Any]) -> Target:
     parameters = inspect.signature(kind).parameters
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
     for option in options:
-        if option == "self" or (option not in parameters and "more" not in parameters):
-            raise _options.unknown(kind.name, option, list(parameters))
-    target: Target = kind(python=python, **options)
+        if option == "self" or (option not in parameters and not takes_any):
+            raise _options.unknown(kind.name, option, list(parameters) or ["none"])
+    for name, each in parameters.items():
+        is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        if is_named and each.default is each.empty and name not in options:
+            raise OnnxdbgError(
+                f"The target {kind.name!r} needs the option {name}. "
+                f"Give it as {kind.__name__}({name}=...), or as --option {name}=... on the command line."
+            )
+    if "python" in parameters:
+        return kind(python=python, **options)
+    target = kind(**options)
+    if python is not None:
+        vars(target)["python"] = os.fspath(python)
     return target
 
 
@@ -59,7 +113,7 @@ def resolve(target: Any) -> Target:
     if isinstance(target, Target):
         return target
     if inspect.isclass(target) and issubclass(target, Target):
-        return target()
+        return _construct(target, None, {})
     if callable(target) or is_backend(target) or inspect.ismodule(target):
         return Function(target)
     raise OnnxdbgError(

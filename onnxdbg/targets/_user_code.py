@@ -1,4 +1,4 @@
-"""A user's function as text for a script: an import, its source, or failing those a pickle."""
+"""A user's function or target as text for a script: an import, its source, or failing those a pickle."""
 
 from __future__ import annotations
 
@@ -39,6 +39,18 @@ def define(value: Any, spare_name: str, reserved: Collection[str]) -> tuple[str,
     return "\n\n\n".join(filter(None, ["\n".join(dict.fromkeys(writer.imports)), *writer.definitions])), name
 
 
+def call_target(target: Any) -> str:
+    """Code for a target that brings none: it rebuilds the target and calls it."""
+    kind, state = type(target), {name: value for name, value in vars(target).items() if name != "python"}
+    if importable_home(kind) and _is_literal(state):
+        source, name = define(kind, "Converter", ("target",))
+        source += f"\n\ntarget = {name}.__new__({name})\nvars(target).update({state!r})"
+    else:
+        send_by_value_if_lost(kind.__module__)
+        source = _pickled(target, "target")
+    return f"{source}\n\n\ndef run(model, feeds):\n    return target(model, feeds)\n"
+
+
 def send_by_value_if_lost(module_name: str) -> None:
     """cloudpickle sends a function by its name, which fails if its module was loaded from a bare file."""
     module = sys.modules.get(module_name)
@@ -71,7 +83,7 @@ class _Writer:
         self.bound[name] = value
         if inspect.ismodule(value) and _is_importable(value.__name__):
             self._import(value.__name__, f"import {value.__name__}", value.__name__, name)
-        elif home := _importable_home(value):
+        elif home := importable_home(value):
             self._import(home, f"from {home} import {value.__name__}", value.__name__, name)
         elif isinstance(value, FunctionType):
             self._function(name, value)
@@ -126,7 +138,7 @@ def _globals_read(code: CodeType) -> Iterator[str]:
             yield from _globals_read(inner)
 
 
-def _importable_home(value: Any) -> str | None:
+def importable_home(value: Any) -> str | None:
     home = getattr(value, "__module__", None)
     if not isinstance(home, str) or not _is_importable(home):
         return None
