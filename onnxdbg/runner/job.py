@@ -35,6 +35,7 @@ class Job:
     fallback: set[str] = field(default_factory=set)  # nodes that the target left to another provider
     lowered: dict[str, str] = field(default_factory=dict)  # node name -> what the converter made of it
     notes: list[str] = field(default_factory=list)
+    observed: dict[str, Any] = field(default_factory=dict)  # JSON data, from an experiment of `find_cause`
 
     def enter(self, stage: str, node: str | None = None) -> None:
         """Say what comes next ("import", "compile" or "run"), so that even a crash or a hang has a place."""

@@ -6,6 +6,7 @@ import re
 import signal
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from onnxdbg.runner.store import Stored
 
@@ -65,6 +66,7 @@ class Outcome:
     fallback: set[str] = field(default_factory=set)
     lowered: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    observed: dict[str, Any] = field(default_factory=dict)
     file: Path | None = None
 
     def discard(self) -> None:
