@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from onnxdbg.runner.environments import variables_for
+
 START_SECONDS = 120  # for importing the converter, which the script's own time limit leaves out
 
 
@@ -31,6 +33,7 @@ def try_script(python: str, script: Path, timeout: float) -> Trial:
             process = subprocess.Popen(
                 [python, str(script)],
                 cwd=script.parent,
+                env=variables_for(python),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.DEVNULL,

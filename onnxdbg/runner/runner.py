@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import json
 import math
-import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +16,8 @@ from onnxdbg.runner.outcome import Failure, Outcome
 from onnxdbg.runner.store import Stored
 from onnxdbg.runner.target import Target
 from onnxdbg.runner.workspace import Workspace
+from onnxdbg.targets._execution import turn
+from onnxdbg.targets._packing import pack
 
 if TYPE_CHECKING:
     from onnxdbg.graph.model import Model
@@ -51,7 +50,7 @@ class Runner:
         self.doubts_crashes = True  # whether a crash in a used worker is tried again in a new one
         self._spare: pool.Worker | None = None  # already loading, once the target has crashed
         self.log = ""
-        self._load_request = _load_request(target)
+        self._load_request = {"do": "load", **pack(target)}
         self._facts: dict[str, Any] = {}
         self._worker: pool.Worker | None
         self._loading = True
@@ -103,10 +102,11 @@ class Runner:
         }
         try:
             used = self._ready().runs > 0
-            outcome = self._attempt(request)
-            if used and self.doubts_crashes and outcome.failure and outcome.failure.kind == "crash":
-                # An earlier graph may have corrupted that worker's heap.
+            with turn(self.facts, self.tick):
                 outcome = self._attempt(request)
+                if used and self.doubts_crashes and outcome.failure and outcome.failure.kind == "crash":
+                    # An earlier graph may have corrupted that worker's heap.
+                    outcome = self._attempt(request)
         finally:
             path.unlink(missing_ok=True)
         outcome.file = path.with_suffix(".bin")
@@ -244,42 +244,3 @@ def exhausted(resource: str, folder: Path) -> ResourceError:
 
 def _place(worker: pool.Worker) -> tuple[str | None, str | None]:
     return worker.place.get("stage"), worker.place.get("node")
-
-
-def _load_request(target: Target) -> dict[str, Any]:
-    plain = {name: value for name, value in vars(target).items() if _is_json(value)}
-    rest = {name: value for name, value in vars(target).items() if name not in plain}
-    here = Path(target.python).absolute().parent == Path(sys.executable).parent
-    pickled = None
-    if rest:
-        import cloudpickle
-
-        if not here:
-            raise OnnxdbgError(
-                f"The {', '.join(rest)} of the target {target.name!r} is Python code, which cannot move to "
-                "another interpreter. Leave python= out, or run onnxdbg in that interpreter."
-            )
-        try:
-            pickled = base64.b64encode(cloudpickle.dumps(rest)).decode()
-        except Exception as error:
-            raise OnnxdbgError(
-                f"The target {target.name!r} cannot be sent to a worker process: {error}. "
-                "Create sessions, files and locks inside the function, not around it."
-            ) from None
-    return {
-        "do": "load",
-        "module": type(target).__module__,
-        "kind": type(target).__name__,
-        "plain": plain,
-        "pickled": pickled,
-        "path": [str(Path(entry).absolute()) for entry in sys.path] if here else [],
-        "cwd": str(Path.cwd()),
-    }
-
-
-def _is_json(value: Any) -> bool:
-    try:
-        json.dumps(value)
-    except (TypeError, ValueError):
-        return False
-    return True

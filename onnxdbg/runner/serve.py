@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import ctypes
 import errno
 import faulthandler
 import gc
-import importlib
 import importlib.util
 import json
 import os
-import platform
 import queue
 import re
 import signal
@@ -52,26 +49,14 @@ class Server:
         sys.stderr.flush()
         self.send({"done": True, **reply})
 
-    def load(
-        self, module: str, kind: str, plain: dict[str, Any], pickled: str | None, path: list[str], cwd: str
-    ) -> dict[str, Any]:
+    def load(self, **packed: Any) -> dict[str, Any]:
+        from onnxdbg.targets._execution import load
+        from onnxdbg.targets._packing import unpack
+
         if self.target is not None and self.sources_changed():
             return {"stale": True}
-        os.chdir(cwd)
-        sys.path[:0] = [entry for entry in path if entry not in sys.path]
-        importlib.invalidate_caches()
-        if pickled:
-            import cloudpickle
-
-            plain.update(cloudpickle.loads(base64.b64decode(pickled)))
-        self.target = object.__new__(getattr(importlib.import_module(module), kind))
-        vars(self.target).update(plain)
-        facts = self.target.load()
-        import numpy
-        import onnx
-
-        common = {"onnx": onnx.__version__, "numpy": numpy.__version__, "python": platform.python_version()}
-        return {**facts, "versions": {**facts.get("versions", {}), **common}}
+        self.target = unpack(**packed)
+        return load(self.target)
 
     def sources_changed(self) -> bool:
         changed = False
@@ -98,6 +83,7 @@ class Server:
         from onnxdbg.errors import OnnxdbgError
         from onnxdbg.runner.job import FarEnough, Job
         from onnxdbg.runner.store import Stored, write_values
+        from onnxdbg.targets._execution import execute
 
         # This watchdog needs no GIL, so a hung worker ends even if its parent was killed.
         faulthandler.dump_traceback_later(min(timeout + GRACE_SECONDS, 1e6), exit=True)
@@ -113,9 +99,7 @@ class Server:
         names = job.output_names
         reply: dict[str, Any]
         try:
-            outputs = list(self.target.run(job))
-            if len(outputs) != len(names):
-                raise ValueError(f"the target returned {len(outputs)} outputs for a model with {len(names)}")
+            outputs = execute(self.target, job)
             stored = write_values(Path(out), dict(zip(names, outputs, strict=True)))
             reply = {"values": {name: value.to_json() for name, value in stored.items()}}
         except FarEnough:
@@ -178,6 +162,9 @@ def main() -> None:
     os.dup2(2, 1)
     faulthandler.enable()
     import_own_package()
+    from onnxdbg.targets._children import end_with_this_process
+
+    end_with_this_process()
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=listen, args=(incoming, requests), daemon=True).start()
     while True:

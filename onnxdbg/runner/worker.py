@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.runner.environments import variables_for
 
 POLL_SECONDS = 0.1  # Windows delivers Ctrl-C only between waits
 MOST_IDLE = 8
@@ -61,7 +62,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={**os.environ, **QUIET},
+                env={**variables_for(python), **QUIET},
                 start_new_session=sys.platform != "win32",
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
