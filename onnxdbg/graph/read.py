@@ -12,6 +12,8 @@ from google.protobuf.message import DecodeError
 
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.limits import TOO_DEEP, size_text
+from onnxdbg.graph.model import external_entries, external_tensors
+from onnxdbg.writing import expand, paths_in
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_REMEDY = "Fetch the real file with `git lfs pull`."
@@ -42,7 +44,7 @@ def read_source(source: Any) -> tuple[onnx.ModelProto, Origin | None]:
     if isinstance(source, (bytes, bytearray, memoryview)):
         return _parse_binary(bytes(source), "The model given as bytes"), None
     if isinstance(source, (str, os.PathLike)):
-        path = Path(os.path.expanduser(os.fsdecode(source)))  # noqa: PTH111 (pathlib raises on an unknown user)
+        path = expand(source)
         return _read_file(path), Origin(path.absolute().parent, path.absolute())
     if any(kind.__module__.partition(".")[0] == "onnx_ir" for kind in type(source).__mro__):
         import onnx_ir
@@ -52,6 +54,17 @@ def read_source(source: Any) -> tuple[onnx.ModelProto, Origin | None]:
     raise OnnxdbgError(
         f"A model is a path, bytes, an onnx.ModelProto or an onnx_ir.Model, not {type(source).__name__}."
     )
+
+
+def model_files(source: Any) -> list[str]:
+    """The real paths of a model's file and of its external weights. Empty for a model in memory."""
+    if not isinstance(source, (str, os.PathLike)):
+        return []
+    proto, origin = read_source(source)
+    assert origin and origin.file
+    locations = {external_entries(tensor).get("location", "") for tensor in external_tensors(proto)}
+    homes = {origin.folder, origin.file.resolve().parent}
+    return paths_in(origin.file, [home / location for home in homes for location in locations if location])
 
 
 def read_bytes(path: Path, noun: str) -> bytes:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import io
 import json
-import os
+import math
 import shutil
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -19,12 +18,13 @@ from onnxdbg.records import Result, Tensor
 from onnxdbg.render.codec import Decoder, Encoder
 from onnxdbg.render.refusals import is_full, write_refusal
 from onnxdbg.runner.workspace import Workspace
+from onnxdbg.writing import SAVED_REPORT, expand, writing
 
 FORMAT = 1
 RECORDS, DATA = "report.json", "data.bin"
 MAX_RECORDS_BYTES = 2 * 2**30
 SPARE_BYTES = 2**20
-INPUT_SUFFIXES = (".onnx", ".onnxtxt", ".npz", ".npy", ".pb")
+MOST_PACKED_ELEMENTS = 100_000_000  # 800 MB of float32, on both sides
 DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError),
     *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
@@ -34,25 +34,28 @@ DAMAGE = (
 def save(result: Result, path: Path, tensors: str = "findings") -> Path:
     """Write the whole file or nothing. `tensors` is "findings", "all" or "none"."""
     keeps = _choose_tensors(result, tensors)
-    path = path.expanduser()
-    real = Path(os.path.realpath(path))
-    partial = real.parent / f".onnxdbg-{uuid.uuid4().hex[:12]}.part"
-    try:
-        if real.exists() and (not real.is_file() or path.suffix.lower() in INPUT_SUFFIXES):
-            what = "a folder" if real.is_dir() else "a file of another kind"
-            raise OnnxdbgError(f'{path} is {what}. Save the report under a name such as "report.onnxdbg".')
-        real.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            _write(result, keeps, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(real)
-    except OSError as error:
-        raise write_refusal(error, f"the report to {path}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-    return path
+    with writing(path, SAVED_REPORT, getattr(result, "_reads", ())) as file:
+        _write(result, keeps, file)
+    return expand(path)
+
+
+def pack(result: Result) -> bytes:
+    """The saved report in memory, with all of its tensors unless they are too large for that."""
+    tensors = [*result._inputs, *result.outputs, *(t for step in result.steps for t in step.outputs)]
+    elements = sum(math.prod(tensor.expected_shape or ()) for tensor in tensors)
+    if elements <= MOST_PACKED_ELEMENTS:
+        keeps = _choose_tensors(result, "all")
+    else:
+        at_fault, final = _choose_tensors(result, "findings"), set(result.outputs)
+        keeps = lambda tensor: tensor in final or at_fault(tensor)  # noqa: E731
+    file = io.BytesIO()
+    _write(result, keeps, file)
+    return file.getvalue()
+
+
+def unpack(data: bytes) -> Result:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return _read(archive, "The pickled report")
 
 
 def _choose_tensors(result: Result, tensors: str) -> Callable[[Tensor], bool]:
@@ -80,7 +83,7 @@ def _write(result: Result, keeps: Callable[[Tensor], bool], file: BinaryIO) -> N
 
 def load(path: Path) -> Result:
     """Tensors are copied to a temporary folder, so that the report outlives the file."""
-    path = path.expanduser()
+    path = expand(path)
     try:
         file = path.open("rb")
     except FileNotFoundError:
@@ -105,7 +108,7 @@ def load(path: Path) -> Result:
             ) from None
 
 
-def _read(archive: zipfile.ZipFile, path: Path) -> Result:
+def _read(archive: zipfile.ZipFile, path: Path | str) -> Result:
     if archive.getinfo(RECORDS).file_size > MAX_RECORDS_BYTES:
         raise ValueError("its records are impossibly large")
     document = json.loads(archive.read(RECORDS))

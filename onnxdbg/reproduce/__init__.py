@@ -5,29 +5,64 @@ from __future__ import annotations
 import contextlib
 import itertools
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 
-from onnxdbg.errors import OnnxdbgError
 from onnxdbg.records import Case, Finding, Result
 from onnxdbg.render.refusals import write_refusal
+from onnxdbg.render.summary import repeats
 from onnxdbg.reproduce.bug_report import bug_report, title
-from onnxdbg.reproduce.data_set import FOLDER, DataSet
-from onnxdbg.reproduce.folder import REPORT, earlier_case, move_in, sign
+from onnxdbg.reproduce.data_set import DataSet
+from onnxdbg.reproduce.folder import (
+    FOLDER,
+    REPORT,
+    check_folder,
+    earlier_case,
+    further_folders,
+    move_in,
+    remove_case,
+    sign,
+)
 from onnxdbg.reproduce.script import script
 from onnxdbg.reproduce.trial import try_script
+from onnxdbg.writing import expand
+
+
+def write_cases(result: Result, folder: Path) -> Iterator[str]:
+    """Replace the cases in a folder with one for each distinct fault, and tell what was done.
+
+    The first goes into the folder itself, and each further one into `fault-2` and so on inside it.
+    """
+    reads = getattr(result, "_reads", ())
+    check_folder(folder, reads)
+    written: list[Path] = []
+    for finding, *_ in repeats(result):
+        if finding._case is None:
+            yield f"the {finding.kind} finding has no minimal case to write"
+            continue
+        written.append(finding.reproduce(folder / f"fault-{len(written) + 1}" if written else folder))
+        yield f"wrote a minimal case to {written[-1]}"
+    if not written:
+        if earlier_case(folder):
+            yield f"there is no case to write, so the one in {folder} is still that of an earlier run"
+        return
+    try:
+        for stale in further_folders(folder).values():
+            if stale not in written:
+                remove_case(stale, reads)
+    except OSError as error:
+        raise write_refusal(error, f"the cases to {folder}") from None
 
 
 def write_case(about: Result, finding: Finding, folder: Path) -> Path:
     """Write all of the case or none of it, and return the folder."""
     assert finding._case is not None
-    folder = folder.expanduser()
+    folder = expand(folder)
     made: list[Path] = []
     try:
-        if folder.exists() and not folder.is_dir():
-            raise OnnxdbgError(f"{folder} is a file. Name a folder for the case.")
-        earlier_case(folder)
+        earlier_case(folder, getattr(about, "_reads", ()))
         case = finding._case()
         made = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)

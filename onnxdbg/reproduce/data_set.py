@@ -10,8 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from onnxdbg.records import Case
-
-FOLDER = "test_data_set_0"
+from onnxdbg.reproduce.folder import FOLDER
 
 
 class DataSet:
