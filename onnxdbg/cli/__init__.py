@@ -1,0 +1,53 @@
+"""The `onnxdbg` command. Nothing heavy is imported until its arguments are parsed.
+
+Each subcommand is a module of this package with `add_parser(commands)`, and is listed in `COMMANDS`. It builds
+its parser from `options`, and prints and writes its result through `output`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from onnxdbg import __version__
+from onnxdbg.errors import OnnxdbgError
+
+COMMANDS = (
+    "diff",
+    "show",
+    "conformance",
+    "probe",
+    "targets",
+)
+REFUSED = 2
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    # A cancelled CI job then cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return options.run(options)
+    except OnnxdbgError as error:
+        print(f"onnxdbg: {error}", file=sys.stderr)
+        return REFUSED
+    except KeyboardInterrupt:
+        print("onnxdbg: interrupted", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="onnxdbg",
+        description="Find the node at which a converted ONNX model goes wrong.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"onnxdbg {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        import_module(f"onnxdbg.cli.{name}").add_parser(commands)
+    return parser

@@ -1,0 +1,163 @@
+"""Options that several subcommands share: an `add_` function declares a group, and its partner reads it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.writing import expand, paths_in
+
+if TYPE_CHECKING:
+    from onnxdbg.runner.target import Target
+
+STATUSES = "Exit status: 0 match, 1 diverged, 2 refused, 3 inconclusive."
+TARGETS = "tvm, relay, openvino, qnn, ort or evaluator"
+
+
+def add_command(
+    commands: Any, name: str, summary: str, run: Callable[[Namespace], int], epilog: str | None = STATUSES
+) -> ArgumentParser:
+    """A subcommand that takes --json. `run` returns the exit status."""
+    parser = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, and nothing else, on standard output"
+    )
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an .onnx or .onnxtxt file")
+
+
+def add_inputs(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--inputs",
+        action="append",
+        metavar="PATH",
+        help="an .npz or .npy file, or a test_data_set_N folder; repeat it for more samples (default: generated)",
+    )
+
+
+def input_keywords(options: Namespace) -> dict[str, Any]:
+    """`inputs`, if it was given."""
+    return given(inputs=options.inputs and [expand(path) for path in options.inputs])
+
+
+def add_target(parser: ArgumentParser, default: str = "tvm if it is installed, else ort") -> None:
+    parser.add_argument("--target", metavar="NAME", help=f"{TARGETS} (default: {default})")
+    parser.add_argument("--python", metavar="PATH", help="the interpreter that has the target's converter")
+    _add_option(parser)
+
+
+def target(options: Namespace, default: str | None = None) -> Target | None:
+    """None if no option speaks of a target. `default` is the name for --python or --option alone."""
+    from onnxdbg.targets._resolve import default_name
+
+    if not (options.target or options.python or options.option):
+        return None
+    return _build_target(options.target or default or default_name(), options.python, options)
+
+
+def add_targets(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--target", action="append", metavar="NAME", help=f"{TARGETS}; repeat it to compare them"
+    )
+    parser.add_argument(
+        "--python",
+        action="append",
+        metavar="PATH",
+        help="the converter's interpreter; repeat it to compare releases",
+    )
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for one run on a target")
+    _add_option(parser)
+
+
+def targets(options: Namespace) -> list[Target]:
+    """One target in several interpreters, several targets in one, or as many of each, in pairs."""
+    from onnxdbg.targets._resolve import default_name
+
+    names, pythons = options.target or [default_name()], options.python or [None]
+    if 1 not in (len(names), len(pythons)) and len(names) != len(pythons):
+        raise OnnxdbgError("Give one --python, one --target, or as many of the one as of the other.")
+    count = max(len(names), len(pythons))
+    return [_build_target(names[at % len(names)], pythons[at % len(pythons)], options) for at in range(count)]
+
+
+def add_comparison(parser: ArgumentParser) -> None:
+    """MODEL, and an option for each keyword of `onnxdbg.diff`."""
+    add_model(parser)
+    add_inputs(parser)
+    add_target(parser)
+    add = parser.add_argument
+    add("--converted", metavar="MODEL", help="a rewritten copy of the model to compare with it")
+    add("--names", metavar="PATH", help="a JSON object with the new name of each tensor that it renamed")
+    add("--reference", metavar="NAME", help="the target taken to be right (default: unoptimised ort)")
+    add("--tolerance", type=float, metavar="ERROR", help="the limit on a node's own relative L2 error")
+    add("--max-error", type=float, metavar="ERROR", help="a limit on the final outputs' relative L2 error")
+    add("--timeout", type=float, metavar="SECONDS", help="for one run on the target (default: 300)")
+    add("--budget", type=float, metavar="SECONDS", help="for the whole search (default: 1200)")
+
+
+def comparison_keywords(options: Namespace) -> dict[str, Any]:
+    """For `onnxdbg.diff(options.model, **keywords)`."""
+    return given(
+        **input_keywords(options),
+        target=target(options, "ort" if options.converted else None),
+        converted=options.converted,
+        names=options.names and _read_names(options.names),
+        reference=options.reference,
+        tolerance=options.tolerance,
+        max_error=options.max_error,
+        timeout=options.timeout,
+        budget=options.budget,
+    )
+
+
+def files_read(options: Namespace) -> list[str]:
+    """The files and folders that any subcommand's options name as its sources."""
+    sources = ("model", "subject", "report", "inputs", "converted", "names", "accept")
+    return paths_in(*(getattr(options, name, None) for name in sources))
+
+
+def given(**arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _add_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="an option of the target; repeat it",
+    )
+
+
+def _build_target(name: str, python: str | None, options: Namespace) -> Target:
+    from onnxdbg.targets._resolve import by_name
+
+    settings = {}
+    for option in options.option:
+        key, equals, text = option.partition("=")
+        if not key or not equals or key == "python":
+            raise OnnxdbgError(f"--option takes one of the target's options as KEY=VALUE, not {option!r}.")
+        if text.startswith(("~/", "~\\")):
+            text = str(expand(text))
+        settings[key] = {"True": True, "False": False}.get(text, text)
+        with contextlib.suppress(ValueError):
+            settings[key] = json.loads(text)
+    return by_name(name, python=python, **settings)
+
+
+def _read_names(path: str) -> Any:
+    try:
+        return json.loads(expand(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise OnnxdbgError(
+            f'--names takes a JSON file such as {{"old": "new"}}; {path} gives: {error}'
+        ) from None

@@ -1,0 +1,1 @@
+"""Whether a build may pass: a limit on the final error, findings that were accepted earlier, and JUnit."""

@@ -1,0 +1,110 @@
+"""`max_error`: a limit on the final outputs, which many harmless roundings can exceed together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.records import Finding, Result, Tensor
+from onnxdbg.render.summary import some, type_text
+
+KIND = "accuracy"
+Metric = Callable[[dict[str, Any], dict[str, Any]], float]
+
+
+def limit_error(result: Result, max_error: float | None, metric: Metric | None = None) -> Result:
+    """Set `final_error` to that of the worst sample, and add a finding if it is beyond the limit."""
+    if max_error is None:
+        return result
+    samples = result._sample_outputs or [result.outputs]
+    errors = [_final_error(outputs, metric) for outputs in samples]
+    measured = {sample: error for sample, error in enumerate(errors) if error is not None}
+    worst = max(measured, key=measured.__getitem__, default=None)
+    if worst is not None and measured[worst] > max_error:
+        result.final_error, result.status = measured[worst], "diverged"
+        result.findings.append(_finding(result, samples[worst], worst, max_error, metric))
+    elif len(measured) < len(samples):
+        result.final_error = math.nan
+        result.status = "diverged" if result.findings else "inconclusive"
+        where = f" for sample {errors.index(None)}" if measured else ""
+        result.notes.append(f"max_error was not checked: the whole model's outputs were not compared{where}.")
+    else:
+        result.final_error = max(measured.values())
+    return result
+
+
+def output_error(tensor: Tensor) -> float | None:
+    """None if the target gave no value, and infinite if it gave one that cannot be laid over the right one."""
+    if tensor.actual_dtype is None:
+        return None
+    return math.inf if tensor.error is None or math.isnan(tensor.error) else tensor.error
+
+
+def _final_error(outputs: Sequence[Tensor], metric: Metric | None) -> float | None:
+    errors = [error for error in map(output_error, outputs) if error is not None]
+    if len(errors) < len(outputs):
+        return None
+    if metric is None:
+        return max(errors, default=0.0)
+    # How far the metric is from that of a perfect result, so that a similarity or an accuracy works too.
+    perfect = _ask(metric, outputs, "expected")
+    try:
+        error = abs(_ask(metric, outputs, "actual") - perfect)
+    except OnnxdbgError:
+        if all(tensor.expected_shape == tensor.actual_shape for tensor in outputs):
+            raise
+        return math.inf
+    return math.inf if math.isnan(error) else error
+
+
+def _ask(metric: Metric, outputs: Sequence[Tensor], side: str) -> float:
+    expected = {tensor.name: tensor.expected for tensor in outputs}
+    other = {tensor.name: getattr(tensor, side) for tensor in outputs}
+    try:
+        answer: Any = metric(expected, other)
+    except Exception as error:
+        raise OnnxdbgError(
+            f"The metric raised {type(error).__name__}: {error}. It gets two dicts, expected and actual, "
+            f"with the outputs {', '.join(map(repr, expected))}."
+        ) from error
+    if isinstance(answer, (np.ndarray, np.generic)) and answer.size == 1:
+        answer = answer.item()
+    if not isinstance(answer, Real):
+        raise OnnxdbgError(f"The metric must return one number, not {type(answer).__name__}.")
+    return float(answer)
+
+
+def _finding(
+    result: Result, outputs: Sequence[Tensor], sample: int, max_error: float, metric: Metric | None
+) -> Finding:
+    """It names no node: the one that writes the output is seldom the cause."""
+    tensor = max(outputs, key=lambda tensor: output_error(tensor) or 0.0)
+    subject = "By your metric, the final error" if metric else f'The relative error of "{tensor.name}"'
+    facts = [f"{subject} is {result.final_error:.3g}, and max_error is {max_error:g}."]
+    if tensor.expected_shape != tensor.actual_shape:
+        expected, actual = (
+            type_text(tensor.expected_dtype, s) for s in (tensor.expected_shape, tensor.actual_shape)
+        )
+        facts.append(f'"{tensor.name}" should be {expected}, and is {actual}.')
+    tolerated = [step.node for step in result.steps if step.verdict == "tolerated"]
+    if result.findings:
+        facts.append("The other findings may be the cause, so start with those.")
+    elif result.sites:
+        costliest = some([site.nodes[0] for site in result.sites if site.nodes], 3)
+        facts.append(
+            f"The rewrite loses most at {costliest}. report.exclusions() names the nodes to keep as they were."
+        )
+    elif result.coverage < 1:
+        facts.append("None of the nodes that were checked is at fault. Look at the unchecked ones.")
+    else:
+        allowed = f", or come from what is tolerated at {some(tolerated, 3)}" if tolerated else ""
+        facts.append(
+            f"No node is at fault alone: differences add up from node to node{allowed}. "
+            "Run the target in a higher precision, or raise max_error."
+        )
+    return Finding([], [], KIND, tensor.name, "\n".join(facts), sample, _repeat_key=KIND)
