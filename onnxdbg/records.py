@@ -39,6 +39,18 @@ class Limit:
     peak: float
 
 
+@dataclass(frozen=True)
+class Statistics:
+    """The values of one tensor in a trace. The range and the mean leave out all that is counted here."""
+
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    nan: int = 0
+    infinite: int = 0
+    masked: int = 0  # finite mask values, such as -10000
+
+
 @dataclass(eq=False)
 class Tensor:
     """One value on both sides. What was not measured or kept is None.
@@ -58,6 +70,7 @@ class Tensor:
     _actual: Source | None = field(default=None, repr=False)
     _difference: Difference | None = field(default=None, repr=False)  # between `expected` and `actual`
     _limit: Limit | None = field(default=None, repr=False)
+    statistics: Statistics | None = field(default=None, repr=False)  # only in a trace
 
     @property
     def expected(self) -> Any:
@@ -87,6 +100,8 @@ class Step:
     replaced_by: list[str] = field(default_factory=list, repr=False)  # nodes of the `converted` model
     _ran: bool = field(default=True, repr=False)  # False in a branch that was not taken
     _fallback: bool = field(default=False, repr=False)  # the user's own run left it to the CPU
+    # Inputs that neither a step made nor the user fed: a body's arguments in `iteration`, and a trace's weights.
+    _operands: list[Tensor] = field(default_factory=list, repr=False)
 
 
 @dataclass(eq=False)
@@ -168,6 +183,8 @@ class Result:
     _unexplained: bool = (
         False  # the final outputs differ, or were never compared, and no step accounts for it
     )
+    _model_name: str = ""  # of the model's file without its folder, else of its graph
+    _traced: bool = False  # one run with nothing to compare; `match` then means "no NaN or infinity is made"
 
     @property
     def ok(self) -> bool:

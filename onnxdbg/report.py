@@ -34,7 +34,7 @@ class Report(Result):
         return _look_up(self._steps_by_name, node_name, "node")
 
     def tensor(self, name: str) -> Tensor:
-        """A node's output, or one of the model's inputs."""
+        """A node's output, one of the model's inputs or, in a trace, a weight."""
         return _look_up(self._tensors_by_name, name, "tensor")
 
     def exclusions(self, count: int | None = None) -> list[str]:
@@ -84,7 +84,8 @@ class Report(Result):
     @cached_property
     def _tensors_by_name(self) -> dict[str, Tensor]:
         produced = [tensor for step in self.steps for tensor in step.outputs]
-        return {tensor.name: tensor for tensor in (*self.outputs, *self._inputs, *produced)}
+        operands = [tensor for step in self.steps for tensor in step._operands]
+        return {tensor.name: tensor for tensor in (*operands, *self.outputs, *self._inputs, *produced)}
 
 
 def load(path: str | os.PathLike[str]) -> Report:
