@@ -83,6 +83,38 @@ class Tensor:
         return None if self._actual is None else self._actual.read()
 
 
+@dataclass(frozen=True)
+class SourceLine:
+    """Where a node came from, by the exporter's metadata. What that does not tell is None."""
+
+    module: str | None  # as in `named_modules()`, so "" for the outermost
+    file: str | None  # never absolute: the path inside an installed package, else the file's name
+    line: int | None
+    code: str | None
+
+    def __str__(self) -> str:
+        """Such as `module head.norm, model.py:12: return x / length`."""
+        place = [f"module {self.module}"] if self.module else []
+        place += [f"{self.file}:{self.line}"] if self.file else []
+        return ", ".join(place or ["the outermost module"]) + (f": {self.code}" if self.code else "")
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The part of a converter that an experiment showed to be at fault."""
+
+    stage: str  # "import", "optimize", "compile" or "pipeline"; for an export, "translate" or "optimize"
+    names: list[str]  # of rules, passes or functions
+    file: str | None = None  # never absolute
+    line: int | None = None
+    _evidence: str = field(default="", repr=False, compare=False)  # the experiment, in a sentence
+
+    def __str__(self) -> str:
+        """Such as `DivMulFusion (optimize). The fault is gone when onnxruntime runs without it.`"""
+        place = f", {self.file}:{self.line}" if self.file else ""
+        return f"{' + '.join(self.names)} ({self.stage}{place}). {self._evidence}".strip()
+
+
 @dataclass(eq=False)
 class Step:
     """One node. Inside a subgraph its name is `parent/attribute/name`, inside a function `caller/name`."""
@@ -98,6 +130,7 @@ class Step:
     attributes: dict[str, str] = field(default_factory=dict, repr=False)  # as short text
     iteration: int | None = field(default=None, repr=False)  # of the enclosing Loop or Scan
     replaced_by: list[str] = field(default_factory=list, repr=False)  # nodes of the `converted` model
+    source: SourceLine | None = field(default=None, repr=False, kw_only=True)
     _ran: bool = field(default=True, repr=False)  # False in a branch that was not taken
     _fallback: bool = field(default=False, repr=False)  # the user's own run left it to the CPU
     # Inputs that neither a step made nor the user fed: a body's arguments in `iteration`, and a trace's weights.
@@ -131,6 +164,8 @@ class Finding:
     sample: int = 0
     iteration: int | None = field(default=None, repr=False)
     replaced_by: list[str] = field(default_factory=list, repr=False)
+    source: SourceLine | None = field(default=None, repr=False, kw_only=True)
+    cause: Cause | None = field(default=None, repr=False, kw_only=True)
     _repeat_key: str = field(default="", repr=False)  # equal for repeats of one fault
     _case: Callable[[], Case] | None = field(default=None, repr=False)
     _write_case: Callable[[Finding, Path], Path] | None = field(default=None, repr=False)
