@@ -49,11 +49,13 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"onnxdbg.{_HOMES[name]}"), name)
-    if name in __all__:
-        return import_module(f"onnxdbg.{name}")
-    raise AttributeError(f"module 'onnxdbg' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'onnxdbg' has no attribute {name!r}")
+    from onnxdbg.interrupts import uninterrupted
+
+    with uninterrupted():
+        module = import_module(f"onnxdbg.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
 
 
 def __dir__() -> list[str]:

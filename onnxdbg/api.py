@@ -11,12 +11,15 @@ from numbers import Real
 from typing import Any
 
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.gate.accuracy import limit_error
+from onnxdbg.interrupts import uninterrupted
 from onnxdbg.locate.lab import Lab
 from onnxdbg.records import Step, Tensor
 from onnxdbg.render.progress import Progress
 from onnxdbg.report import Report
 from onnxdbg.runner.runner import exhausted
 from onnxdbg.targets._resolve import default_reference, resolve
+from onnxdbg.writing import paths_in
 
 TIMEOUT_SECONDS = 300.0
 BUDGET_SECONDS = 1200.0
@@ -36,6 +39,7 @@ def diff(
     progress: bool = True,
     names: Mapping[str, str] | None = None,
     metric: Callable[..., float] | None = None,
+    max_error: float | None = None,
 ) -> Report:
     """Run a model on a target and on a reference, and find the nodes at which the target goes wrong.
 
@@ -53,8 +57,9 @@ def diff(
         budget: Seconds for the whole search, after which the rest is unchecked. None means no limit.
         progress: Whether long work shows a progress bar.
         names: With `converted`, the name there of each tensor that the rewrite renamed.
-        metric: With `converted`, a function `(expected, actual) -> float` of two dicts of final outputs,
-            by which the sites of a lossy rewrite are ranked.
+        metric: A function `(expected, actual) -> float` of two dicts of final outputs, by which `max_error`
+            is measured and the sites of a lossy rewrite are ranked.
+        max_error: A limit on the final outputs' error. Beyond it there is a finding of kind "accuracy".
 
     Raises:
         OnnxdbgError: For a bad model, bad inputs or a missing converter. A fault of the target is a finding.
@@ -62,8 +67,13 @@ def diff(
     checks = [inspectors] if callable(inspectors) else list(inspectors)
     if not all(map(callable, checks)):
         raise OnnxdbgError("Each of inspectors must be a function (Step, Tensor) -> str or None.")
-    if converted is None and (names is not None or metric is not None):
-        raise OnnxdbgError("names= and metric= describe a rewritten model, so they need converted= too.")
+    if converted is None and names is not None:
+        raise OnnxdbgError("names= describes a rewritten model, so it needs converted= too.")
+    if metric is not None and not callable(metric):
+        raise OnnxdbgError("metric must be a function (expected, actual) -> float of two dicts of outputs.")
+    if metric is not None and converted is None and max_error is None:
+        raise OnnxdbgError("metric= measures the final outputs, so it needs converted= or max_error= too.")
+    max_error = None if max_error is None else _amount("max_error", max_error)
     limits = (
         None if tolerance is None else _amount("tolerance", tolerance),
         math.inf if timeout is None else _amount("timeout", timeout, positive=True),
@@ -75,14 +85,18 @@ def diff(
         try:
             lab.start(tested, trusted)
             # Only now, since onnx takes a while to import and the workers can load meanwhile.
-            from onnxdbg.locate.whole import compare_with_target, load
+            with uninterrupted():
+                from onnxdbg.locate.whole import compare_with_target, load
 
             loaded, samples = load(lab, model, inputs)
             if converted is None:
-                return Report._of(compare_with_target(lab, loaded, samples, checks))
-            from onnxdbg.rewrite import compare_with_rewrite
+                result = compare_with_target(lab, loaded, samples, checks)
+            else:
+                from onnxdbg.rewrite import compare_with_rewrite
 
-            return Report._of(compare_with_rewrite(lab, loaded, samples, checks, converted, names, metric))
+                result = compare_with_rewrite(lab, loaded, samples, checks, converted, names, metric)
+            result._reads = paths_in(model, inputs, converted)
+            return Report._of(limit_error(result, max_error, metric))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise exhausted("disk", lab.workspace.path) from None

@@ -220,6 +220,9 @@ class Result:
     )
     _model_name: str = ""  # of the model's file without its folder, else of its graph
     _traced: bool = False  # one run with nothing to compare; `match` then means "no NaN or infinity is made"
+    final_error: float | None = None  # only with max_error: of the worst sample, or NaN if it is not known
+    _sample_outputs: list[list[Tensor]] = field(default_factory=list)  # `outputs` for each sample
+    _reads: list[str] = field(default_factory=list)  # the user's files, which nothing may overwrite
 
     @property
     def ok(self) -> bool:

@@ -69,6 +69,17 @@ class Report(Result):
 
         return save(self, Path(path), tensors)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The tensors lie in a folder that goes with this process, so a pickle holds the saved report.
+        from onnxdbg.render.saved import pack
+
+        return _unpickle, (pack(self),)
+
+    def __copy__(self) -> Report:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __repr__(self) -> str:
         return summary(self)
 
@@ -93,6 +104,12 @@ def load(path: str | os.PathLike[str]) -> Report:
     from onnxdbg.render.saved import load as load_result
 
     return Report._of(load_result(Path(path)))
+
+
+def _unpickle(data: bytes) -> Report:
+    from onnxdbg.render.saved import unpack
+
+    return Report._of(unpack(data))
 
 
 def _write_case(about: Result, finding: Finding, folder: Path) -> Path:

@@ -38,6 +38,7 @@ def conclude(lab: Lab, model: Model, each: Sequence[Verdicts], inspectors: Seque
         log=lab.log,
         _inputs=merged.inputs,
         _unexplained=not merged.outputs_explained,
+        _sample_outputs=[one.outputs for one in each],
         _graph=model.proto.SerializeToString(),
     )
 

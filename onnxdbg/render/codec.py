@@ -14,13 +14,14 @@ from typing import IO, Any, BinaryIO, Literal, cast, get_args, get_origin
 import numpy as np
 
 from onnxdbg.errors import OnnxdbgError, ResourceError
-from onnxdbg.records import Case, Finding, Source, Tensor
+from onnxdbg.records import Case, Finding, Result, Source, Tensor
 from onnxdbg.render.data import plain
 from onnxdbg.runner.store import Stored, append_value, numpy_dtype
 from onnxdbg.runner.workspace import Workspace
 
 # These lead to running code, so they are neither written nor read.
 NEVER_SAVED = {(Case, "python"), (Finding, "_write_case")}
+NEVER_SAVED |= {(Result, "_reads"), (Result, "_sample_outputs")}  # of use only during the run
 
 
 @functools.cache
