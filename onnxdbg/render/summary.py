@@ -53,7 +53,7 @@ def title(finding: Finding) -> str:
     output = f', output "{finding.tensor}"' if finding.tensor else ""
     iteration = "" if finding.iteration is None else f", iteration {finding.iteration}"
     sample = f", sample {finding.sample}" if finding.sample else ""
-    return f"{nodes}{output}{iteration}{sample}: {finding.kind}"
+    return f"{nodes or 'The whole model'}{output}{iteration}{sample}: {finding.kind}"
 
 
 def unchecked(result: Result) -> dict[str, list[Step]]:

@@ -8,13 +8,13 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from onnxdbg.errors import OnnxdbgError
 from onnxdbg.records import Result
 from onnxdbg.render.html import summary_html
 from onnxdbg.render.summary import count, headline, repeats, some
 from onnxdbg.ui import assets, netron_files
 from onnxdbg.ui.contents import Contents, opening_step
 from onnxdbg.ui.slices import Slicer
+from onnxdbg.writing import PAGE, expand, writing
 
 MOST_TENSORS = 12
 _POLICY = (
@@ -58,14 +58,9 @@ def write_page(result: Result, path: Path) -> Path:
 </body>
 </html>
 """
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise OnnxdbgError(
-            f"Cannot write {path}: {error.strerror}. Name a file in a writable folder."
-        ) from error
-    return path
+    with writing(path, PAGE, getattr(result, "_reads", ())) as file:
+        file.write(page.encode("utf-8", "replace"))
+    return expand(path)
 
 
 def _slices(contents: Contents) -> dict[int, list[dict[str, Any]]]:
