@@ -20,6 +20,9 @@ from onnxdbg.targets._tvm_watch import watched_import
 if TYPE_CHECKING:
     import onnx
 
+    from onnxdbg.records import Cause
+    from onnxdbg.targets._cause import Experiments
+
 Pass = str | Callable[[Any], Any]
 
 
@@ -68,7 +71,18 @@ class TVM(Target):
         return {"version": tvm.__version__, "versions": {"apache-tvm": tvm.__version__, **_ffi_version()}}
 
     def run(self, job: Job) -> Sequence[Any]:
-        import tvm
+        module, feeds = self._import(job)
+        module = self._prepare(job, module)
+        for each in self.pipeline:
+            module = self._apply(each, module)
+        return self._compile_and_run(job, module, feeds)
+
+    def find_cause(self, experiments: Experiments) -> Cause | None:
+        from onnxdbg.targets._cause_tvm import find_cause
+
+        return find_cause(self, experiments)
+
+    def _import(self, job: Job) -> tuple[Any, dict[str, Any]]:
         from tvm.relax.frontend import onnx as frontend
 
         model = job.model_with_weights()
@@ -77,18 +91,30 @@ class TVM(Target):
         shapes = None if self.dynamic else {name: list(value.shape) for name, value in feeds.items()}
         importer = getattr(getattr(frontend, "onnx_frontend", None), "ONNXGraphImporter", None)
         with watched_import(job, importer, RelaxPrinter):
-            module = frontend.from_onnx(model, shape_dict=shapes)
+            return frontend.from_onnx(model, shape_dict=shapes), feeds
+
+    def _prepare(self, job: Job, module: Any) -> Any:
+        import tvm
+
         job.enter("compile")
-        module = tvm.relax.transform.DecomposeOpsForInference()(module)
-        for each in self.pipeline:
-            with tvm.target.Target(self.target):
-                module = _build(each)(module)
-            if not isinstance(module, tvm.IRModule):
-                raise OnnxdbgError(f"A pipeline returns the new IRModule; this one returned {module!r:.80}.")
+        return tvm.relax.transform.DecomposeOpsForInference()(module)
+
+    def _apply(self, step: Pass, module: Any) -> Any:
+        import tvm
+
+        with tvm.target.Target(self.target):
+            module = _build(step)(module)
+        if not isinstance(module, tvm.IRModule):
+            raise OnnxdbgError(f"A pipeline returns the new IRModule; this one returned {module!r:.80}.")
+        return module
+
+    def _compile_and_run(self, job: Job, module: Any, feeds: dict[str, Any]) -> Sequence[Any]:
+        import tvm
+
         machine = tvm.relax.VirtualMachine(tvm.compile(module, self.target), self._device)
         job.enter("run")
         result = machine["main"](*(tvm.runtime.tensor(value, self._device) for value in feeds.values()))
-        return [_to_numpy(value) for value in ([result] if len(model.graph.output) == 1 else result)]
+        return [_to_numpy(value) for value in ([result] if len(job.model.graph.output) == 1 else result)]
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         helpers: list[Any] = [_TO_NUMPY]
