@@ -29,6 +29,11 @@ PHRASES = {
     "crash": "a crash",
     "timeout": "a hang",
 }
+RUNS = {
+    "untouched": "As seen in the whole model:",
+    "exposed": "As seen in the whole model, with its inner tensors made outputs:",
+    "isolated": "As seen when cut out of the model and given the reference's inputs:",
+}
 SPECS = {
     "": "https://onnx.ai/onnx/operators/onnx__{}.html",
     "ai.onnx": "https://onnx.ai/onnx/operators/onnx__{}.html",
@@ -59,6 +64,8 @@ def bug_report(
         f"At {nodes or 'no node in particular'}{output}:",
         scrubbed(finding.message),
         *_spec_links(finding, model),
+        *(["## Cause", scrubbed(str(finding.cause))] if finding.cause else []),
+        *(["## Source in PyTorch", scrubbed(str(finding.source))] if finding.source else []),
         "## To reproduce",
         "Run `python reproduce.py` in this folder. " + _verdict(finding, trial),
         "## Model",
@@ -113,11 +120,12 @@ def _verdict(finding: Finding, trial: Trial | None) -> str:
 def _actual(about: Result, finding: Finding, trial: Trial | None, case: Case) -> list[str]:
     if trial and trial.printed:
         return ["The script printed:", _block(_without_local_paths(trial.printed, case.python))]
-    lines = [finding.message.partition("\n")[0]]
+    lines, seen = [finding.message.partition("\n")[0]], "As seen during the search:"
     for tensor in (tensor for step in about.steps for tensor in step.outputs):
         if tensor.name == finding.tensor and (actual := tensor.actual) is not None:
             lines.append(_values_text({tensor.name: actual}))
-    return ["As seen in the whole model:", _block(_without_local_paths("\n".join(lines), case.python))]
+            seen = RUNS.get(tensor.run or "", seen)
+    return [seen, _block(_without_local_paths("\n".join(lines), case.python))]
 
 
 def _spec_links(finding: Finding, model: onnx.ModelProto) -> list[str]:
