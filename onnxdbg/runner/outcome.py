@@ -12,8 +12,9 @@ from onnxdbg.runner.store import Stored
 
 MOST_MESSAGE_CHARACTERS = 700
 _UNSUPPORTED = re.compile(
-    r"NotImplemented|NOT_IMPLEMENTED|not (?:\w+ )?(?:supported|implemented)|unsupported|(?:does not|doesn't) support"
-    r"|only supports?|no conversion rule|not find an implementation|is not a registered function",
+    r"NotImplemented|Unimplemented|NOT_IMPLEMENTED|not (?:\w+ )?(?:supported|implemented)|unsupported"
+    r"|(?:does not|doesn't) support|only supports?|no conversion rule|not find an implementation"
+    r"|is not a registered function",
     re.IGNORECASE,
 )
 SHARED_WORDS = 0.8
@@ -33,6 +34,8 @@ class Failure:
     def from_exception(cls, name: str, message: str, stage: str | None, node: str | None) -> Failure:
         text = " ".join(_COLOURS.sub("", message).split())
         kind = "unsupported" if _UNSUPPORTED.search(f"{name} {text}") else "error"
+        if name == "ChildProcessError":  # how a target says that a program of its own crashed
+            kind = "crash"
         if len(text) > MOST_MESSAGE_CHARACTERS:
             half = MOST_MESSAGE_CHARACTERS // 2
             text = f"{text[:half]} ... {text[-half:]}"

@@ -6,8 +6,11 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+from onnxdbg.targets._execution import output_dtypes, widen
+from onnxdbg.targets._prepare import bake_overrides
 
 if TYPE_CHECKING:
     import onnx
@@ -21,6 +24,46 @@ def script(imports: str, helpers: list[Callable[..., Any] | str], body: list[str
     run = "def run(model, feeds):\n" + textwrap.indent("\n".join(filter(None, body)), "    ")
     parts = [imports, *(each if isinstance(each, str) else plain_source(each) for each in helpers), run]
     return "\n\n\n".join(part.strip() for part in parts if part.strip()) + "\n"
+
+
+def around(
+    convert: Callable[..., Any],
+    model: onnx.ModelProto | None,
+    imports: str,
+    options: str,
+    *,
+    first: Sequence[Callable[..., Any]] = (),
+    helpers: Sequence[Callable[..., Any]] = (),
+    narrows: Mapping[str, str] | None = None,
+) -> str:
+    """A script that calls the target's own `convert(model, feeds, *options, enter)`, so that the two agree.
+
+    Each of `first` is called on the model and the feeds before that.
+    """
+    overridable = has_overridable(model)
+    call = f"{convert.__name__}({', '.join(filter(None, ['model', 'feeds', options, 'lambda stage: None']))})"
+    body = [
+        "feeds = bake_overrides(model, feeds)"
+        if overridable
+        else "feeds = {value.name: feeds[value.name] for value in model.graph.input}",
+        *(f"{step.__name__}(model, feeds)" for step in first),
+        f"return {call}",
+    ]
+    parts: list[Any] = [*[bake_overrides] * overridable, *first, *helpers, convert]
+    return with_widening(script(imports, parts, body), model, narrows or {})
+
+
+def with_widening(code: str, model: onnx.ModelProto | None, narrows: Mapping[str, str]) -> str:
+    """`code`, whose `run` then returns the declared dtypes, so that a reproducer shows the fault and not the habit."""
+    if model is not None:
+        narrows = {wide: narrow for wide, narrow in narrows.items() if wide in output_dtypes(model)}
+    if not narrows or plain_source(widen) in code:
+        return code
+    body = [
+        "dtypes = output_dtypes(model)",
+        f"return widen(list(run_narrow(model, feeds)), dtypes, {dict(narrows)!r})",
+    ]
+    return f"{code}\n\n{script('run_narrow = run', [output_dtypes, widen], body)}"
 
 
 @functools.cache

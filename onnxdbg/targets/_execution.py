@@ -78,8 +78,9 @@ def execute(target: Target, job: Job) -> list[Any]:
     if not facts["narrows"]:
         return outputs
     widened = widen(outputs, wanted, facts["narrows"])
-    if any(before is not after for before, after in zip(outputs, widened, strict=True)):
-        job.notes.append(narrowing_note(target.name, facts["narrows"]))
+    for before, after in zip(outputs, widened, strict=True):
+        if before is not after and (note := _habit(target.name, before, after)) not in job.notes:
+            job.notes.append(note)
     return widened
 
 
@@ -111,9 +112,8 @@ def lost_device(name: str, cause: str) -> OnnxdbgError:
     )
 
 
-def narrowing_note(name: str, narrows: Mapping[str, str]) -> str:
-    listed = ", ".join(f"{wide} as {narrow}" for wide, narrow in narrows.items())
-    return f"{name} returns {listed}, whatever the node. Such tensors were compared by value."
+def _habit(name: str, narrow: Any, wide: Any) -> str:
+    return f"{name} returns every {wide.dtype} tensor as {narrow.dtype}. That is no node's fault: values were compared."
 
 
 # The next three are copied into reproducers, so they import what they use.
@@ -137,12 +137,13 @@ def output_dtypes(model: onnx.ModelProto) -> list[str | None]:
 
 def widen(outputs: list[Any], dtypes: list[Any], narrows: Mapping[str, str]) -> list[Any]:
     """Give back its declared dtype to each output that the converter is known to narrow."""
-    return [
-        value.astype(dtype)
-        if dtype in narrows and str(getattr(value, "dtype", "")) == narrows[dtype]
-        else value
-        for value, dtype in zip(outputs, dtypes, strict=False)
-    ]
+    outputs = list(outputs)
+    for at, (value, dtype) in enumerate(zip(outputs, dtypes, strict=False)):
+        if dtype in narrows and str(getattr(value, "dtype", "")) == narrows[dtype]:
+            wide = value.astype(dtype)
+            # A 2 that stands for a bool stays as it is: that is a fault, not the habit.
+            outputs[at] = wide if "float" in dtype or (wide.astype(value.dtype) == value).all() else value
+    return outputs
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ found = {}
 for path in sys.argv[1:]:
     top, _, rest = path.partition("/")
     spec = util.find_spec(top)
-    folders = spec and spec.origin and spec.submodule_search_locations or ()
+    folders = spec and (spec.origin or top == "iree") and spec.submodule_search_locations or ()
     found[path] = any(os.path.isdir(os.path.join(folder, rest)) for folder in folders)
 print(json.dumps([releases, found]))
 """
@@ -31,7 +31,15 @@ _NEEDS = {
     "relay": (("tvm/relay",), "hhb-tvm|apache-tvm|tlcpack|tvm"),
     "openvino": (("openvino",), "openvino"),
     "qnn": (("onnxruntime_qnn", "onnxruntime"), "onnxruntime-qnn"),
+    "opencv": (
+        ("cv2/dnn",),
+        "opencv-python|opencv-python-headless|opencv-contrib-python|opencv-contrib-python-headless",
+    ),
+    "mnn": (("MNN",), "mnn"),
+    "iree": (("iree/compiler", "iree/runtime"), "iree-base-compiler"),
+    "tract": (("tract",), "tract"),
     "ort": (("onnxruntime",), "onnxruntime|onnxruntime-gpu|onnxruntime-directml|onnxruntime-openvino"),
+    "command": ((), ""),
     "evaluator": (("onnx/reference",), "onnx|onnx-weekly"),
 }
 

@@ -30,6 +30,18 @@ def text(name: str, value: Any, example: str) -> str:
     return str(os.fspath(value))
 
 
+def arguments(name: str, value: Any, example: str) -> list[str]:
+    """A program's arguments. They are never split from one text, which would take a shell's rules."""
+    if not isinstance(value, (list, tuple)) or not all(
+        isinstance(each, (str, os.PathLike, int, float)) and "\0" not in str(each) for each in value
+    ):
+        raise OnnxdbgError(
+            f"The option {name} is a list with one item for each argument, not {value!r}. "
+            f"Write {example}, or on the command line --option '{name}={example}'."
+        )
+    return [str(os.fspath(each) if isinstance(each, os.PathLike) else each) for each in value]
+
+
 def merged(name: str, table: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """A converter's own settings, given as one mapping or as keywords."""
     if table is not None and not isinstance(table, Mapping):

@@ -1,6 +1,6 @@
 """What converters need done to a model, and read from their errors.
 
-`fix_shapes` and `bake_overrides` are copied into reproducers, so they import what they use.
+The first four functions are copied into reproducers, so they import what they use.
 """
 
 from __future__ import annotations
@@ -8,9 +8,12 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxdbg.errors import OnnxdbgError
 from onnxdbg.runner.job import Job
+from onnxdbg.runner.target import Target
 
 if TYPE_CHECKING:
     import onnx
@@ -45,6 +48,32 @@ def fix_shapes(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, list[
     return fixed
 
 
+def forget_symbols(model: onnx.ModelProto) -> None:
+    """Once the inputs' shapes are fixed, leave the symbolic sizes of other tensors for the converter to work out."""
+    for value in (*model.graph.value_info, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.HasField("dim_param") or dim.dim_value < 0:
+                dim.Clear()
+
+
+def keep_intermediates(model: onnx.ModelProto, feeds: Any) -> None:
+    """Give a second reader to each intermediate that is an output, or the converter may fuse it away.
+
+    A cut marks those. The outputs of the user's own model stay as they are, so that losing one is still found.
+    """
+    from onnx.helper import make_node
+
+    read = {name for node in model.graph.node for name in node.input}
+    for output in model.graph.output:
+        if output.doc_string == "intermediate" and output.name in read:
+            # MNN drops an Identity before it fuses, but not a Cast.
+            op, attributes = (
+                ("Cast", {"to": 1}) if output.type.tensor_type.elem_type == 1 else ("Identity", {})
+            )
+            model.graph.node.append(make_node(op, [output.name], [f"{output.name}/kept"], **attributes))
+            output.name += "/kept"
+
+
 def bake_overrides(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, Any]:
     """Write the values given for initializers into the model, and return the other inputs in order."""
     from onnx import numpy_helper
@@ -69,6 +98,37 @@ def tensor_inputs(job: Job, converter: str) -> dict[str, Any]:
             kind = "an empty optional" if value is None else "a sequence"
             raise NotImplementedError(f"{converter} does not support {kind} as an input ({name!r})")
     return feeds
+
+
+def numeric_inputs(job: Job, converter: str) -> dict[str, Any]:
+    """The inputs in order, for a converter whose Python interface has only numpy's own numeric types."""
+    from onnx import TensorProto
+
+    feeds = tensor_inputs(job, converter)
+    for value in (*(each for each in job.model.graph.input if each.name in feeds), *job.model.graph.output):
+        kind, code = value.type.WhichOneof("value") or "tensor_type", value.type.tensor_type.elem_type
+        if kind != "tensor_type" or code == TensorProto.STRING or code >= TensorProto.BFLOAT16:
+            what = TensorProto.DataType.Name(code).lower() if code else kind.removesuffix("_type")
+            raise NotImplementedError(
+                f"{converter} does not support {what} values as inputs or outputs in Python ({value.name!r})"
+            )
+    return feeds
+
+
+def try_options(target: Target, options: Any) -> None:
+    """Refuse options with which nothing converts, so that no node is blamed for them."""
+    import numpy as np
+
+    model = tiny_model("(float[2] x) => (float[2] y) { y = Relu(x) }", 17, 8)
+    try:
+        target.run(Job(model, None, {"x": np.ones(2, np.float32)}, Path(), False, lambda _: None))
+    except ImportError:
+        raise
+    except Exception as error:
+        raise OnnxdbgError(
+            f"The target {target.name!r} cannot run a model of one Relu with {options}: "
+            f"{' '.join(str(error).split())[:400].rstrip('.')}. Check these options."
+        ) from None
 
 
 def tiny_model(body: str, opset: int = 13, ir_version: int = 7) -> onnx.ModelProto:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import shlex
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,6 +52,8 @@ def plugins() -> dict[str, EntryPoint]:
 def by_name(name: str, /, python: str | None = None, **options: Any) -> Target:
     key = _ALIASES.get(name.lower(), name.lower())
     if key in known_targets():
+        if isinstance(text := options.get("arguments"), str) and not text.lstrip().startswith("["):
+            options["arguments"] = _words(text)
         return _construct(known_targets()[key], python, options)
     if plugin := plugins().get(key):
         return _from_plugin(plugin, python, options)
@@ -60,6 +63,22 @@ def by_name(name: str, /, python: str | None = None, **options: Any) -> Target:
         f"There is no target {name!r}. Choose from {', '.join(sorted({*known_targets(), *plugins()}))}, "
         "or name your own as module:function."
     )
+
+
+def _words(text: str) -> list[str]:
+    """Arguments as they are typed on a command line. Quotes group words, and nothing else has a meaning."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = (
+        True,
+        "",
+        "",
+    )  # a backslash is part of a path on Windows
+    try:
+        return list(lexer)
+    except ValueError as error:
+        raise OnnxdbgError(
+            f"Cannot split the option arguments, {text!r}: {error}. Give a JSON list."
+        ) from None
 
 
 def _from_plugin(plugin: EntryPoint, python: str | None, options: dict[str, Any]) -> Target:

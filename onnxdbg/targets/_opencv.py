@@ -1,0 +1,64 @@
+"""OpenCV's dnn module, on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.runner.job import Job
+from onnxdbg.runner.target import Target
+from onnxdbg.targets import _code, _options
+from onnxdbg.targets._log import quoting_the_log
+from onnxdbg.targets._prepare import keep_intermediates, numeric_inputs
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class OpenCV(Target):
+    """`cv2.dnn` of OpenCV 5. `winograd=False` turns off its fast convolution, which rounds more."""
+
+    name = "opencv"
+    install = "pip install opencv-python-headless onnx"
+
+    def __init__(self, *, winograd: bool = True, python: _options.Interpreter = None) -> None:
+        super().__init__(python)
+        self.winograd = _options.flag("winograd", winograd)
+
+    def load(self) -> dict[str, Any]:
+        import cv2
+
+        if int(cv2.__version__.partition(".")[0]) < 5:
+            raise OnnxdbgError(
+                f"{self.python} has OpenCV {cv2.__version__}, which returns no scalar, vector or int64 as it is. "
+                'The target needs OpenCV 5: give python=onnxdbg.env("opencv-python-headless>=5").'
+            )
+        return {"version": cv2.__version__}
+
+    def run(self, job: Job) -> list[Any]:
+        keep_intermediates(job.model, job.feeds)
+        with quoting_the_log(r"^\[(?:ERROR| WARN)[^\]]*\] global \S+ \S+ (.*(?:\n\t.*)*)"):
+            return convert(job.model, numeric_inputs(job, "OpenCV"), self.winograd, job.enter)
+
+    def code(self, model: onnx.ModelProto | None = None) -> str:
+        return _code.around(convert, model, "import cv2", repr(self.winograd), first=[keep_intermediates])
+
+
+def convert(model: Any, feeds: dict[str, Any], winograd: bool, enter: Callable[[str], None]) -> list[Any]:
+    import cv2
+    import numpy as np
+
+    enter("import")
+    network = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
+    if network.empty():
+        raise RuntimeError("OpenCV cannot load the model")
+    network.enableWinograd(winograd)
+    enter("run")
+    for name, value in feeds.items():
+        network.setInput(value, name)
+    names = [output.name for output in model.graph.output]
+    outputs = list(network.forward(names))
+    if lost := [name for name, value in zip(names, outputs, strict=True) if value is None]:
+        raise RuntimeError(f"OpenCV returns None for the output {lost[0]!r}")
+    return outputs
