@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -39,13 +40,20 @@ def add_inputs(parser: ArgumentParser) -> None:
         "--inputs",
         action="append",
         metavar="PATH",
-        help="an .npz or .npy file, or a test_data_set_N folder; repeat it for more samples (default: generated)",
+        help="an .npz, .npy, .pb, .raw or .json file, an input_list.txt or a folder; repeat it for more samples, "
+        "or give NAME=PATH for each input (default: generated)",
+    )
+    parser.add_argument(
+        "--shape",
+        action="append",
+        metavar="NAME=SIZES",
+        help="for generated and .raw inputs: an input's shape (ids=2x16) or a dimension's size (batch=2); repeat it",
     )
 
 
 def input_keywords(options: Namespace) -> dict[str, Any]:
-    """`inputs`, if it was given."""
-    return given(inputs=options.inputs and [expand(path) for path in options.inputs])
+    """`inputs` and `shapes`, as far as they were given."""
+    return given(inputs=_read_inputs(options), shapes=options.shape and _read_shapes(options.shape))
 
 
 def add_target(parser: ArgumentParser, default: str = "tvm if it is installed, else ort") -> None:
@@ -120,12 +128,42 @@ def comparison_keywords(options: Namespace) -> dict[str, Any]:
 
 def files_read(options: Namespace) -> list[str]:
     """The files and folders that any subcommand's options name as its sources."""
-    sources = ("model", "subject", "report", "inputs", "converted", "names", "accept")
-    return paths_in(*(getattr(options, name, None) for name in sources))
+    sources = ("model", "subject", "report", "converted", "names", "accept")
+    return paths_in(_read_inputs(options), *(getattr(options, name, None) for name in sources))
 
 
 def given(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _read_inputs(options: Namespace) -> Any:
+    """A list of paths, which are samples, or one sample as a dict of paths."""
+    texts = getattr(options, "inputs", None) or ()
+    named = [text.partition("=") for text in texts if "=" in text and not paths_in(text)]
+    if not named:
+        return [expand(text) for text in texts] or None
+    sample = {name.removesuffix(":"): expand(path) for name, _, path in named}
+    if len(sample) < len(texts):
+        raise OnnxdbgError(
+            "--inputs NAME=PATH gives one sample, so every --inputs must name an input of its own. "
+            "For several samples, pass .npz files, folders or an input_list.txt."
+        )
+    return sample
+
+
+def _read_shapes(texts: list[str]) -> dict[str, Any]:
+    shapes: dict[str, Any] = {}
+    for text in texts:
+        name, _, written = text.rpartition("=")
+        parts = [part.strip() for part in re.split("[xX,]", written.strip("[]() "))]
+        if not name or not all(part.isdecimal() for part in parts):
+            raise OnnxdbgError(
+                f"--shape takes an input's shape (ids=2x16) or a dimension's size (batch=2), not {text!r}."
+            )
+        sizes = int(parts[0]) if len(parts) == 1 else tuple(map(int, parts))
+        if shapes.setdefault(name, sizes) != sizes:
+            raise OnnxdbgError(f"--shape gives {name!r} twice. Keep one of them.")
+    return shapes
 
 
 def _add_option(parser: ArgumentParser) -> None:

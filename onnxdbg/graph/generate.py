@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -13,12 +12,15 @@ import numpy as np
 
 from onnxdbg.graph import operands
 from onnxdbg.graph.cast import is_float
+from onnxdbg.graph.given_shapes import GivenShapes
 from onnxdbg.graph.limits import check_generated
 from onnxdbg.graph.model import Model
-from onnxdbg.graph.signature import Input, type_text
+from onnxdbg.graph.signature import Input, is_called, type_text
 from onnxdbg.graph.sizes import Shapes, choose_shapes
 from onnxdbg.graph.usage import KEEP_VALUES, Usage, Use
+from onnxdbg.render.summary import some
 
+GENERATED = "Inputs were generated from a fixed seed"
 SEQUENCE_ITEMS = 3
 SHOWN_IN_NOTE = 6
 WORDS = ("the", "graph", "Node", "runs", "twice", "on", "every", "target")
@@ -49,31 +51,48 @@ DOMAINS = {
 POSITIVE_NAMES = r"scales?|speed|temperature|sigma|std|var|variance"
 
 
-def generate_sample(model: Model, declared: Sequence[Input], notes: list[str]) -> dict[str, Any]:
-    inputs = [value for value in declared if not value.has_default]
+def generate_sample(
+    model: Model, declared: Sequence[Input], given: GivenShapes, notes: list[str]
+) -> dict[str, Any]:
+    inputs = [value for value in declared if not value.has_default or value.name in given.inputs]
     if not inputs:
         return {}
     _check_size(inputs, {v.name: tuple(d for d in v.dims or () if isinstance(d, int)) for v in inputs})
     usage = Usage(model.proto, inputs)
-    shapes = choose_shapes(usage)
+    shapes = choose_shapes(usage, given)
     _check_size(inputs, shapes)
-    sample, shown = dict[str, Any](), []
+    sample: dict[str, Any] = {}
     for value in inputs:
         # Seeded by name, so that an input keeps its values when another is added or moved.
         random = np.random.default_rng(zlib.crc32(value.name.encode()))
         count = SEQUENCE_ITEMS if value.sequence else 1
-        arrays = [np.asarray(_values(value, shapes, usage, random), order="C") for _ in range(count)]
+        sized = given.applied(value)  # so that a shape or axes operand keeps the length that was asked for
+        arrays = [np.asarray(_values(sized, shapes, usage, random), order="C") for _ in range(count)]
         arrays = [array.astype(value.dtype, copy=False) for array in arrays]
         sample[value.name] = arrays if value.sequence else arrays[0]
-        shown.append(
-            f"{value.name} {f'{count} x ' if value.sequence else ''}{type_text(value.dtype, arrays[0].shape)}"
-        )
-    more = f" and {len(shown) - SHOWN_IN_NOTE} more" if len(shown) > SHOWN_IN_NOTE else ""
-    notes.append(
-        f"Inputs were generated from a fixed seed: {', '.join(shown[:SHOWN_IN_NOTE])}{more}. "
-        "Real inputs may show faults that these do not."
-    )
+    notes.append(f"{GENERATED}: {_listing(sample)}. Real inputs may show faults that these do not.")
     return sample
+
+
+def advice_on_generated(notes: Sequence[str]) -> str | None:
+    """What to tell a user whose model the reference cannot run, if the notes say that we made up its inputs."""
+    note = next((note for note in notes if note.startswith(GENERATED)), None)
+    return note and (
+        f"No inputs were given, so onnxdbg generated them, and they may not suit this model: "
+        f"{note.removeprefix(GENERATED + ': ').rpartition('. ')[0]}.\n"
+        "Pass real ones with --inputs (inputs=), or choose their sizes with --shape NAME=2x16 (shapes=)."
+    )
+
+
+def _listing(sample: Mapping[str, Any]) -> str:
+    def text(value: Any) -> str:
+        return (
+            f"{len(value)} x {text(value[0])}"
+            if isinstance(value, list)
+            else type_text(value.dtype, value.shape)
+        )
+
+    return some([f"{name} {text(value)}" for name, value in sample.items()], SHOWN_IN_NOTE)
 
 
 def _check_size(inputs: Sequence[Input], shapes: Shapes) -> None:
@@ -85,11 +104,6 @@ def _check_size(inputs: Sequence[Input], shapes: Shapes) -> None:
     check_generated(sum(sizes.values()), f"{largest.name!r}, {largest}")
 
 
-def _is_called(value: Input, pattern: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", value.name).lower()
-    return re.search(rf"(?<![a-z])({pattern})(?![a-z])", words) is not None
-
-
 def _values(value: Input, shapes: Shapes, usage: Usage, random: np.random.Generator) -> Any:
     shape = shapes[value.name]
     if value.dtype == object:
@@ -97,12 +111,12 @@ def _values(value: Input, shapes: Shapes, usage: Usage, random: np.random.Genera
     uses = list(usage.uses(value.name))
     if (steering := _operand(value, shape, usage)) is not None:
         return steering
-    if _is_called(value, "masks?") and shape:
-        return _mask(shape, inverted=value.dtype == bool and _is_called(value, "padding"))
+    if is_called(value, "masks?") and shape:
+        return _mask(shape, inverted=value.dtype == bool and is_called(value, "padding"))
     if value.dtype == bool:
         return random.random(shape) < 0.5 if math.prod(shape) > 1 else np.ones(shape, bool)
     if (picked := operands.indices(uses, shape, usage, random)) is not None:
-        if _is_called(value, "position_ids") and shape:
+        if is_called(value, "position_ids") and shape:
             return np.broadcast_to(np.arange(shape[-1]) % (picked.max(initial=0) + 1), shape)
         return picked if is_float(value.dtype) else np.minimum(picked, ml_dtypes.iinfo(value.dtype).max)
     if is_float(value.dtype):
@@ -133,7 +147,7 @@ def _floats(value: Input, shape: tuple[int, ...], uses: Sequence[Use], random: n
     width = np.float64 if value.dtype.itemsize > 4 else np.float32
     bounds = next((DOMAINS[use.node.op_type] for use in uses if use.node.op_type in DOMAINS), None)
     needs_positive = any(use.key in POSITIVE for use in uses) or value.dtype.name.endswith("e8m0fnu")
-    if bounds is None and (needs_positive or _is_called(value, POSITIVE_NAMES)):
+    if bounds is None and (needs_positive or is_called(value, POSITIVE_NAMES)):
         bounds = (0.5, 1.5)
     if bounds is not None:
         return bounds[0] + (bounds[1] - bounds[0]) * random.random(shape, width)
@@ -146,15 +160,15 @@ def _integers(
 ) -> Any:
     shape, info = shapes[value.name], ml_dtypes.iinfo(value.dtype)
     longest = min((size for use in uses if (size := operands.longest(use, usage))), default=None)
-    if longest is None and len(shape) <= 1 and _is_called(value, "lens?|lengths?"):
+    if longest is None and len(shape) <= 1 and is_called(value, "lens?|lengths?"):
         longest = _padded_length(value, shapes, usage)
     if longest is not None:
         # The first is full, since models take the padded length from the largest.
         shortened = np.arange(math.prod(shape)).reshape(shape) * max(longest // 4, 1)
         return np.maximum(longest - shortened, max(longest // 2, 1))
-    if _is_called(value, "position_ids") and shape:
+    if is_called(value, "position_ids") and shape:
         return np.broadcast_to(np.arange(shape[-1]), shape)
-    if _is_called(value, "sr|sampl(e|ing)_rate"):
+    if is_called(value, "sr|sampl(e|ing)_rate"):
         return np.full(shape, min(16000, info.max))
     if any(use.key in POSITIVE or operands.operand(use, None, usage) for use in uses):
         low, high = 2, 4  # a divisor, an exponent, or one item of a shape

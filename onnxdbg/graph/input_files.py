@@ -1,34 +1,84 @@
-"""Reading inputs from numpy's files and from ONNX's test layout. Nothing is ever unpickled."""
+"""From a file or folder of inputs to samples.
+
+A sample is a dict by name, a list in graph order or one value. A value that is a Path is read later, once it is
+known which input it is for.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
-from onnx import numpy_helper
-
 from onnxdbg.errors import OnnxdbgError
-from onnxdbg.graph.read import LFS_POINTER, LFS_REMEDY, read_bytes
-from onnxdbg.graph.signature import Input
+from onnxdbg.graph.input_json import read_json
+from onnxdbg.graph.input_list import read_input_list
+from onnxdbg.graph.signature import Input, input_called
+from onnxdbg.graph.tensor_files import FORMS, RAW_SUFFIXES, TENSOR_SUFFIXES, read_numpy, read_proto
+from onnxdbg.render.summary import some
 
-FORMS = "Pass an .npz or .npy file, or a test_data_set_N folder."
+INPUT_LIST = "input_list.txt"
 
 
-def read_samples(path: Path, declared: Sequence[Input]) -> list[Any]:
-    """Each sample is a dict by name, a list in graph order or one array."""
+def read_samples(path: Path, declared: Sequence[Input], notes: list[str]) -> list[Any]:
     if os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a name that is too long)
-        folders = _numbered(path.glob("test_data_set_*"), r"test_data_set_(\d+)") or [path]
-        return [_read_data_set(folder, declared) for folder in folders]
-    if path.suffix.lower() == ".pb":
-        return [_read_protos([path], declared)]
-    return [_read_numpy(path, declared)]
+        return _read_folder(path, declared, notes)
+    suffix = path.suffix.lower()
+    if suffix == ".pb":
+        return [_read_protos([path], declared, notes)]
+    if suffix == ".json":
+        return read_json(path, declared)
+    if suffix in (".txt", ".list"):
+        return read_input_list(path, declared)
+    if suffix in RAW_SUFFIXES:
+        return [path]
+    arrays = read_numpy(path)
+    if isinstance(arrays, dict) and arrays and not any(value.name in arrays for value in declared):
+        unnamed = list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
+        return [list(arrays.values()) if unnamed else arrays]
+    return [arrays]
+
+
+def _read_folder(folder: Path, declared: Sequence[Input], notes: list[str]) -> list[Any]:
+    if data_sets := _numbered(folder.glob("test_data_set_*"), r"test_data_set_(\d+)"):
+        return [sample for each in data_sets for sample in read_samples(each, declared, notes)]
+    if protos := _numbered(folder.glob("input_*.pb"), r"input_(\d+)\.pb"):
+        return [_read_protos(protos, declared, notes)]
+    if (folder / INPUT_LIST).is_file():
+        return read_input_list(folder / INPUT_LIST, declared)
+    fed = [value for value in declared if not value.has_default]
+    files = sorted((path for path in folder.glob("[!.]*") if path.is_file()), key=_natural_order)
+    tensors = [path for path in files if path.suffix.lower() in TENSOR_SUFFIXES]
+    if any(input_called(path.stem, declared) for path in tensors):
+        return [_by_file_name(tensors, declared)]
+    if not fed:
+        return [{}]
+    if len(fed) > 1 and len(numbered := _numbered(tensors, r"input_?(\d+)\.\w+")) == len(fed):
+        notes.append(f"{some([path.name for path in numbered])} were fed in the order of the model's inputs.")
+        return [numbered]
+    whole = [path for path in files if path.suffix.lower() == ".npz" or re.fullmatch(r"\d+\.json", path.name)]
+    if each := whole or (tensors if len(fed) == 1 else []):
+        notes.append(f"Each of these files was read as a sample: {some([path.name for path in each])}.")
+        return [sample for path in each for sample in read_samples(path, declared, notes)]
+    if tensors:
+        raise OnnxdbgError(
+            f"No file in {folder} is named after an input. It has {some([path.name for path in tensors])}, and "
+            f"the model takes {some([repr(value.name) for value in fed])}. Rename the files."
+        )
+    raise OnnxdbgError(f"The folder {folder} has no input_0.pb, and no file named after an input. {FORMS}")
+
+
+def _by_file_name(files: Sequence[Path], declared: Sequence[Input]) -> dict[str, Path]:
+    sample: dict[str, Path] = {}
+    for path in files:
+        name = input_called(path.stem, declared)
+        if (first := sample.setdefault(name or path.name, path)) != path:
+            raise OnnxdbgError(
+                f"Both {first} and {path.name} are named after the input {name!r}. Keep one of them."
+            )
+    return sample
 
 
 def _numbered(paths: Iterable[Path], pattern: str) -> list[Path]:
@@ -36,92 +86,35 @@ def _numbered(paths: Iterable[Path], pattern: str) -> list[Path]:
     return [found[number] for number in sorted(found)]
 
 
-def _read_numpy(path: Path, declared: Sequence[Input]) -> Any:
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(LFS_POINTER))
-    except FileNotFoundError:
-        raise OnnxdbgError(f"The inputs file {path} does not exist. {FORMS}") from None
-    except (OSError, ValueError) as error:
-        raise OnnxdbgError(f"Cannot read the inputs file {path}: {error}.") from None
-    if start == LFS_POINTER:
-        raise OnnxdbgError(f"{path} is a Git LFS pointer, not the inputs. {LFS_REMEDY}")
-    if not start.startswith((b"PK", b"\x93NUMPY")):
-        what = (
-            "empty" if not start else "a pickle, which is never loaded" if start[0] == 0x80 else "not numpy's"
-        )
-        raise OnnxdbgError(f"The inputs file {path} is {what}. {FORMS}")
-    try:
-        with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return loaded
-            arrays = {name: loaded[name] for name in loaded.files}
-    except Exception as error:  # numpy, zipfile, zlib and tokenize each raise their own
-        if "allow_pickle" in str(error):
-            raise OnnxdbgError(
-                f"{path} holds pickled objects, which are never loaded. Save plain arrays with "
-                "numpy.savez(path, **inputs), and strings with dtype=str."
-            ) from None
-        detail = "" if isinstance(error, zipfile.BadZipFile) else f" ({error})"
-        raise OnnxdbgError(
-            f"The inputs file {path} is truncated or damaged{detail}. Save it again."
-        ) from None
-    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise OnnxdbgError(
-            f"{path} is a zip archive that numpy did not write, perhaps by torch.save. {FORMS}"
-        )
-    unnamed = list(arrays) == [f"arr_{index}" for index in range(len(arrays))]
-    if arrays and unnamed and not any(value.name in arrays for value in declared):
-        return list(arrays.values())
-    return arrays
+def _natural_order(path: Path) -> list[str]:
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
 
 
-def _read_data_set(folder: Path, declared: Sequence[Input]) -> dict[str, Any]:
-    files = _numbered(folder.glob("input_*.pb"), r"input_(\d+)\.pb")
-    if not files and not all(value.has_default for value in declared):
-        raise OnnxdbgError(f"The folder {folder} has no input_0.pb. {FORMS}")
-    return _read_protos(files, declared)
-
-
-def _read_protos(files: Sequence[Path], declared: Sequence[Input]) -> dict[str, Any]:
-    """By the names in the files where these are the model's, else by position."""
-    by_name = {value.name: value for value in declared}
+def _read_protos(files: Sequence[Path], declared: Sequence[Input], notes: list[str]) -> dict[str, Any]:
+    """By the names in the files, and by position where that contradicts none of them."""
     fed = [value for value in declared if not value.has_default]
     slots = fed if len(files) <= len(fed) else declared
     if len(files) > len(slots):
         raise OnnxdbgError(
             f"{files[0].parent} has {len(files)} inputs, but the model takes {len(fed)}. Check the folder."
         )
-    protos = [_parse(file, slot) for file, slot in zip(files, slots, strict=False)]
-    names = [proto.name for proto in protos]
-    if len(set(names)) < len(names) or not all(name in by_name for name in names):
-        names = [slot.name for slot in slots]
-    return {name: _to_value(proto, file) for name, proto, file in zip(names, protos, files, strict=False)}
-
-
-def _parse(file: Path, slot: Input) -> Any:
-    kind = onnx.OptionalProto if slot.optional else onnx.SequenceProto if slot.sequence else onnx.TensorProto
-    data = read_bytes(file, "input")
-    if data.startswith(LFS_POINTER):
-        raise OnnxdbgError(f"{file} is a Git LFS pointer, not the input. {LFS_REMEDY}")
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise OnnxdbgError(f"{file} is truncated, or is not a {kind.__name__}. Save it again.") from None
-
-
-def _to_value(proto: Any, file: Path) -> Any:
-    if isinstance(proto, onnx.OptionalProto):
-        held = [field for field in ("tensor_value", "sequence_value") if proto.HasField(field)]
-        return _to_value(getattr(proto, held[0]), file) if held else None
-    if isinstance(proto, onnx.SequenceProto):
-        return [_to_value(tensor, file) for tensor in proto.tensor_values]
-    if proto.data_location == onnx.TensorProto.EXTERNAL:
+    names, values = zip(*map(read_proto, files, slots), strict=True)
+    inputs = {value.name for value in declared}
+    known = [name for name in names if name in inputs]
+    unclaimed = [slot.name for slot in slots if slot.name not in known]
+    in_place = all(name == slot.name or name not in inputs for name, slot in zip(names, slots, strict=False))
+    if len(set(known)) < len(known) or not (in_place or len(known) == len(names) or len(unclaimed) == 1):
         raise OnnxdbgError(
-            f"{file} keeps its data in another file, which is not read. Save it with its data."
+            f"The tensors in {files[0].parent} are named {list(names)}, and the model takes "
+            f"{[slot.name for slot in slots]}, so neither names nor positions pair them. "
+            "Rename the tensors, or pass a dict of paths by name."
         )
-    try:
-        return numpy_helper.to_array(proto)
-    except (KeyError, TypeError, ValueError) as error:
-        raise OnnxdbgError(f"{file} does not hold a whole tensor ({error}). Save it again.") from None
+    sample = {}
+    for file, name, value in zip(files, names, values, strict=True):
+        taken = name if name in inputs else unclaimed.pop(0)
+        if taken != name and (name or not in_place):
+            notes.append(
+                f"{file.name} is named {name!r}, which is no input of the model. It was fed to {taken!r}."
+            )
+        sample[taken] = value
+    return sample

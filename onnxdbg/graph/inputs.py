@@ -4,48 +4,51 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.cast import fit_value
+from onnxdbg.graph.given_shapes import GivenShapes, read_shapes
 from onnxdbg.graph.input_files import read_samples
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.signature import Input, signature
+from onnxdbg.graph.tensor_files import read_tensor
+from onnxdbg.writing import expand
 
 
-def prepare_samples(model: Model, inputs: Any, notes: list[str]) -> list[dict[str, Any]]:
+def prepare_samples(model: Model, inputs: Any, notes: list[str], shapes: Any = None) -> list[dict[str, Any]]:
     """One dict for each sample, in the order of the graph's inputs.
 
     A value is an array (of str objects for strings), a list of arrays for a sequence, or None for an empty
     optional. An input that has an initializer is there only if it was given.
     """
     declared = signature(model.proto.graph)
+    sizes = read_shapes(shapes, declared)
     if inputs is None:
         from onnxdbg.graph.generate import generate_sample
 
-        return [generate_sample(model, declared, notes)]
-    given = _split_samples(inputs, declared)
+        return [generate_sample(model, declared, sizes, notes)]
     samples, remarks = [], list[str]()
+    given = _split_samples(inputs, declared, remarks)
     for index, sample in enumerate(given):
         try:
-            samples.append(_fit_sample(_by_name(sample, declared), declared, remarks))
+            samples.append(_fit_sample(_by_name(sample, declared), declared, sizes, remarks))
         except OnnxdbgError as error:
             raise OnnxdbgError(f"Sample {index}: {error}" if len(given) > 1 else str(error)) from None
     notes += dict.fromkeys(remarks)
     return samples
 
 
-def _split_samples(inputs: Any, declared: Sequence[Input]) -> list[Any]:
+def _split_samples(inputs: Any, declared: Sequence[Input], notes: list[str]) -> list[Any]:
     if isinstance(inputs, (str, os.PathLike)):
-        return read_samples(Path(os.path.expanduser(inputs)), declared)  # noqa: PTH111 (pathlib may raise)
+        return read_samples(expand(inputs), declared, notes)
     # A str in a list is a file's name, unless the model could take it as a value.
     takes_text = any(value.dtype == object for value in declared)
     whole = (Mapping, os.PathLike) if takes_text else (Mapping, os.PathLike, str)
     if isinstance(inputs, (list, tuple)) and inputs and all(isinstance(item, whole) for item in inputs):
-        return [sample for item in inputs for sample in _split_samples(item, declared)]
+        return [sample for item in inputs for sample in _split_samples(item, declared, notes)]
     return [inputs]
 
 
@@ -67,7 +70,9 @@ def _by_name(sample: Any, declared: Sequence[Input]) -> Mapping[Any, Any]:
     raise OnnxdbgError(f"The model takes {_listing(fed)}, but {came}. Pass a dict by name.")
 
 
-def _fit_sample(given: Mapping[Any, Any], declared: Sequence[Input], notes: list[str]) -> dict[str, Any]:
+def _fit_sample(
+    given: Mapping[Any, Any], declared: Sequence[Input], sizes: GivenShapes, notes: list[str]
+) -> dict[str, Any]:
     missing = [v for v in declared if v.name not in given and not v.has_default and not v.optional]
     if missing:
         came = ", ".join(map(repr, given)) or "nothing"
@@ -81,8 +86,11 @@ def _fit_sample(given: Mapping[Any, Any], declared: Sequence[Input], notes: list
             item = given.get(value.name)
         except ValueError as error:  # a lazy mapping, such as numpy's for an .npz file
             raise OnnxdbgError(f"Cannot read the input {value.name!r}: {error}") from None
+        if isinstance(item, os.PathLike) or (isinstance(item, str) and value.dtype != object):
+            item = read_tensor(expand(item), sizes.applied(value), notes)
         if item is not None or not value.has_default:
             sample[value.name] = fit_value(item, value, notes)
+            sizes.check(value, sample[value.name])
     _note_conflicts(sample, declared, notes)
     return sample
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -32,6 +33,22 @@ class Input:
 def type_text(dtype: np.dtype, dims: Iterable[Dim] | None) -> str:
     name = "string" if dtype.kind in "OUST" else dtype.name
     return name if dims is None else f"{name}[{','.join('?' if dim is None else str(dim) for dim in dims)}]"
+
+
+def is_called(value: Input, pattern: str) -> bool:
+    """Whether a word of its name matches."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", value.name).lower()
+    return re.search(rf"(?<![a-z])({pattern})(?![a-z])", words) is not None
+
+
+def input_called(label: str, declared: Iterable[Input]) -> str | None:
+    """The name of the one input that a file's name or another tool stands for, as `input_1` does for `input.1`."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[\W_]+", "_", name).strip("_")
+
+    alike = [value.name for value in declared if plain(value.name) == plain(label)]
+    return label if label in alike else alike[0] if len(alike) == 1 else None
 
 
 def signature(graph: onnx.GraphProto) -> list[Input]:

@@ -8,9 +8,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
+from onnxdbg.graph.given_shapes import GivenShapes
+from onnxdbg.graph.kv_cache import find_decoder
 from onnxdbg.graph.signature import Input
-from onnxdbg.graph.usage import KEEP_AXES, Usage
+from onnxdbg.graph.usage import KEEP_AXES, Usage, Use
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -22,7 +25,7 @@ SQUARE_IMAGE = 224
 CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv", "FusedConv")
 
 
-def choose_shapes(usage: Usage) -> Shapes:
+def choose_shapes(usage: Usage, given: GivenShapes) -> Shapes:
     """The most varied sizes that shape inference accepts. `usage` then knows the shapes that follow."""
     groupings: list[Callable[[Input, int], Hashable]] = [
         lambda value, axis: _symbol(value, axis) or (axis, len(value.dims or ())),
@@ -30,13 +33,16 @@ def choose_shapes(usage: Usage) -> Shapes:
         lambda value, axis: axis - len(value.dims or ()),
         lambda value, axis: "all",
     ]
+    decoder = find_decoder(usage)
+    batch = 1 if decoder and decoder.one_sequence else BATCH
     tried: list[Shapes] = []
     for grouping in groupings:
-        shapes = _assign(usage, grouping, varied=not tried)
-        if shapes not in tried:
-            if usage.infer(shapes, strict=True):
-                return shapes
-            tried.append(shapes)
+        plain = _assign(usage, given, grouping, batch, varied=not tried)
+        for shapes in (decoder.fit(plain, given), plain) if decoder else (plain,):
+            if shapes not in tried:
+                if usage.infer(shapes, strict=True):
+                    return shapes
+                tried.append(shapes)
     usage.infer(tried[0], strict=False)  # inference objects to something other than our sizes
     return tried[0]
 
@@ -47,39 +53,49 @@ def _symbol(value: Input, axis: int) -> str | None:
     return dim if isinstance(dim, str) and not re.fullmatch(r"unk__\d+|.*_dynamic_axes_\d+", dim) else None
 
 
-def _assign(usage: Usage, group: Callable[[Input, int], Hashable], varied: bool) -> Shapes:
+def _assign(
+    usage: Usage, given: GivenShapes, group: Callable[[Input, int], Hashable], batch: int, varied: bool
+) -> Shapes:
     inputs = usage.inputs
     dynamic = [(v, axis) for v in inputs for axis, dim in enumerate(v.dims or ()) if not isinstance(dim, int)]
     demands = {value.name: _demands(value, usage, varied) for value in inputs}
+    fixed = {(v.name, axis): size for v, axis in dynamic if (size := given.size(v, axis)) is not None}
     sizes: dict[Hashable, int] = {}
-    for value, axis in dynamic:
-        if axis in demands[value.name] and _symbol(value, axis):
-            sizes.setdefault(_symbol(value, axis), demands[value.name][axis])
     by_group: dict[Hashable, int] = {}
+    for value, axis in sorted(dynamic, key=lambda place: (place[0].name, place[1]) not in fixed):
+        if (size := fixed.get((value.name, axis), demands[value.name].get(axis))) is not None:
+            by_group.setdefault(group(value, axis), size)
+            if symbol := _symbol(value, axis):
+                sizes.setdefault(symbol, size)
+    least: dict[Hashable, int] = {}
     for value, axis in dynamic:
-        if axis in demands[value.name]:
-            by_group.setdefault(group(value, axis), demands[value.name][axis])
+        least[group(value, axis)] = max(least.get(group(value, axis), 0), _least(value, axis, usage))
     fresh = itertools.chain(SMALL, itertools.cycle(range(14, 33)))
-    chosen = {}
+    chosen, has_batch = {}, BATCH in by_group.values()
     for value, axis in dynamic:
         key, symbol = group(value, axis), _symbol(value, axis)
         if key not in by_group:
-            is_batch = axis == 0 and len(value.dims or ()) > 1 and BATCH not in by_group.values()
-            by_group[key] = BATCH if is_batch else next(fresh)
+            is_batch = axis == 0 and len(value.dims or ()) > 1 and not has_batch
+            by_group[key] = max(batch if is_batch else next(fresh), least[key])
+            has_batch |= is_batch
         size = demands[value.name].get(axis, by_group[key])
         chosen[value.name, axis] = sizes.setdefault(symbol, size) if symbol else size
     named = {symbol: size for symbol, size in sizes.items() if isinstance(symbol, str)}
     for value, axis in dynamic:
         if (symbol := _symbol(value, axis)) and (derived := _derive(symbol, named)):
             chosen[value.name, axis] = derived
-    return {
-        value.name: (BATCH, SMALL[0])
-        if value.dims is None
-        else tuple(
-            dim if isinstance(dim, int) else chosen[value.name, axis] for axis, dim in enumerate(value.dims)
-        )
-        for value in inputs
-    }
+    chosen |= fixed
+
+    def shape(value: Input) -> tuple[int, ...]:
+        if value.dims is not None:
+            return tuple(
+                d if isinstance(d, int) else chosen[value.name, axis] for axis, d in enumerate(value.dims)
+            )
+        table = replace(value, dims=(None, None))  # the likeliest rank, where none is declared
+        width = _demands(table, usage, varied).get(1) or max(SMALL[0], _least(table, 1, usage))
+        return given.inputs.get(value.name, (BATCH, width))
+
+    return {value.name: shape(value) for value in inputs}
 
 
 def _derive(symbol: str, sizes: dict[str, int]) -> int | None:
@@ -107,6 +123,8 @@ def _demands(value: Input, usage: Usage, varied: bool) -> dict[int, int]:
     rank = len(value.dims or ())
     demands: dict[int, int] = {}
     for use in usage.uses(value.name, KEEP_AXES) if rank else ():
+        if not use.slot and (features := _features(use)):
+            demands.setdefault(rank - 1, features)
         weight = usage.shape(use.node, 3 if use.node.op_type == "QLinearConv" else 1)
         if use.slot or not weight or None in weight or use.node.input[1] == value.name:
             continue
@@ -128,3 +146,37 @@ def _demands(value: Input, usage: Usage, varied: bool) -> dict[int, int]:
         elif use.node.op_type in ("LayerNormalization", "LSTM", "GRU", "RNN"):
             demands.setdefault(rank - 1, int(weight[-1] or 0))
     return demands
+
+
+def _features(use: Use) -> int:
+    """The number of features that a classical model was fitted to, or 0 where the node does not tell."""
+
+    def length(name: str) -> int:
+        return len(use.attribute(name, ()))
+
+    kind = use.node.op_type
+    if kind in ("Scaler", "Imputer"):
+        longest = max(map(length, ("offset", "scale", "imputed_value_floats", "imputed_value_int64s")))
+        return longest if longest > 1 else 0
+    if kind in ("LinearClassifier", "LinearRegressor"):
+        return length("coefficients") // (length("intercepts") or use.attribute("targets", 1) or 1)
+    if kind in ("SVMClassifier", "SVMRegressor"):
+        vectors = use.attribute("n_supports", 0) or sum(use.attribute("vectors_per_class", ()))
+        return length("support_vectors") // vectors if vectors else 0
+    return 0
+
+
+def _least(value: Input, axis: int, usage: Usage) -> int:
+    """The smallest size that has every position which the first nodes pick, such as the features of a tree."""
+    rank, picked = len(value.dims or ()), [0]
+    for use in usage.uses(value.name, KEEP_AXES):
+        kind = use.node.op_type
+        if use.slot or axis != (use.attribute("axis", 0) if kind == "Gather" else -1) % rank:
+            continue
+        if kind.startswith("TreeEnsemble"):
+            picked.append(max(use.attribute("nodes_featureids", ()), default=0))
+        elif kind in ("Gather", "ArrayFeatureExtractor") and len(use.node.input) > 1:
+            indices = usage.constant(use.node.input[1])
+            if indices is not None and indices.dtype.kind == "i":
+                picked += [int(indices.max(initial=0)), -1 - int(indices.min(initial=0))]
+    return max(picked) + 1

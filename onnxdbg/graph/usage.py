@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
 
@@ -26,6 +27,7 @@ KEEP_AXES = frozenset(
         "BatchNormalization",
         "LayerNormalization",
     }
+    | {"Scaler", "Normalizer", "Imputer", "Binarizer"}
 )
 # Operators whose output holds the values of their first input.
 KEEP_VALUES = frozenset(
@@ -106,12 +108,20 @@ class Usage:
             ]
         return []
 
-    def scalar(self, name: str) -> float | None:
+    def constant(self, name: str) -> np.ndarray | None:
+        """None also for a large weight, which is on disk."""
         tensor = self._constants.get(name)
-        if tensor is None or any(size != 1 for size in tensor.dims):
+        if tensor is None or tensor.data_location == onnx.TensorProto.EXTERNAL:
             return None
         try:
-            return float(onnx.numpy_helper.to_array(tensor).item())
+            return onnx.numpy_helper.to_array(tensor)
+        except (TypeError, ValueError):
+            return None
+
+    def scalar(self, name: str) -> float | None:
+        array = self.constant(name)
+        try:
+            return None if array is None else float(array.item())
         except (TypeError, ValueError):
             return None
 

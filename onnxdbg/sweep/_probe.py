@@ -38,6 +38,7 @@ def probe(
     target: Any = None,
     *,
     inputs: Any = None,
+    shapes: Mapping[str, Any] | None = None,
     budget: float | None = None,
     seed: int | None = None,
     timeout: float | None = None,
@@ -47,7 +48,7 @@ def probe(
     """Compare spec-valid variations on a target, or a list of them, and reduce each distinct fault.
 
     `op_or_model` is an operator's name, a list of names, or a model as `diff` takes it, whose nodes are then
-    the starting points (with `inputs`, as for `diff`). `budget` is in seconds for the whole search: by
+    the starting points (with `inputs` or `shapes`, as for `diff`). `budget` is in seconds for the whole search: by
     default a minute for each operator, and five at most. One `seed` always gives the same variations in the
     same order. `timeout` and `executor` are as for `conformance`.
     """
@@ -56,14 +57,16 @@ def probe(
         raise OnnxdbgError(f"seed must be a whole number that is not negative, not {seed!r}.")
     budget = None if budget is None else seconds("budget", budget)
     names = _operator_names(op_or_model)
-    if names and inputs is not None:
-        raise OnnxdbgError("inputs belong to a model. Leave them out to probe an operator by its name.")
+    if names and (inputs is not None or shapes is not None):
+        raise OnnxdbgError(
+            "Shapes and inputs belong to a model. Leave them out to probe an operator by its name."
+        )
     notes: list[str] = []
     with (
         Bench(target, None, TIMEOUT_SECONDS if timeout is None else timeout, executor) as bench,
         Vetter() as vetter,
     ):
-        nodes = {name: [] for name in names} if names else model_nodes(op_or_model, inputs, notes)
+        nodes = {name: [] for name in names} if names else model_nodes(op_or_model, inputs, shapes, notes)
         budget = budget or min(SECONDS_FOR_AN_OPERATOR * len(nodes), MOST_DEFAULT_SECONDS)
         bench.load()
         vetter.load()

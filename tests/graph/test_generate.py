@@ -4,18 +4,20 @@ import pytest
 from onnx import numpy_helper
 from support import parse
 
+from onnxdbg import OnnxdbgError
 from onnxdbg.graph.inputs import prepare_samples
 from onnxdbg.graph.model import Model
 
 
-def generate(inputs, body, **weights):
+def generate(inputs, body, shapes=None, **weights):
     """The sample, once onnxruntime has shown that the model runs on it and gives finite values."""
     model = parse(f"g ({inputs}) => (y) {{ {body} }}")
     model.graph.output[0].ClearField("type")
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
     for name, value in weights.items():
         array = np.ones(value, np.float32) if isinstance(value, tuple) else np.array(value, np.int64)
         model.graph.initializer.append(numpy_helper.from_array(array, name))
-    (sample,) = prepare_samples(Model(model), None, [])
+    (sample,) = prepare_samples(Model(model), None, [], shapes)
     (result,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, sample)
     assert result.size
     assert result.dtype == object or np.isfinite(result).all()
@@ -106,3 +108,92 @@ def test_a_mask_covers_cached_and_new_tokens(total):
 )
 def test_models_run_on_what_is_generated(inputs, body, weights):
     assert len(generate(inputs, body, **weights)) == inputs.count(", ") + 1
+
+
+def shapes_of(sample):
+    return {name: value.shape for name, value in sample.items()}
+
+
+DECODER = """
+    new = Gather(table, input_ids)  keys = Concat<axis = 1>(history, new)
+    mask = Cast<to = 1>(attention_mask)  wide = Unsqueeze(mask, last)  y = Mul(keys, wide)
+"""
+
+
+@pytest.mark.parametrize(
+    ("new", "past", "total", "cache"),
+    [("n", "p", "t", "history"), ("seq", "past", "seq", "past_key"), ("?", "?", "?", "past_key")],
+)
+@pytest.mark.parametrize(
+    ("shapes", "lengths"),
+    [
+        (None, {}),
+        ({"input_ids": (3, 16)}, {"input_ids": (3, 16)}),
+        ({"input_ids": (1, 1), "attention_mask": (1, 9)}, {"input_ids": (1, 1), "attention_mask": (1, 9)}),
+    ],
+)
+def test_a_decoder_runs_however_its_lengths_are_named(new, past, total, cache, shapes, lengths):
+    inputs = f"int64[B,{new}] input_ids, int64[B,{total}] attention_mask, float[B,{past},4] {cache}"
+    sample = generate(inputs, DECODER.replace("history", cache), shapes, table=(20, 4), last=[2])
+    assert sample[cache].shape[1] > 0
+    assert lengths.items() <= shapes_of(sample).items()
+
+
+def test_a_decoder_takes_an_empty_cache_and_leaves_the_mask_of_its_encoder():
+    inputs = (
+        "int64[B,n] input_ids, int64[B,t] attention_mask, float[B,p,4] history, "
+        "float[B,m] encoder_attention_mask, float[B,m,4] past_encoder_key"
+    )
+    sizes = shapes_of(generate(inputs, DECODER, {"p": 0, "n": 4, "m": 9}, table=(20, 4), last=[2]))
+    assert (sizes["attention_mask"], sizes["encoder_attention_mask"]) == ((2, 4), (2, 9))
+
+
+def tree(feature):
+    return f"""ai.onnx.ml.TreeEnsembleRegressor<n_targets = 1, nodes_treeids = [0,0,0], nodes_nodeids = [0,1,2],
+        nodes_featureids = [{feature},0,0], nodes_modes = ["BRANCH_LEQ","LEAF","LEAF"], nodes_values = [0.0,0.0,0.0],
+        nodes_truenodeids = [1,0,0], nodes_falsenodeids = [2,0,0], target_treeids = [0,0], target_nodeids = [1,2],
+        target_ids = [0,0], target_weights = [1.0,2.0]>"""
+
+
+@pytest.mark.parametrize("declared", ["float[N,F] x", "float[?,?] x", "float[] x"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"y = {tree(19)}(x)",
+        f"s = ai.onnx.ml.Scaler<offset = {[0.5] * 20}, scale = {[2.0] * 20}>(x)  y = {tree(3)}(s)",
+        f"y = ai.onnx.ml.LinearRegressor<targets = 2, coefficients = {[1.0] * 40}, intercepts = [0.0,1.0]>(x)",
+        "y = Gather<axis = 1>(x, columns)",
+    ],
+)
+def test_a_classical_model_gets_the_features_that_it_reads(declared, body):
+    assert generate(declared, body, columns=[3, -20])["x"].shape == (2, 20)
+
+
+def test_given_sizes_reach_every_input_that_shares_them():
+    body = "y = Add(a, b)"
+    assert shapes_of(generate("float[B,T] a, float[B,T] b", body, {"a": (1, 16)})) == {
+        "a": (1, 16),
+        "b": (1, 16),
+    }
+    assert shapes_of(generate("float[?,?] a, float[?,?] b", body, {"b": [1, 16]}))["a"] == (1, 16)
+    assert shapes_of(generate("float[B,T] a, float[B,T] b", body, {"B": 5}))["b"] == (5, 7)
+    assert shapes_of(generate("float[] a, float[N] b", body, {"a": (1, 2, 3), "b": 3}))["a"] == (1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "cause"),
+    [
+        ({"z": (2, 3)}, r"no input or dimension 'z'.*x float32\[B,3\].*dimensions are B"),
+        ({"x": (2, 4)}, r"is float32\[B,3\], which \[2, 4\] does not fit"),
+        ({"x": (2,)}, "does not fit"),
+        ({"B": (2, 3)}, "one number"),
+        ({"B": -1}, "whole numbers"),
+        ({"x": "2x3"}, "whole numbers"),
+        ({"x": (2, 3), "B": 4}, "'B' as 4, but as 2"),
+        ({"B": 10**12}, "GB"),
+        ((2, 3), "must be a dict"),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused(shapes, cause):
+    with pytest.raises(OnnxdbgError, match=cause):
+        generate("float[B,3] x", "y = Relu(x)", shapes)

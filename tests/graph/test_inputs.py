@@ -204,8 +204,9 @@ def test_bad_files_are_refused(tmp_path):
         "lfs.npz": "LFS",
         "empty.npy": "is empty",
         "no.npz": "not exist",
-        "": "input_0",
+        "nothing": "input_0",
     }
+    (tmp_path / "nothing").mkdir()
     for name, cause in causes.items():
         with pytest.raises(OnnxdbgError, match=cause):
             prepare("float[N,3] x", tmp_path / name)

@@ -21,9 +21,11 @@ from onnxdbg.targets._resolve import default_reference
 MOST_NODES_OF_AN_OPERATOR = 8
 
 
-def model_nodes(source: Any, inputs: Any, notes: list[str]) -> dict[str, list[Variation]]:
+def model_nodes(source: Any, inputs: Any, shapes: Any, notes: list[str]) -> dict[str, list[Variation]]:
     """By operator. One used only inside subgraphs or functions has none, and starts from its node tests."""
-    report = onnxdbg.diff(source, inputs, default_reference(), progress=False)
+    report = onnxdbg.diff(
+        source, inputs, default_reference(), progress=False, **({"shapes": shapes} if shapes else {})
+    )
     workspace = Workspace()
     model = load_model(source, workspace.path, [])
     graph = Graph(model, [tensor.name for tensor in report._inputs])
