@@ -4,6 +4,9 @@
 class OnnxdbgError(Exception):
     """A bad model, bad inputs, a missing converter or an exhausted machine. The message gives the remedy."""
 
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(_harmless(each) if isinstance(each, str) else each for each in arguments))
+
     def _render_traceback_(self) -> list[str]:
         # IPython calls this; the message is all that a user needs.
         return [f"{type(self).__name__}: {self}"]
@@ -17,3 +20,10 @@ class NotFoundError(OnnxdbgError, KeyError):
 
 class ResourceError(OnnxdbgError):
     """The machine ran out of memory or disk, which says nothing about any node."""
+
+
+def _harmless(message: str) -> str:
+    """A message quotes names from the model, whose escape codes must not steer the terminal."""
+    return "".join(
+        c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in message.replace("\r\n", "\n")
+    )

@@ -34,7 +34,7 @@ DAMAGE = (
 def save(result: Result, path: Path, tensors: str = "findings") -> Path:
     """Write the whole file or nothing. `tensors` is "findings", "all" or "none"."""
     keeps = _choose_tensors(result, tensors)
-    with writing(path, SAVED_REPORT, getattr(result, "_reads", ())) as file:
+    with writing(path, SAVED_REPORT, result._reads) as file:
         _write(result, keeps, file)
     return expand(path)
 

@@ -35,7 +35,7 @@ def write_cases(result: Result, folder: Path) -> Iterator[str]:
 
     The first goes into the folder itself, and each further one into `fault-2` and so on inside it.
     """
-    reads = getattr(result, "_reads", ())
+    reads = result._reads
     check_folder(folder, reads)
     written: list[Path] = []
     for finding, *_ in repeats(result):
@@ -62,7 +62,7 @@ def write_case(about: Result, finding: Finding, folder: Path) -> Path:
     folder = expand(folder)
     made: list[Path] = []
     try:
-        earlier_case(folder, getattr(about, "_reads", ()))
+        earlier_case(folder, about._reads)
         case = finding._case()
         made = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from onnxdbg.errors import OnnxdbgError, ResourceError
 from onnxdbg.records import TargetInfo
 from onnxdbg.runner import worker as pool
+from onnxdbg.runner.exhaustion import is_failed_allocation, last_words
 from onnxdbg.runner.outcome import Failure, Outcome
 from onnxdbg.runner.store import Stored
 from onnxdbg.runner.target import Target
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 LOAD_SECONDS = 300
 MOST_LOG_CHARACTERS = 200_000
+SMALL_BYTES = 1 << 20
 KILLED = -9  # by the system, since our own kills are never waited on as replies
 
 
@@ -116,8 +118,8 @@ class Runner:
         """Drop the worker; the next run gets a new one."""
         worker, self._worker = self._worker, None
         if worker:
-            self._take_log(worker)
             worker.kill()
+            self._take_log(worker)
 
     def close(self) -> None:
         """Hand the worker back, warm."""
@@ -186,8 +188,10 @@ class Runner:
                 failure=Failure("timeout", "timeout", f"no answer in {allowed:g} s", *_place(worker))
             )
         except pool.WorkerDiedError as death:
+            worker.kill()
+            printed = self._take_log(worker)
             self.restart()
-            if death.returncode == KILLED:
+            if death.returncode == KILLED or self._lacked_memory(last_words(printed), request):
                 raise exhausted("memory", self.workspace.path) from None
             self._worker, self._loading = self._spare or self._new_worker(), True
             self._spare = self._new_worker()
@@ -204,10 +208,23 @@ class Runner:
             notes=reply.get("notes", []),
         )
         if "exception" in reply:
+            if self._lacked_memory(reply["message"], request):
+                raise exhausted("memory", self.workspace.path, reply["message"])
             outcome.failure = Failure.from_exception(reply["exception"], reply["message"], *_place(worker))
         if outcome.precision:
             self._facts["precision"] = outcome.precision
         return outcome
+
+    def _lacked_memory(self, message: str, request: dict[str, Any]) -> bool:
+        """A known converter that fails to allocate for a small graph has got a shape wrong, which is a finding.
+
+        Nothing is known of what else a user's own converter holds in memory.
+        """
+        if not is_failed_allocation(message):
+            return False
+        is_known = type(self.target).__module__.startswith("onnxdbg.") and self._family != "Function"
+        size = sum(Stored.from_json(fields).nbytes for fields in request["feeds"].values())
+        return not is_known or bool(request["weights"]) or size > SMALL_BYTES
 
     def _take_log(self, worker: pool.Worker) -> str:
         printed = worker.take_log()
@@ -230,7 +247,7 @@ class Runner:
         return OnnxdbgError(f"The target {name!r} does not load in {python}: {reply['exception']}: {detail}")
 
 
-def exhausted(resource: str, folder: Path) -> ResourceError:
+def exhausted(resource: str, folder: Path, message: str = "") -> ResourceError:
     if resource == "disk":
         return ResourceError(
             f"The disk that holds {folder.parent} is full. Free some space, use smaller inputs, "
@@ -239,6 +256,7 @@ def exhausted(resource: str, folder: Path) -> ResourceError:
     return ResourceError(
         "A worker was killed or ran out of memory, which is no fault of any node. "
         "Use smaller inputs, or a machine with more memory."
+        + (f" The target said: {' '.join(message.split())[-300:]}" if message else "")
     )
 
 

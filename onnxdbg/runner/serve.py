@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import faulthandler
 import gc
 import importlib.util
 import json
 import os
 import queue
-import re
 import signal
 import sys
 import threading
@@ -28,6 +26,7 @@ TRIM_AFTER_SECONDS = 0.25
 class Server:
     def __init__(self, replies: IO[str]) -> None:
         self.replies = replies
+        self.log = os.dup(2)  # a converter may point its own standard error elsewhere
         self.target: Any = None
         self.started = time.time()
 
@@ -37,6 +36,7 @@ class Server:
 
     def answer(self, request: dict[str, Any]) -> None:
         from onnxdbg.errors import OnnxdbgError
+        from onnxdbg.runner.log import MARK
 
         try:
             reply = getattr(self, request.pop("do"))(**request)
@@ -47,6 +47,7 @@ class Server:
             reply = describe_exception(error)
         sys.stdout.flush()
         sys.stderr.flush()
+        os.write(self.log, MARK)
         self.send({"done": True, **reply})
 
     def load(self, **packed: Any) -> dict[str, Any]:
@@ -116,11 +117,10 @@ class Server:
 
 
 def describe_exception(error: BaseException) -> dict[str, Any]:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return {"exhausted": "disk"}
-    # No machine has what a wrong shape asks for, so that is the converter's fault.
-    if isinstance(error, MemoryError) and not re.search(r"\b[TPE]iB\b", str(error)):
-        return {"exhausted": "memory"}
+    from onnxdbg.runner.exhaustion import exhausted_resource
+
+    if resource := exhausted_resource(error):
+        return {"exhausted": resource}
     return {
         "exception": type(error).__name__,
         "message": str(error),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import shutil
 import tempfile
 import weakref
@@ -15,9 +16,11 @@ from onnxdbg.runner.store import Stored, write_values
 
 
 class Workspace:
+    """Holds the models and tensors of one comparison."""
+
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="onnxdbg-"))
-        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
         self._numbers = itertools.count()
 
     def new_file(self, suffix: str) -> Path:
@@ -28,6 +31,11 @@ class Workspace:
 
     def keep(self, value: Stored) -> Kept:
         return Kept(value, self)
+
+
+def _remove(path: Path, owner: int) -> None:
+    if owner == os.getpid():  # a forked child leaves its parent's reports alone
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @dataclass(frozen=True)
