@@ -10,10 +10,10 @@ from contextlib import closing
 from numbers import Real
 from typing import Any
 
+from onnxdbg.engine.session import Session
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.gate.accuracy import limit_error
 from onnxdbg.interrupts import uninterrupted
-from onnxdbg.locate.lab import Lab
 from onnxdbg.records import Step, Tensor
 from onnxdbg.render.progress import Progress
 from onnxdbg.report import Report
@@ -81,25 +81,26 @@ def diff(
     )
     trusted = default_reference() if reference is None else resolve(reference)
     tested = trusted if converted is not None and target is None else copy.copy(resolve(target))
-    with closing(Progress(progress)) as bar, Lab(*limits, bar.show) as lab:
+    with closing(Progress(progress)) as bar, Session(*limits, bar.show) as session:
         try:
-            lab.start(tested, trusted)
+            session.start(tested, trusted)
             # Only now, since onnx takes a while to import and the workers can load meanwhile.
             with uninterrupted():
-                from onnxdbg.locate.whole import compare_with_target, load
+                from onnxdbg.engine.loading import load
+                from onnxdbg.locate import compare_with_target
 
-            loaded, samples = load(lab, model, inputs)
+            loaded, samples = load(session, model, inputs)
             if converted is None:
-                result = compare_with_target(lab, loaded, samples, checks)
+                result = compare_with_target(session, loaded, samples, checks)
             else:
                 from onnxdbg.rewrite import compare_with_rewrite
 
-                result = compare_with_rewrite(lab, loaded, samples, checks, converted, names, metric)
+                result = compare_with_rewrite(session, loaded, samples, checks, converted, names, metric)
             result._reads = paths_in(model, inputs, converted)
             return Report._of(limit_error(result, max_error, metric))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise exhausted("disk", lab.workspace.path) from None
+                raise exhausted("disk", session.workspace.path) from None
             raise
 
 

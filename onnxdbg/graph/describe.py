@@ -1,4 +1,4 @@
-"""A node as a Step that has no verdict yet."""
+"""A node's inputs and attributes, as a report shows them."""
 
 from __future__ import annotations
 
@@ -6,21 +6,18 @@ import onnx
 from onnx import AttributeProto
 
 from onnxdbg.graph.model import reads
-from onnxdbg.records import Step, Tensor
 
 MOST_CHARACTERS = 200
 MOST_SHOWN_BYTES = 256
 
 
-def blank_step(node: onnx.NodeProto) -> Step:
-    inputs = list(node.input)
-    return Step(
-        node=node.name,
-        op_type=node.op_type,
-        outputs=[Tensor(name) for name in node.output if name],
-        inputs=inputs + [name for name in reads(node) if name not in inputs],
-        attributes={attribute.name: _text(attribute)[:MOST_CHARACTERS] for attribute in node.attribute},
-    )
+def input_names(node: onnx.NodeProto) -> list[str]:
+    """With what its bodies read from outside."""
+    return [*node.input, *(name for name in reads(node) if name not in node.input)]
+
+
+def attribute_texts(node: onnx.NodeProto) -> dict[str, str]:
+    return {attribute.name: _text(attribute)[:MOST_CHARACTERS] for attribute in node.attribute}
 
 
 def _text(attribute: AttributeProto) -> str:

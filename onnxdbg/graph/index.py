@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
 import onnx
 
+from onnxdbg.graph import ops
 from onnxdbg.graph.model import Model, read_weights, reads, subgraphs
 
-RANDOM_OPS = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
-)
+RANDOM_OPS = ops.RANDOM
 
 
 class Origin(IntEnum):
@@ -28,6 +27,8 @@ class Origin(IntEnum):
 
 
 class Graph:
+    """Tensors go by their names, and nodes by their positions, which the code calls `at`."""
+
     def __init__(self, model: Model, fed: Collection[str]) -> None:
         graph = model.proto.graph
         self.model = model
@@ -62,11 +63,7 @@ class Graph:
     @cached_property
     def unused(self) -> set[int]:
         """The nodes on which no output depends."""
-        used = {self.producer[name] for name in self.outputs if name in self.producer}
-        for at in reversed(range(len(self))):
-            if at in used:
-                used.update(self.parents(at))
-        return set(range(len(self))) - used
+        return set(range(len(self))).difference(self.producers_of(self.outputs))
 
     def ancestors(self, at: int, among: Collection[int]) -> list[int]:
         """The node and all of `among` that it depends on."""
@@ -76,6 +73,33 @@ class Graph:
             found |= fresh
             pending += fresh
         return sorted(found)
+
+    def downstream(self, sources: Iterable[int], among: Iterable[int]) -> list[int]:
+        """Those of `among` that depend on `sources`, without these."""
+        first = set(sources)
+        reached = set(first)
+        for at in sorted(among):
+            if not reached.isdisjoint(self.parents(at)):
+                reached.add(at)
+        return sorted(reached - first)
+
+    def producers_of(self, names: Iterable[str], stop: Collection[str] = ()) -> tuple[int, ...]:
+        """The nodes that compute these tensors from those in `stop`, in order."""
+        found = {self.producer[name] for name in names if name in self.producer}
+        pending = list(found)
+        while pending:
+            for name in self.reads[pending.pop()]:
+                if name in self.producer and name not in stop and self.producer[name] not in found:
+                    found.add(self.producer[name])
+                    pending.append(self.producer[name])
+        return tuple(sorted(found))
+
+    def named(self, nodes: Iterable[int]) -> list[tuple[str, str]]:
+        return [(self.names[at], self.ops[at]) for at in nodes]
+
+    def labels(self, nodes: Sequence[int], most: int = 5) -> str:
+        rest = f" and {len(nodes) - most} more" if len(nodes) > most else ""
+        return ", ".join(map(self.label, nodes[:most])) + rest
 
     def label(self, at: int) -> str:
         return f"{self.names[at]} ({self.ops[at]})"
@@ -160,7 +184,7 @@ class Graph:
         if function := self.function(node):
             return any(map(self._is_random, function.node))
         inner = (child for graph in subgraphs(node).values() for child in graph.node)
-        return node.op_type in RANDOM_OPS or any(map(self._is_random, inner))
+        return node.op_type in ops.RANDOM or any(map(self._is_random, inner))
 
     def _may_be_true(self, name: str) -> bool:
         if name in self.initializers:

@@ -17,6 +17,8 @@ _NO_STEP = Step("", "")
 
 
 class Mismatch(NamedTuple):
+    """The way in which a tensor differs, as a built-in inspector reports it."""
+
     kind: str
     message: str
     tensor: Tensor

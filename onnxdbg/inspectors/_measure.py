@@ -11,10 +11,9 @@ import numpy as np
 
 from onnxdbg.inspectors._precision import is_float
 from onnxdbg.records import Difference
+from onnxdbg.tolerance.thresholds import MASK_GAP, SMALLEST_MASK
 
 CHUNK = 1 << 18
-SMALLEST_MASK = 9.9e3  # -10000 is the mildest that models use; bfloat16 rounds it to -9984
-MASK_GAP = 100
 HALF_MAX = 65504.0
 
 
@@ -87,6 +86,8 @@ def saturation_limit(dtype: np.dtype) -> float:
 
 
 class _Sums:
+    """Norms and largest values, gathered chunk by chunk."""
+
     def __init__(self) -> None:
         self.norm = self.distance = self.largest = self.widest = 0.0
         self.count = 0

@@ -10,12 +10,13 @@ import ml_dtypes
 import numpy as np
 
 from onnxdbg.records import Limit
-
-PEAK_OVER_L2 = 8
+from onnxdbg.tolerance.thresholds import BFLOAT16_L2, FLOAT16_L2, FLOAT32_L2, PEAK_OVER_L2
 
 
 @dataclass(frozen=True, order=True)
 class Precision:
+    """A float type in which a target computes. A coarser one compares as greater."""
+
     l2: float  # the limit on a node's own error
     rounding: float  # the relative error of one step
     tiny: float  # smaller values may be flushed to zero
@@ -30,9 +31,9 @@ class Precision:
         return Limit(self.l2, PEAK_OVER_L2 * self.l2) if tolerance is None else Limit(tolerance, math.inf)
 
 
-FLOAT32 = Precision(1e-5, 2.0**-21, 1.2e-38, "float32")  # a few ulps, as float32 kernels are not exact
-FLOAT16 = Precision(5e-3, 2.0**-11, 6.2e-5, "float16")
-BFLOAT16 = Precision(1e-2, 2.0**-8, 1.2e-38, "bfloat16")
+FLOAT32 = Precision(FLOAT32_L2, 2.0**-21, 1.2e-38, "float32")  # a few ulps, as float32 kernels are not exact
+FLOAT16 = Precision(FLOAT16_L2, 2.0**-11, 6.2e-5, "float16")
+BFLOAT16 = Precision(BFLOAT16_L2, 2.0**-8, 1.2e-38, "bfloat16")
 _REDUCED = {"float16": FLOAT16, "bfloat16": BFLOAT16, "sequence(float16)": FLOAT16}
 
 
@@ -43,6 +44,11 @@ def coarsest(dtypes: Iterable[str]) -> Precision:
 
 def is_float(dtype: str) -> bool:
     return dtype.startswith(("float", "bfloat", "complex"))
+
+
+def is_real_float(dtype: np.dtype) -> bool:
+    """Neither complex nor one of the 8-bit floats, which are codes."""
+    return is_float(dtype.name) and dtype.kind != "c" and dtype.itemsize > 1
 
 
 def outside_range(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -1,1 +1,26 @@
 """From a model, its inputs and a target to the nodes at fault. docs/verdicts.md explains the method."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxdbg.engine.conclude import Inspector, conclude
+from onnxdbg.engine.reference_run import run_reference
+from onnxdbg.engine.results import GraphResult, blamed_nodes
+from onnxdbg.engine.session import Session
+from onnxdbg.engine.subgraphs import SubgraphRunner
+from onnxdbg.graph.model import Model
+from onnxdbg.locate.bodies import search_graph
+from onnxdbg.records import Result
+from onnxdbg.runner.store import Stored
+
+__all__ = ["compare_with_target", "search_graph"]
+
+
+def compare_with_target(
+    session: Session, model: Model, samples: Sequence[dict[str, Stored]], inspectors: Sequence[Inspector]
+) -> Result:
+    each: list[GraphResult] = []
+    for feeds in samples:
+        each.append(search_graph(SubgraphRunner(run_reference(session, model, feeds)), blamed_nodes(each)))
+    return conclude(session, model, each, inspectors)

@@ -1,73 +1,108 @@
-"""Groups that differ when fused and are still no fault. Each rule gives its reason, or None."""
+"""Pins wrong outputs that no exposed node accounts for: faults of fusion, which vanish when observed."""
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from onnxdbg.inspectors._measure import measure
-from onnxdbg.locate.bench import Bench, Trial
-from onnxdbg.locate.exhibit import in_float64
-from onnxdbg.locate.flips import decides, is_on_the_boundary
-from onnxdbg.locate.judge import judge
-from onnxdbg.locate.rounding import FLIP, MOVING_OPS
-from onnxdbg.locate.symptom import symptom
-from onnxdbg.records import Tensor
+from onnxdbg.engine.batches import halves
+from onnxdbg.engine.reasons import Reason
+from onnxdbg.engine.shrink import all_showing, first_showing, grow
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.graph.twins import twins
+from onnxdbg.inspectors._compare import mismatch
+from onnxdbg.locate import evidence
+from onnxdbg.locate.culprits import data_nodes, without_side_readers
+from onnxdbg.locate.flips import LARGEST_FUSION, substitute_flip
+from onnxdbg.locate.state import SearchState
+from onnxdbg.tolerance.groups import USUAL, Criteria, GroupMismatch, unexplained
+from onnxdbg.tolerance.nodes import NodeCheck
+from onnxdbg.tolerance.rules import Scope, explain
+from onnxdbg.tolerance.thresholds import LARGE_ERROR_FACTOR
 
-QUANTIZING_OPS = frozenset({"QuantizeLinear", "DequantizeLinear"})
-MOST_REQUANTIZED_SHARE = 1 / 3
+SMALLEST_PART = 6
 
 
-def magnified_rounding(bench: Bench, trial: Trial, wrong: Tensor) -> str | None:
-    """The last node is right on what the others, still fused, give it."""
-    *others, last = trial.nodes
-    writes = bench.graph.writes[last]
-    if not others or wrong.name not in writes or not trial.values.keys() >= set(writes):
+def wrong_part(runner: SubgraphRunner, run: SubgraphRun, criteria: Criteria) -> SubgraphRun | None:
+    """The run, or a part of it, whose outputs rounding does not explain.
+
+    A model that magnifies rounding a lot could hide any fault in it, so it is compared in ever smaller parts.
+    """
+    if unexplained(runner, run, criteria):
+        return run
+    nodes = run.nodes
+    if criteria.whole_limit or len(nodes) <= SMALLEST_PART:
         return None
-    with bench.scrutiny(ignored=bench.ignored, lenient=True):
-        if not decides(bench, last) and symptom(bench, trial, [wrong.name], sure=True):
-            return None
-    upstream = bench.run(others)
-    if upstream.failure or symptom(bench, upstream):
+    if runner.largest_error(run) <= LARGE_ERROR_FACTOR * runner.trace.limit(nodes).l2:
         return None
-    ruling = judge(bench, [last], {**upstream.values, **trial.values}, "isolated")[last]
-    if ruling.verdict in ("match", "tolerated") or is_on_the_boundary(bench, last, trial):
-        op = bench.graph.ops[last]
-        return ruling.reason or (FLIP.format(op=op) if decides(bench, last) else f"{op} magnifies rounding")
-    return None
+    return next(
+        filter(
+            None,
+            (
+                wrong_part(runner, half, criteria)
+                for half in map(runner.run, halves(nodes))
+                if not half.failure
+            ),
+        ),
+        None,
+    )
 
 
-def merged_quantization(bench: Bench, trial: Trial, wrong: Tensor) -> str | None:
-    graph = bench.graph
-    quantizers = [graph.nodes[at] for at in trial.nodes if graph.ops[at] == "QuantizeLinear"]
-    if not quantizers or wrong._difference is None or wrong._difference.nonfinite:
-        return None
-    gap = np.abs(wrong.actual.astype(np.float64) - wrong.expected.astype(np.float64))
-    if graph.ops[graph.producer[wrong.name]] == "QuantizeLinear":
-        # An integer kernel rounds once where the spelled-out nodes round several times, but without a bias.
-        few = np.count_nonzero(gap) <= max(2, MOST_REQUANTIZED_SHARE * gap.size)
-        return (
-            "fused with its neighbours, it rounds a few values to the next step"
-            if few and gap.max() <= 1
-            else None
-        )
-    if all(graph.ops[at] in QUANTIZING_OPS | MOVING_OPS for at in trial.nodes):
-        steps = sum(float(np.max(bench.array(quantizer.input[1]))) for quantizer in quantizers)
-        return (
-            "merged quantize and dequantize pairs move a value by up to a step"
-            if gap.max() <= steps
-            else None
-        )
-    return None
+def locate_fusion(
+    runner: SubgraphRunner,
+    state: SearchState,
+    whole: SubgraphRun,
+    criteria: Criteria,
+    examine: Callable[[Sequence[int]], bool],
+) -> bool:
+    """Whether some node was substituted."""
+    runner.session.tell("shrinking to the nodes that spoil the outputs")
+    graph, nodes = runner.graph, list(whole.nodes)
+
+    def shows(some: Sequence[int]) -> bool:
+        run = runner.run(some)
+        return run.failure.kind == "crash" if run.failure else unexplained(runner, run, criteria) is not None
+
+    among = nodes[: first_showing(nodes, shows)]
+    group = grow(graph, among[-1], among, shows, LARGEST_FUSION)
+    if group is None and substitute_flip(runner, state, among, shows):
+        return True
+    group = group or grow(graph, among[-1], among, shows)
+    if group is None or runner.run(group).failure:
+        return False
+    if examine(group):
+        return True
+    settle_group(runner, state, runner.run(group), criteria)
+    repeats = [list(repeat.values()) for repeat in twins(graph, group, state.live)]
+    for repeat in all_showing(repeats, lambda some: shows(sorted({at for one in some for at in one}))):
+        if state.substituted.isdisjoint(repeat) and not runner.run(repeat).failure:
+            settle_group(runner, state, runner.run(repeat), criteria)
+    return True
 
 
-def reference_overflows(bench: Bench, trial: Trial, wrong: Tensor) -> str | None:
-    if wrong._difference is None or not wrong._difference.nonfinite or wrong._limit is None:
-        return None
-    exact = in_float64(bench, trial.nodes, wrong.name)
-    left = None if exact is None or not np.isfinite(wrong.actual).all() else measure(exact, wrong.actual)
-    if left is None or left.nonfinite or left.l2 > wrong._limit.l2:
-        return None
-    return "the reference overflows between these nodes, and the fused form gives what float64 does"
-
-
-RULES = (merged_quantization, reference_overflows, magnified_rounding)
+def settle_group(
+    runner: SubgraphRunner, state: SearchState, run: SubgraphRun, criteria: Criteria = USUAL
+) -> None:
+    """Blame or tolerate a smallest group whose outputs differ."""
+    found = unexplained(runner, run, replace(criteria, any_draw=True))
+    wrong = found or unexplained(runner, run, criteria)
+    assert wrong
+    decision = explain(Scope.FUSED, GroupMismatch(runner, run, wrong.tensor, criteria))
+    if found is None or decision:
+        at = runner.graph.producer[wrong.tensor.name]
+        decision = decision or Reason.ROUNDING_ADDS_UP(runner.graph.labels(run.nodes))
+        own = state.checks[at].own_errors if at in state.checks else {}
+        state.substitute(at, NodeCheck(decision, tensors=[wrong.tensor], own_errors=own))
+        return
+    differing = [name for name, tensor in runner.compared_outputs(run).items() if mismatch(tensor)]
+    culprits = without_side_readers(runner.graph, data_nodes(runner.graph, run.nodes), differing)
+    if runner.unstable:
+        fact = evidence.UNSTABLE
+    elif criteria.whole_limit:
+        culprits = culprits[:-1] or culprits  # the last one only brings the error to light
+        fact = "Large values hide the error in its own output."
+    elif len(culprits) > 1:
+        fact = "Each node is right alone and when its output is exposed, so the fault is in how they are combined."
+    else:
+        fact = "It is right when intermediates are exposed."
+    state.blame(evidence.wrong_output(runner, culprits, found, run, fact))

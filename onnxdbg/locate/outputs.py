@@ -4,63 +4,86 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.locate import evidence
-from onnxdbg.locate.bench import Bench, Trial
-from onnxdbg.locate.hidden import BLURRED, hunt_hidden, spoilt_part
-from onnxdbg.locate.judge import Ruling
-from onnxdbg.locate.ledger import Blame, Ledger
-from onnxdbg.locate.roles import downstream
-from onnxdbg.locate.symptom import boundary_tensors, largest_error, symptom
+from onnxdbg.locate.fusions import locate_fusion, wrong_part
+from onnxdbg.locate.state import Blame, SearchState
 from onnxdbg.records import Tensor
 from onnxdbg.runner.outcome import Failure
 from onnxdbg.runner.store import Stored
-
-COMPARABLE = 3  # two honest roundings of one model differ by about this factor at most
+from onnxdbg.tolerance.groups import Criteria, unexplained
+from onnxdbg.tolerance.nodes import NodeCheck
+from onnxdbg.tolerance.thresholds import COMPARABLE_FACTOR, LARGE_ERROR_FACTOR
 
 
 class Outputs:
-    def __init__(self, bench: Bench, ledger: Ledger, examine: Callable[[Sequence[int]], bool]) -> None:
-        self.bench = bench
-        self.graph = bench.graph
-        self.ledger = ledger
+    """Step 5 for wrong outputs. `examine` judges some nodes, and says whether any was substituted."""
+
+    def __init__(
+        self, runner: SubgraphRunner, state: SearchState, examine: Callable[[Sequence[int]], bool]
+    ) -> None:
+        self.runner = runner
+        self.graph = runner.graph
+        self.state = state
         self.examine = examine
 
-    def account_for(self, whole: Trial, exposed: Mapping[str, Stored], rulings: Mapping[int, Ruling]) -> bool:
+    def account_for(
+        self, whole: SubgraphRun, exposed: Mapping[str, Stored], checks: Mapping[int, NodeCheck]
+    ) -> bool:
         """Whether another round is needed."""
-        bench, ledger = self.bench, self.ledger
-        twins = {tensor.name: tensor for ruling in rulings.values() for tensor in ruling.tensors}
-        loud = any(ruling.verdict == "tolerated" and ruling.differs for ruling in rulings.values())
-        tensors = [
-            tensor for name, tensor in boundary_tensors(bench, whole).items() if name in self.graph.producer
-        ]
-        agree = all(self._agrees(tensor, twins.get(tensor.name), whole, exposed, loud) for tensor in tensors)
-        if loud and not agree:
-            # Standing in for a tolerated node would undo a fusion that it is part of, so look for one first.
-            with bench.scrutiny(ignored={name for name, twin in twins.items() if mismatch(twin)}):
-                if symptom(bench, whole) and hunt_hidden(bench, ledger, whole, lambda nodes: False):
-                    return True
-        pending = any(ruling.verdict == "pending" for ruling in rulings.values())
-        blurred = largest_error(bench, whole) > BLURRED * bench.limit(whole.nodes).l2
-        if (pending or blurred or not agree) and ledger.retire_tolerated(rulings):
-            return True
-        if agree and not blurred:
-            ledger.outputs_explained = True
+        runner, state = self.runner, self.state
+        if whole.failure:
+            runner.session.note(
+                f"The target fails on the rest of the model, which ran in parts: {whole.failure.message}"
+            )
             return False
-        # Where both runs agree, each node has passed, so each may use all of its limit.
-        with bench.scrutiny(lenient=agree):
-            spoilt = spoilt_part(bench, whole, in_parts=not agree)
-            if spoilt is None:
-                ledger.outputs_explained = True
-                return False
-            if evidence.turns_out_unstable(bench, spoilt) or hunt_hidden(bench, ledger, spoilt, self.examine):
+        twins = {tensor.name: tensor for check in checks.values() for tensor in check.tensors}
+        tolerated = any(check.passes_on_difference for check in checks.values())
+        tensors = [
+            tensor for name, tensor in runner.compared_outputs(whole).items() if name in self.graph.producer
+        ]
+        agree = all(
+            self._agrees(tensor, twins.get(tensor.name), whole, exposed, tolerated) for tensor in tensors
+        )
+        if tolerated and not agree:
+            # Standing in for a tolerated node would undo a fusion that it is part of, so look for one first.
+            criteria = Criteria(ignored={name for name, twin in twins.items() if mismatch(twin)})
+            if unexplained(runner, whole, criteria) and locate_fusion(
+                runner, state, whole, criteria, lambda _: False
+            ):
                 return True
-            self._leave_unexplained(spoilt)
+        pending = any(check.pending for check in checks.values())
+        large = runner.largest_error(whole) > LARGE_ERROR_FACTOR * runner.trace.limit(whole.nodes).l2
+        if (pending or large or not agree) and state.substitute_tolerated(checks):
+            return True
+        # Where both runs agree, each node has passed, so each may use all of its limit.
+        criteria = Criteria(whole_limit=agree)
+        wrong = None if agree and not large else wrong_part(runner, whole, criteria)
+        if wrong is None:
+            state.outputs_explained = True
+            return False
+        if evidence.turns_out_unstable(runner, wrong) or locate_fusion(
+            runner, state, wrong, criteria, self.examine
+        ):
+            return True
+        self._leave_unexplained(wrong, criteria)
         return False
 
-    def check_passed_through(self, whole: Trial) -> None:
-        """An output that is an input or a weight has no node to answer for it."""
-        tensors = boundary_tensors(self.bench, whole)
+    def record_first(self, whole: SubgraphRun) -> None:
+        """The first run that works is the nearest to the user's own, so it gives the placement and the outputs."""
+        state, trace = self.state, self.runner.trace
+        state.placement |= whole.outcome.placement
+        state.fallback |= whole.outcome.fallback
+        if state.blames or not state.substituted <= trace.random:
+            return
+        limit = trace.limit(whole.nodes)
+        compared = {
+            name: trace.compare(name, value, limit, "untouched") for name, value in whole.values.items()
+        }
+        state.outputs = [compared.get(tensor.name, tensor) for tensor in state.outputs]
+        # An output that is an input or a weight has no node to answer for it.
+        tensors = self.runner.compared_outputs(whole)
         if found := mismatch(
             *(tensor for name, tensor in tensors.items() if name not in self.graph.producer)
         ):
@@ -68,47 +91,57 @@ class Outputs:
                 found.message,
                 "No node computes this output: it is one of the model's inputs or weights.",
             ]
-            self.ledger.blames.append(Blame([], found.kind, facts, whole, found.tensor))
+            self.state.blames.append(Blame([], found.kind, facts, whole, found.tensor))
 
-    def conclude(self, first: Trial, failure: Failure | None) -> None:
+    def conclude(self, first: SubgraphRun, failure: Failure | None) -> None:
         """With no finding, say why the user's own run differs or fails; standing in must not have hidden a fault."""
-        ledger = self.ledger
-        if ledger.blames or not ledger.outputs_explained or not (failure or mismatch(*ledger.outputs)):
+        state = self.state
+        if state.blames or not state.outputs_explained or not (failure or mismatch(*state.outputs)):
             return
         allowed = [
             at
-            for at, ruling in sorted(ledger.rulings.items())
-            if ruling.verdict == "tolerated" and ruling.differs and at not in self.bench.random
+            for at, check in sorted(state.checks.items())
+            if check.passes_on_difference and at not in self.runner.trace.random
         ]
-        excused = self.graph.all_writes([*allowed, *downstream(self.graph, allowed, first.nodes)])
-        if ledger.retired - self.bench.random:
-            with self.bench.scrutiny(ignored=set(excused), lenient=True):
-                if self._leave_unexplained(first):
-                    return
-        cause = f"what is tolerated at {evidence.labels(self.bench, allowed, 3)}, and " if allowed else ""
+        excused = self.graph.all_writes([*allowed, *self.graph.downstream(allowed, first.nodes)])
+        criteria = Criteria(ignored=set(excused), whole_limit=True)
+        if state.substituted - self.runner.trace.random and self._leave_unexplained(first, criteria):
+            return
+        cause = f"what is tolerated at {self.graph.labels(allowed, 3)}, and " if allowed else ""
         # A pinned tensor keeps its shape when rounding changes a length, so the user's own run may well work.
-        subject = "With its random values pinned, the model" if self.bench.random else "The model as a whole"
+        subject = (
+            "With its random values pinned, the model" if self.runner.trace.random else "The model as a whole"
+        )
         effect = f"{subject} fails" if failure else "The final outputs differ"
         detail = f" {failure.message}" if failure else ""
-        self.bench.lab.note(f"{effect} through {cause}rounding that adds up from node to node.{detail}")
+        self.runner.session.note(f"{effect} through {cause}rounding that adds up from node to node.{detail}")
 
-    def _leave_unexplained(self, trial: Trial) -> bool:
-        found = symptom(self.bench, trial)
+    def _leave_unexplained(self, run: SubgraphRun, criteria: Criteria) -> bool:
+        found = unexplained(self.runner, run, criteria)
         if found:
-            self.ledger.outputs_explained = False
-            self.bench.lab.note(f'"{found.tensor.name}" differs, and no node explains it. {found.message}')
+            self.state.outputs_explained = False
+            self.runner.session.note(
+                f'"{found.tensor.name}" differs, and no node explains it. {found.message}'
+            )
         return found is not None
 
     def _agrees(
-        self, tensor: Tensor, twin: Tensor | None, whole: Trial, exposed: Mapping[str, Stored], loud: bool
+        self,
+        tensor: Tensor,
+        twin: Tensor | None,
+        whole: SubgraphRun,
+        exposed: Mapping[str, Stored],
+        tolerated: bool,
     ) -> bool:
         """Whether the exposed run, each node of which has its verdict, accounts for this output."""
         found, name = mismatch(tensor), tensor.name
         if found is None or twin is None or tensor._limit is None:
             return found is None
-        if not mismatch(self.bench.compare(name, whole.values[name], tensor._limit, "", exposed[name])):
+        if not mismatch(
+            self.runner.trace.compare(name, whole.values[name], tensor._limit, "", exposed[name])
+        ):
             return True
         ours, theirs = tensor._difference, twin._difference
-        if loud or found.kind != "values" or ours is None or theirs is None or ours.unequal:
+        if tolerated or found.kind != "values" or ours is None or theirs is None or ours.unequal:
             return False
-        return ours.l2 <= COMPARABLE * theirs.l2 and ours.peak <= COMPARABLE * theirs.peak
+        return ours.l2 <= COMPARABLE_FACTOR * theirs.l2 and ours.peak <= COMPARABLE_FACTOR * theirs.peak

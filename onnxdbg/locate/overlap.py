@@ -7,8 +7,8 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 
-from onnxdbg.locate.bench import Bench, Trial
-from onnxdbg.locate.trace import PART_BYTES
+from onnxdbg.engine.batches import PART_BYTES
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.runner.runner import Runner
 
 SLOW_NODES = 32  # from here on, a conversion takes about as long as starting a worker
@@ -16,22 +16,24 @@ MOST_WEIGHT_BYTES = 512 << 20
 GRACE_SECONDS = 0.5
 
 
-def with_exposed_run(bench: Bench, nodes: Sequence[int], run_whole: Callable[[], Trial]) -> Trial:
-    """The result of `run_whole`. If that works, the exposed run of `nodes` may be on the bench by then."""
-    if not _is_worthwhile(bench, nodes):
+def with_exposed_run(
+    runner: SubgraphRunner, nodes: Sequence[int], run_whole: Callable[[], SubgraphRun]
+) -> SubgraphRun:
+    """The result of `run_whole`. If that works, the exposed run of `nodes` may be cached by then."""
+    if not _is_worthwhile(runner, nodes):
         return run_whole()
-    lab = bench.lab
-    second = lab.runner(lab.target.target, lab.timeout)
-    second.deadline = lab.target.deadline
+    session = runner.session
+    second = session.runner(session.target.target, session.timeout)
+    second.deadline = session.target.deadline
     keeps_pace = threading.Event()
-    if not lab.target.is_warm:  # the two load side by side
+    if not session.target.is_warm:  # the two load side by side
         keeps_pace.set()
-    thread = threading.Thread(target=_expose, args=(bench, nodes, second, keeps_pace), daemon=True)
+    thread = threading.Thread(target=_expose, args=(runner, nodes, second, keeps_pace), daemon=True)
     thread.start()
     try:
         whole = run_whole()
         while keeps_pace.is_set() and thread.is_alive() and not whole.failure:
-            lab.tell("comparing every node")
+            session.tell("comparing every node")
             thread.join(0.1)
         if keeps_pace.is_set():  # it is about to fail too, and can then stay warm for the next diff
             thread.join(GRACE_SECONDS)
@@ -41,13 +43,13 @@ def with_exposed_run(bench: Bench, nodes: Sequence[int], run_whole: Callable[[],
     return whole
 
 
-def _is_worthwhile(bench: Bench, nodes: Sequence[int]) -> bool:
+def _is_worthwhile(runner: SubgraphRunner, nodes: Sequence[int]) -> bool:
     return (
-        bench.lab.target.target.compiles_slowly
-        and (len(nodes) >= SLOW_NODES or (len(nodes) > 1 and _costs_no_wait(bench.lab.target)))
+        runner.session.target.target.compiles_slowly
+        and (len(nodes) >= SLOW_NODES or (len(nodes) > 1 and _costs_no_wait(runner.session.target)))
         and (os.cpu_count() or 1) > 1
-        and bench.graph.model.weight_bytes() <= MOST_WEIGHT_BYTES
-        and sum(map(bench.written_bytes, nodes)) <= PART_BYTES
+        and runner.graph.model.weight_bytes() <= MOST_WEIGHT_BYTES
+        and sum(map(runner.trace.written_bytes, nodes)) <= PART_BYTES
     )
 
 
@@ -58,9 +60,9 @@ def _costs_no_wait(first: Runner) -> bool:
     )
 
 
-def _expose(bench: Bench, nodes: Sequence[int], runner: Runner, loaded: threading.Event) -> None:
+def _expose(runner: SubgraphRunner, nodes: Sequence[int], worker: Runner, loaded: threading.Event) -> None:
     # Whatever goes wrong here happens again, and is dealt with, when the first worker does this run instead.
     with contextlib.suppress(Exception):
-        runner.wait_until_loaded()
+        worker.wait_until_loaded()
         loaded.set()
-        bench.expose(nodes, runner=runner)
+        runner.expose(nodes, worker=worker)

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
+from onnxdbg.engine.reasons import Reason
+from onnxdbg.engine.results import describe_failure
+from onnxdbg.engine.subgraphs import SubgraphRunner
 from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.locate import evidence
-from onnxdbg.locate.bench import Bench
-from onnxdbg.locate.failures import describe
-from onnxdbg.locate.judge import Ruling
-from onnxdbg.locate.ledger import Blame, Ledger
-from onnxdbg.locate.symptom import boundary_tensors
-from onnxdbg.locate.unspecified import RANDOM
+from onnxdbg.locate.state import Blame, SearchState
+from onnxdbg.tolerance.nodes import NodeCheck
 
 
-def pin_random_nodes(bench: Bench, ledger: Ledger) -> None:
-    graph = bench.graph
-    for at in sorted(bench.random - ledger.retired):
-        bench.lab.note("Random operators were pinned to the values that the reference drew.")
-        trial = bench.expose([at])
-        if trial.failure:
-            kind = trial.failure.kind
-            ledger.blame(
-                Blame([at], kind, [describe(trial.failure)], trial, repeat_key=f"{kind} {graph.ops[at]}")
+def substitute_random_nodes(runner: SubgraphRunner, state: SearchState) -> None:
+    graph = runner.graph
+    for at in sorted(runner.trace.random - state.substituted):
+        runner.session.note("Random operators were pinned to the values that the reference drew.")
+        run = runner.expose([at])
+        if run.failure:
+            kind = run.failure.kind
+            state.blame(
+                Blame([at], kind, [describe_failure(run.failure)], run, repeat_key=f"{kind} {graph.ops[at]}")
             )
             continue
-        ledger.placement |= trial.outcome.placement
-        ledger.fallback |= trial.outcome.fallback
-        tensors = list(boundary_tensors(bench, trial).values())
+        state.placement |= run.outcome.placement
+        state.fallback |= run.outcome.fallback
+        tensors = list(runner.compared_outputs(run).values())
         found = mismatch(*tensors)
         if found and (found.kind == "dtype" or (found.kind == "shape" and not graph.is_container(at))):
-            ledger.blame(evidence.wrong_output(bench, [at], found, trial))
+            state.blame(evidence.wrong_output(runner, [at], found, run))
         else:
-            ledger.retire(at, Ruling("tolerated", RANDOM, tensors=tensors))
+            state.substitute(at, NodeCheck(Reason.RANDOM(), tensors=tensors))

@@ -1,176 +1,180 @@
-"""The search for every fault of one graph on one sample.
-
-Each round runs what is left of the graph as a user would, then with every tensor exposed. Whatever gets its
-verdict is retired, the reference's values stand in for it, and the next round starts.
-"""
+"""The search for every fault of one graph on one sample, in the five steps of docs/verdicts.md."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from onnxdbg.inspectors._compare import expected_only
-from onnxdbg.locate import controls, evidence
-from onnxdbg.locate.bench import Bench, Trial
-from onnxdbg.locate.failures import FailureHunt, describe
-from onnxdbg.locate.judge import judge
-from onnxdbg.locate.ledger import Blame, Ledger
-from onnxdbg.locate.observe import Observation, observe
+from onnxdbg.engine.reasons import Reason
+from onnxdbg.engine.results import describe_failure
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.locate import evidence, target_probes
+from onnxdbg.locate.exposed import ExposedRun, run_exposed
+from onnxdbg.locate.failures import FailureSearch
 from onnxdbg.locate.outputs import Outputs
 from onnxdbg.locate.overlap import with_exposed_run
-from onnxdbg.locate.randomness import pin_random_nodes
+from onnxdbg.locate.randomness import substitute_random_nodes
 from onnxdbg.locate.regions import Regions
+from onnxdbg.locate.state import Blame, SearchState
 from onnxdbg.locate.suspects import Suspects
 from onnxdbg.runner.outcome import Failure, same_fault
 from onnxdbg.runner.runner import OutOfTimeError
-
-OUT_OF_TIME = "the time budget ran out"
+from onnxdbg.tolerance.nodes import check_exposed
 
 
 class Search:
-    def __init__(self, bench: Bench, known: Collection[str] = ()) -> None:
-        """`known` names nodes that an earlier sample has already shown to be at fault."""
-        self.bench = bench
-        self.graph = graph = bench.graph
-        self.lab = bench.lab
-        self.ledger = Ledger(len(graph), {at for at, name in enumerate(graph.names) if name in known})
-        self.ledger.outputs = [expected_only(n, bench.expected[n], self.lab.workspace) for n in graph.outputs]
-        self.suspects = Suspects(bench, self.ledger)
-        self.regions = Regions(bench, self.ledger)
-        self.outputs = Outputs(bench, self.ledger, self._examine)
-        self._first: Trial | None = None  # the first whole run that worked
+    """Goes round until what is left of the graph is right. Each round substitutes the nodes that it has judged."""
+
+    def __init__(self, runner: SubgraphRunner, known: Collection[str] = ()) -> None:
+        self.runner, self.trace, self.graph, self.session = runner, runner.trace, runner.graph, runner.session
+        self.state = SearchState(
+            len(self.graph), {at for at, name in enumerate(self.graph.names) if name in known}
+        )
+        self.state.outputs = list(map(self.trace.uncompared, self.graph.outputs))
+        self.suspects = Suspects(runner, self.state)
+        self.regions = Regions(runner, self.state)
+        self.outputs = Outputs(runner, self.state, self._examine)
+        self._first: SubgraphRun | None = None  # the first whole run that worked
         self._first_failure: Failure | None = None
-        self._unpinned: Trial | None = None
+        self._unlocated: SubgraphRun | None = None  # the failing run whose culprit is being looked for
         self._asked_about_sizes = False
 
-    def run(self) -> Ledger:
-        ledger = self.ledger
+    def run(self) -> SearchState:
+        state = self.state
         try:
-            pin_random_nodes(self.bench, ledger)
-            while self._round():
-                pass
-            if self.bench.random and not ledger.blames and ledger.outputs_explained:
-                self._try_unpinned()
+            self._five_steps()
+            if self.trace.random and not state.blames and state.outputs_explained:
+                self._try_with_random_nodes()
             if self._first:
                 self.outputs.conclude(self._first, self._first_failure)
         except OutOfTimeError:
-            self.lab.note(
-                "The time budget ran out before the search was over. A larger budget= checks the rest."
-            )
-            if self._unpinned and not ledger.blames:
-                self._blame_whole(self._unpinned, "The budget ran out before the node was found.")
-            ledger.outputs_explained = False
-            ledger.leave_unchecked(OUT_OF_TIME)
-        ledger.rulings.update(self.regions.rulings)
-        return ledger
+            self.session.note_out_of_time()
+            if self._unlocated and not state.blames:
+                self._blame_whole(self._unlocated, "The budget ran out before the node was found.")
+            state.outputs_explained = False
+            state.leave_unchecked(Reason.OUT_OF_TIME)
+        state.checks.update(self.regions.checks)
+        return state
 
-    def _round(self) -> bool:
-        """Whether another round is needed."""
-        bench, ledger = self.bench, self.ledger
-        live = ledger.live
-        self.lab.tell("converting the model")
-        run_whole = partial(bench.run, live) if ledger.retired or bench.unstable else bench.untouched
+    def _five_steps(self) -> None:
+        """A step that returns True has settled something, so the search goes on with what is left."""
+        # 1. Reference: it has run, and what it drew for random nodes stands in for them.
+        substitute_random_nodes(self.runner, self.state)
+        for live in self._rounds():
+            # 2. Untouched: run it as the user would. A failure leaves nothing to compare, and goes to step 5.
+            whole = self._run_untouched(live)
+            if self._is_users_failure(whole):
+                if self._shrink_failure(whole):
+                    continue
+                return
+            # 3. Exposed: judge each node by its own error.
+            self.session.tell("comparing every node")
+            seen = run_exposed(self.runner, live)
+            if (seen.failures or whole.failure) and self._declare_sizes():
+                continue
+            checks = check_exposed(self.runner, seen.nodes, seen.values)
+            self.state.record(checks)
+            # 4. Isolated: a suspect must be wrong again on the reference's inputs.
+            if self.suspects.settle(checks) or self.regions.check(self._unexposable(seen)):
+                continue
+            # 5. Shrink: outputs that no exposed node accounts for lead to the fewest nodes that show it.
+            if self.outputs.account_for(whole, seen.values, checks):
+                continue
+            self.regions.point_at_costliest(whole)
+            self.state.leave_unchecked(Reason.CANNOT_REPLAY, seen.nodes)
+            return
+
+    def _rounds(self) -> Iterator[list[int]]:
+        """The nodes that are left for each round.
+
+        Invariant: a round either substitutes a node or adapts the runner to the target. Both counts only grow and
+        are bounded by the size of the graph, so the search ends.
+        """
+        progress = -1
+        while True:
+            before, progress = progress, len(self.state.substituted) + self.runner.adaptations
+            assert progress > before, "a round of the search made no progress"
+            yield self.state.live
+
+    def _run_untouched(self, live: list[int]) -> SubgraphRun:
+        runner = self.runner
+        self.session.tell("converting the model")
+        run_whole = (
+            partial(runner.run, live) if self.state.substituted or runner.unstable else runner.untouched
+        )
         # After one failure another is likely, and would waste the second worker's effort.
-        whole = run_whole() if self._first_failure else with_exposed_run(bench, live, run_whole)
+        whole = run_whole() if self._first_failure else with_exposed_run(runner, live, run_whole)
         if self._first is None and self._first_failure is None:  # later ones would speak of our cuts
             for note in whole.outcome.notes:
-                self.lab.note(note)
-        # Once the model has run, a failure of what is left of it is the doing of our cuts.
-        if whole.failure and (self._first is None or whole.failure.kind == "crash"):
-            return self._pin_failure(whole)
-        if self._first is None:
-            self._note_first(whole)
-        self.lab.tell("comparing every node")
-        seen = observe(bench, live)
-        if (seen.failures or whole.failure) and self._declare_sizes():
-            return True
-        rulings = judge(bench, seen.nodes, seen.values)
-        ledger.record(rulings)
-        if self.suspects.settle(rulings) or self.regions.check(self._strays(seen)):
-            return True
-        if whole.failure:
-            self.lab.note(
-                f"The target fails on the rest of the model, which ran in parts: {whole.failure.message}"
-            )
-        elif self.outputs.account_for(whole, seen.values, rulings):
-            return True
-        else:
-            self.regions.point_at_costliest(whole)
-        ledger.leave_unchecked("the reference cannot replay it on the target's inputs", seen.nodes)
-        return False
+                self.session.note(note)
+        if self._first is None and not whole.failure:
+            self._first = whole
+            self.outputs.record_first(whole)
+        return whole
 
-    def _try_unpinned(self) -> None:
+    def _is_users_failure(self, whole: SubgraphRun) -> bool:
+        """Once the model has run, a failure of what is left of it is the doing of our cuts."""
+        return whole.failure is not None and (self._first is None or whole.failure.kind == "crash")
+
+    def _try_with_random_nodes(self) -> None:
         """A failure may need the random node itself, which no run so far has had in place."""
-        whole = self.bench.untouched()
+        whole = self.runner.untouched()
         if whole.failure and not same_fault(whole.failure, self._first_failure):
-            self._pin_failure(whole)
+            self._shrink_failure(whole)
 
     def _declare_sizes(self) -> bool:
         """Whether our cuts have only now been found to need the sizes of their outputs."""
-        if self._asked_about_sizes:
+        asked, self._asked_about_sizes = self._asked_about_sizes, True
+        if asked or not target_probes.needs_output_sizes(self.runner):
             return False
-        self._asked_about_sizes = True
-        if controls.needs_output_sizes(self.bench):
-            self.bench.declare_output_sizes()
-            return True
-        return False
+        self.runner.declare_output_sizes()
+        return True
 
-    def _pin_failure(self, whole: Trial) -> bool:
+    def _shrink_failure(self, whole: SubgraphRun) -> bool:
+        """False if the failure is the whole model's, which ends the search."""
         assert whole.failure
-        bench, ledger, self._unpinned = self.bench, self.ledger, whole
+        runner, state, self._unlocated = self.runner, self.state, whole
         if len(self.graph) > 1 and whole.failure.kind in ("error", "unsupported") and self._declare_sizes():
             return True
         if self._first is None:
             self._first_failure = self._first_failure or whole.failure
         # The second operator to fail in one way makes it worth asking whether the target runs anything.
-        alike = [blame for blame in ledger.blames if same_fault(whole.failure, blame.trial.failure)]
+        alike = [blame for blame in state.blames if same_fault(whole.failure, blame.run.failure)]
         if not whole.nodes:
             self._blame_whole(whole, "The model has no node.")
-        elif alike and controls.fails_on_anything(bench, whole.failure):
-            ledger.blames = [blame for blame in ledger.blames if blame not in alike]
-            ledger.retired.difference_update(at for blame in alike for at in blame.nodes)
+        elif alike and target_probes.fails_on_anything(runner, whole.failure):
+            state.blames = [blame for blame in state.blames if blame not in alike]
+            state.substituted.difference_update(at for blame in alike for at in blame.nodes)
             self._blame_whole(whole, "It fails in the same way on a one-node model, so no node is at fault.")
-        elif FailureHunt(bench, ledger, whole, self._examine).run():
-            self._unpinned = None
+        elif FailureSearch(runner, state, whole, self._examine).locate():
+            self._unlocated = None
             return True
         else:
-            changes = evidence.changes_between_runs(bench, whole)
+            changes = evidence.changes_between_runs(runner, whole)
             self._blame_whole(
                 whole, evidence.UNSTABLE if changes else "No part of the model fails in that way."
             )
-            self._examine(ledger.live, record=True)
-        ledger.leave_unchecked("the target fails on the model as a whole")
+            self._examine(state.live, record=True)
+        state.leave_unchecked(Reason.TARGET_FAILS)
         return False
 
-    def _blame_whole(self, whole: Trial, remark: str) -> None:
+    def _blame_whole(self, whole: SubgraphRun, remark: str) -> None:
         assert whole.failure
-        self.ledger.blames.append(Blame([], whole.failure.kind, [describe(whole.failure), remark], whole))
+        self.state.blames.append(
+            Blame([], whole.failure.kind, [describe_failure(whole.failure), remark], whole)
+        )
 
     def _examine(self, nodes: Sequence[int], record: bool = False) -> bool:
-        """Judge some nodes with every tensor exposed. Whether any was retired."""
-        seen = observe(self.bench, nodes)
-        rulings = judge(self.bench, seen.nodes, seen.values)
+        """Steps 3 and 4 for some nodes. Whether any was substituted."""
+        seen = run_exposed(self.runner, nodes)
+        checks = check_exposed(self.runner, seen.nodes, seen.values)
         if record:
-            self.ledger.record(rulings)
-        return self.suspects.settle(rulings) or self.ledger.retire_tolerated(rulings)
+            self.state.record(checks)
+        return self.suspects.settle(checks) or self.state.substitute_tolerated(checks)
 
-    def _note_first(self, whole: Trial) -> None:
-        """The first run that works is the nearest to the user's own, so it tells where nodes are placed."""
-        self._first, ledger = whole, self.ledger
-        ledger.placement |= whole.outcome.placement
-        ledger.fallback |= whole.outcome.fallback
-        if ledger.retired <= self.bench.random and not ledger.blames:
-            limit = self.bench.limit(whole.nodes)
-            ledger.outputs = [
-                self.bench.compare(t.name, whole.values[t.name], limit, "untouched")
-                if t.name in whole.values
-                else t
-                for t in ledger.outputs
-            ]
-            self.outputs.check_passed_through(whole)
-
-    def _strays(self, seen: Observation) -> list[int]:
+    def _unexposable(self, seen: ExposedRun) -> list[int]:
+        """The nodes that fail, or move to the CPU, once their outputs are exposed."""
         if seen.failures:
-            self.lab.note(f"The target fails when intermediates are exposed: {seen.failures[0].message}")
-        moved = seen.fallback - self.ledger.fallback
+            self.session.note(f"The target fails when intermediates are exposed: {seen.failures[0].message}")
+        moved = seen.fallback - self.state.fallback
         return sorted([*seen.unseen, *(self.graph.position[n] for n in moved if n in self.graph.position)])

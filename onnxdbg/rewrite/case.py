@@ -7,43 +7,46 @@ from collections.abc import Callable, Iterator, Mapping
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.engine.cases import with_weights
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import subgraphs, walk
 from onnxdbg.graph.types import element_type, is_array, value_info
-from onnxdbg.locate.cases import MOST_BYTES
 from onnxdbg.records import Case, Limit
-from onnxdbg.rewrite.grids import Grid
-from onnxdbg.rewrite.judge import Judgement
-from onnxdbg.rewrite.regions import Layout, Region
-from onnxdbg.rewrite.stand import Stand
+from onnxdbg.rewrite.alignment import GraphAlignment, Region
+from onnxdbg.rewrite.judge import RegionCheck
+from onnxdbg.rewrite.quant_params import QuantParams
+from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.runner.store import Stored
 
 
-def case_maker(stand: Stand, layout: Layout, region: Region, judgement: Judgement) -> Callable[[], Case]:
+def case_maker(
+    runner: RewriteRunner, alignment: GraphAlignment, region: Region, check: RegionCheck
+) -> Callable[[], Case]:
     """The case is built on demand, since it copies weights. The function holds no worker."""
     expected, workspace, pairs, dangling = (
-        stand.bench.expected,
-        stand.lab.workspace,
-        layout.pairs,
-        stand.rewrite.dangling,
+        runner.trace.expected,
+        runner.session.workspace,
+        alignment.pairs,
+        runner.rewrite.dangling,
     )
-    target, versions, timeout = stand.runner.target, stand.runner.facts["versions"], stand.lab.timeout
-    fed = {name: stand.fed(name, pairs[name]) for name in region.other_inputs}
-    unpaired = [name for at in region.nodes for name in layout.ours.reads[at] if name in stand.bench.feeds]
+    target, versions, timeout = runner.worker.target, runner.worker.facts["versions"], runner.session.timeout
+    fed = {name: runner.fed(name, pairs[name]) for name in region.other_inputs}
+    unpaired = [
+        name for at in region.nodes for name in alignment.ours.reads[at] if name in runner.trace.feeds
+    ]
     inputs = {name: expected[name] for name in (*region.inputs, *region.other_inputs, *unpaired)}
     outputs = {name: expected[name] for name in region.outputs}
-    limit = judgement.limit if judgement.own else stand.bench.limit(region.nodes)
-    if judgement.lossy and stand.lab.tolerance is None:
+    limit = check.limit if check.own else runner.trace.limit(region.nodes)
+    if check.lossy and runner.session.tolerance is None:
         # A script cannot tell what the scales explain, so it draws the line at half of the error seen.
-        limit = Limit(min(judgement.error, 1) / 2, float("inf"))
-    converted_back = {name for name in judgement.raw if judgement.raw[name] is not judgement.actual[name]}
+        limit = Limit(min(check.error, 1) / 2, float("inf"))
+    converted_back = {name for name in check.raw if check.raw[name] is not check.actual[name]}
 
     def make() -> Case:
-        model = _piece(layout.ours, region.nodes, inputs)
+        model = _piece(alignment.ours, region.nodes, inputs)
         converted = _piece(
-            layout.theirs, region.others, {pairs[name].name: value for name, value in fed.items()}
+            alignment.theirs, region.others, {pairs[name].name: value for name, value in fed.items()}
         )
         body = converted.graph
         kept = [tensor for tensor in body.initializer if tensor.name not in dangling]
@@ -54,20 +57,20 @@ def case_maker(stand: Stand, layout: Layout, region: Region, judgement: Judgemen
         names = {name: f"{name}_rewritten" for name in (*inputs, *outputs)}
         _rename(body, names | {pairs[name].name: new for name, new in inner.items()})
         for name in filter(changed.__contains__, inner):
-            grid = pairs[name].grid
+            quant = pairs[name].quant
             if name in fed:
-                lead_in = _conversion(body, name, inner[name], fed[name].dtype, grid, "QuantizeLinear")
+                lead_in = _conversion(body, name, inner[name], fed[name].dtype, quant, "QuantizeLinear")
                 for place, node in enumerate(lead_in):
                     body.node.insert(place, node)
             else:
                 body.node.extend(
-                    _conversion(body, inner[name], name, outputs[name].dtype, grid, "DequantizeLinear")
+                    _conversion(body, inner[name], name, outputs[name].dtype, quant, "DequantizeLinear")
                 )
         for proto in (model, converted):
             _declare(proto.graph, inputs, outputs)
         for output in body.output:  # a wrong type or rank is the fault to show, and must not be refused
-            if judgement.kind in ("dtype", "shape"):
-                value = judgement.actual[output.name]
+            if check.kind in ("dtype", "shape"):
+                value = check.actual[output.name]
                 output.CopyFrom(value_info(output.name, value, [None] * len(value.shape)))
         return Case(
             model=model.SerializeToString(),
@@ -85,12 +88,7 @@ def case_maker(stand: Stand, layout: Layout, region: Region, judgement: Judgemen
 
 
 def _piece(graph: Graph, nodes: tuple[int, ...], inputs: Mapping[str, Stored]) -> onnx.ModelProto:
-    piece = Cutter(graph, inputs).cut(nodes, [], static=True)
-    if piece.model.weight_bytes() > MOST_BYTES:
-        raise OnnxdbgError(
-            "The region that shows this fault has over 2 GB of weights, too many for one file."
-        )
-    proto = piece.model.with_weights()
+    proto = with_weights(Cutter(graph, inputs).cut(nodes, [], static=True).model)
     kept = [tensor for tensor in proto.graph.initializer if tensor.name not in inputs]
     del proto.graph.initializer[:]
     proto.graph.initializer.extend(kept)
@@ -118,9 +116,9 @@ def _rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
 
 
 def _conversion(
-    body: onnx.GraphProto, source: str, result: str, dtype: str, grid: Grid | None, coding: str
+    body: onnx.GraphProto, source: str, result: str, dtype: str, quant: QuantParams | None, coding: str
 ) -> Iterator[onnx.NodeProto]:
-    if grid is None:
+    if quant is None:
         if not dtype.startswith("sequence"):
             # Next to a Cast, onnxruntime would keep float32 throughout, and neither round nor overflow.
             yield helper.make_node("Identity", [source], [f"{result}~before"])
@@ -129,8 +127,8 @@ def _conversion(
         return
     operands = [
         numpy_helper.from_array(array, f"{result}~{role}")
-        for role, array in (("scale", grid.scale), ("zero", grid.zero))
+        for role, array in (("scale", quant.scale), ("zero", quant.zero))
     ]
     body.initializer.extend(operands)
-    axis = grid.axis if grid.scale.size > 1 else None
+    axis = quant.axis if quant.scale.size > 1 else None
     yield helper.make_node(coding, [source, *(tensor.name for tensor in operands)], [result], axis=axis)

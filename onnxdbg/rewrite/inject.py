@@ -11,22 +11,23 @@ from onnx import helper, numpy_helper
 
 from onnxdbg.graph.cut import Piece
 from onnxdbg.graph.types import element_type, is_array
-from onnxdbg.locate.roles import downstream
-from onnxdbg.rewrite.stand import Stand
+from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.runner.store import Stored
 
 MOST_STACKED_BYTES = 256 << 20
 Outputs = dict[str, Any]
 
 
-def injected(stand: Stand, errors: Mapping[str, Stored], settings: np.ndarray) -> Iterator[Outputs | None]:
+def injected(
+    runner: RewriteRunner, errors: Mapping[str, Stored], settings: np.ndarray
+) -> Iterator[Outputs | None]:
     """For each row of `settings`, which says which of `errors` are added. None where the model then fails."""
-    ours, expected = stand.ours, stand.bench.expected
+    ours, expected = runner.ours, runner.trace.expected
     sources = [ours.producer[name] for name in errors]
-    reached = [*sources, *downstream(ours, sources, [at for at in range(len(ours)) if at not in ours.random])]
+    reached = [*sources, *ours.downstream(sources, [at for at in range(len(ours)) if at not in ours.random])]
     outputs = [name for name in ours.all_writes(sorted(set(reached))) if name in ours.outputs]
     nodes = sorted(
-        {*downstream(ours, sources, reached)} | {at for at in sources if set(ours.parents(at)) & set(reached)}
+        {*ours.downstream(sources, reached)} | {at for at in sources if set(ours.parents(at)) & set(reached)}
     )
     fixed = {name: expected[name].read() for name in ours.outputs}
     if not outputs:
@@ -38,7 +39,7 @@ def injected(stand: Stand, errors: Mapping[str, Stored], settings: np.ndarray) -
     for start in range(0, len(settings), count):
         rows = settings[start : start + count]
         stacked = (
-            _run(stand, _in_a_loop(stand, _piece(stand, nodes, errors, outputs), rows))
+            _run(runner, _in_a_loop(runner, _piece(runner, nodes, errors, outputs), rows))
             if len(rows) > 1
             else None
         )
@@ -46,17 +47,17 @@ def injected(stand: Stand, errors: Mapping[str, Stored], settings: np.ndarray) -
             if stacked:
                 yield fixed | {name: value[index] for name, value in zip(outputs, stacked, strict=True)}
                 continue
-            piece = _piece(stand, nodes, errors, outputs)
+            piece = _piece(runner, nodes, errors, outputs)
             piece.model.proto.graph.initializer.append(
                 numpy_helper.from_array(row.astype(np.float32), "~row")
             )
-            alone = _run(stand, piece)
+            alone = _run(runner, piece)
             yield fixed | dict(zip(outputs, alone, strict=True)) if alone else None
 
 
-def _run(stand: Stand, piece: Piece[Stored]) -> list[Any]:
-    reference = stand.lab.reference
-    with stand.limited(reference):
+def _run(runner: RewriteRunner, piece: Piece[Stored]) -> list[Any]:
+    reference = runner.session.reference
+    with runner.limited(reference):
         outcome = reference.run(piece.model, piece.feeds)
     values = (
         [] if outcome.failure else [outcome.values[o.name].read() for o in piece.model.proto.graph.output]
@@ -65,10 +66,12 @@ def _run(stand: Stand, piece: Piece[Stored]) -> list[Any]:
     return values
 
 
-def _piece(stand: Stand, nodes: list[int], errors: Mapping[str, Stored], outputs: list[str]) -> Piece[Stored]:
+def _piece(
+    runner: RewriteRunner, nodes: list[int], errors: Mapping[str, Stored], outputs: list[str]
+) -> Piece[Stored]:
     """It reads the setting from a tensor "~row", which the caller provides."""
-    ours, expected = stand.ours, stand.bench.expected
-    piece = stand.bench.cutter.cut(nodes, outputs, static=True)
+    ours, expected = runner.ours, runner.trace.expected
+    piece = runner.trace.cutter.cut(nodes, outputs, static=True)
     body, slots = piece.model.proto.graph, {name: slot for slot, name in enumerate(errors)}
     del body.node[:]
 
@@ -109,14 +112,14 @@ def _piece(stand: Stand, nodes: list[int], errors: Mapping[str, Stored], outputs
     return piece
 
 
-def _in_a_loop(stand: Stand, piece: Piece[Stored], rows: np.ndarray) -> Piece[Stored]:
+def _in_a_loop(runner: RewriteRunner, piece: Piece[Stored], rows: np.ndarray) -> Piece[Stored]:
     """One pass for each row, so that the model is loaded once."""
     graph, info = piece.model.proto.graph, helper.make_tensor_value_info
     first = [
         helper.make_node("Gather", ["~rows", "~pass"], ["~row"]),
         helper.make_node("Identity", ["~go"], ["~go on"]),
     ]
-    results = [info(o.name, element_type(stand.bench.expected[o.name].dtype), None) for o in graph.output]
+    results = [info(o.name, element_type(runner.trace.expected[o.name].dtype), None) for o in graph.output]
     body = helper.make_graph(
         [*first, *graph.node],
         "pass",

@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, cast
 
 import numpy as np
 
+from onnxdbg.engine.reasons import Decision, Reason
+from onnxdbg.engine.results import describe_failure
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.graph import ops
 from onnxdbg.graph.index import Origin
 from onnxdbg.graph.model import walk
 from onnxdbg.inspectors._compare import Mismatch, mismatch, worst_element
 from onnxdbg.inspectors._measure import HALF_MAX
-from onnxdbg.inspectors._precision import Precision, is_float
-from onnxdbg.locate.bench import Bench, Trial
-from onnxdbg.locate.failures import describe
-from onnxdbg.locate.symptom import symptom
-from onnxdbg.records import Limit, Tensor
-from onnxdbg.rewrite.fit import Fit
-from onnxdbg.rewrite.grids import QUANTIZED_OPS
-from onnxdbg.rewrite.loss import Loss
+from onnxdbg.inspectors._precision import is_float
+from onnxdbg.records import Limit, Tensor, Verdict
+from onnxdbg.rewrite.alignment import GraphAlignment, Region
+from onnxdbg.rewrite.calibration import CalibrationStats
 from onnxdbg.rewrite.nodes import changes
-from onnxdbg.rewrite.ordinary import Ordinary, Values
-from onnxdbg.rewrite.pairs import CONVERSIONS
-from onnxdbg.rewrite.regions import Layout, Region
-from onnxdbg.rewrite.stand import Stand
+from onnxdbg.rewrite.precision_loss import PrecisionLoss
+from onnxdbg.rewrite.quant_error import QuantErrorModel, Values
+from onnxdbg.rewrite.quant_params import QUANTIZED_OPS
+from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.runner.outcome import Failure, Outcome
-from onnxdbg.runner.store import Stored
+from onnxdbg.tolerance.groups import unexplained
 
 
 @dataclass
-class Judgement:
-    verdict: Literal["match", "tolerated", "inherited", "unchecked", "fault"]
-    reason: str = ""
+class RegionCheck:
+    """How one region did. It is at fault once `fail` has been called."""
+
+    decision: Decision = field(default_factory=Reason.WITHIN_LIMIT)
     kind: str = ""
     facts: list[str] = field(default_factory=list)
     tensor: str | None = None
@@ -44,147 +42,161 @@ class Judgement:
     lossy: bool = False
     actual: Values = field(default_factory=dict)
     baseline: Values = field(default_factory=dict)  # the original's answer to the inputs that the rewrite got
-    fits: list[Fit] = field(default_factory=list)
+    calibration: list[CalibrationStats] = field(default_factory=list)
     limit: Limit = field(default_factory=lambda: Limit(0.0, 0.0))
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.decision.verdict
 
     @property
     def error(self) -> float:
         errors = [np.inf if tensor.error is None else tensor.error for tensor in self.own.values()]
         return max(errors, default=np.inf)
 
-    def convict(self, kind: str, tensor: str | None, *facts: str | None) -> Judgement:
-        self.verdict, self.kind, self.tensor, self.facts = "fault", kind, tensor, list(filter(None, facts))
+    def fail(self, kind: str, tensor: str | None, *facts: str | None) -> RegionCheck:
+        self.kind, self.tensor, self.facts = kind, tensor, list(filter(None, facts))
+        return self.decide(Reason.AT_FAULT(self.facts[0]))
+
+    def decide(self, decision: Decision) -> RegionCheck:
+        self.decision = decision
         return self
 
-    def rule(self, verdict: Literal["tolerated", "inherited", "unchecked"], reason: str) -> Judgement:
-        self.verdict, self.reason = verdict, reason
-        return self
+
+def failed(failure: Failure) -> RegionCheck:
+    return RegionCheck().fail(failure.kind, None, describe_failure(failure, "The rewrite"))
 
 
-def failed(failure: Failure) -> Judgement:
-    message = describe(failure).replace("The target fails", "The rewrite fails")
-    return Judgement("fault").convict(failure.kind, None, message)
-
-
-def measured(stand: Stand, layout: Layout, region: Region, raw: Values) -> Judgement:
+def measured(runner: RewriteRunner, alignment: GraphAlignment, region: Region, raw: Values) -> RegionCheck:
     """A match so far: only the errors are filled in."""
-    loss = Loss(stand, layout, region, raw)
-    limit = loss.before.limit(stand.lab.tolerance)
-    actual = {name: stand.decoded(name, layout.pairs[name], raw[name]) for name in region.outputs}
-    own = {name: stand.compare(name, layout.pairs[name], raw[name], limit, "isolated") for name in actual}
-    return Judgement("match", own=own, raw=raw, lossy=loss.lossy, actual=actual, limit=limit)
+    loss = PrecisionLoss(runner, alignment, region, raw)
+    limit = loss.before.limit(runner.session.tolerance)
+    actual = {name: runner.decoded(name, alignment.pairs[name], raw[name]) for name in region.outputs}
+    own = {name: runner.compare(name, alignment.pairs[name], raw[name], limit, "isolated") for name in actual}
+    return RegionCheck(own=own, raw=raw, lossy=loss.lossy, actual=actual, limit=limit)
 
 
-class Judge:
+class RegionJudge:
+    """Decides whether the difference of one region is a fault."""
+
     def __init__(
-        self, stand: Stand, layout: Layout, region: Region, result: Judgement, given: Values
+        self,
+        runner: RewriteRunner,
+        alignment: GraphAlignment,
+        region: Region,
+        result: RegionCheck,
+        given: Values,
     ) -> None:
         """`result` is as `measured` left it, with its baseline; `given` holds the inputs of that baseline."""
-        self.stand = stand
-        self.layout = layout
+        self.runner = runner
+        self.alignment = alignment
         self.region = region
         self.result = result
         self.given = given
 
     @cached_property
-    def loss(self) -> Loss:
-        return Loss(self.stand, self.layout, self.region, self.result.raw)
+    def loss(self) -> PrecisionLoss:
+        return PrecisionLoss(self.runner, self.alignment, self.region, self.result.raw)
 
-    def run(self) -> Judgement:
+    def run(self) -> RegionCheck:
         result, found = self.result, mismatch(*self.result.own.values())
         if found is None:
             return result
         if found.kind == "dtype":
-            return self._convict(found)
+            return self._fail(found)
         if self._is_random():
             return self._judge_random(found)
         if self._changes(sure=True):
-            return self._convict(found)
-        if spoilt := next((name for name in self.region.other_inputs if self._overflowed(name)), None):
-            return result.rule("inherited", f'its input "{spoilt}" has overflowed')
+            return self._fail(found)
+        if overflowed := next((name for name in self.region.other_inputs if self._overflowed(name)), None):
+            return result.decide(Reason.INPUT_OVERFLOWED(overflowed))
         over_limit = found.kind == "values" and is_float(str(found.tensor.actual_dtype))
-        if self.stand.lab.tolerance is not None and self.loss.lossy and over_limit:
-            return self._convict(found)
+        if self.runner.session.tolerance is not None and self.loss.lossy and over_limit:
+            return self._fail(found)
         if found.kind == "nonfinite" and self.loss.lossy and _gains_nonfinite(found.tensor):
-            return self._convict(found, self._overflow(found.tensor))
+            return self._fail(found, self._overflow(found.tensor))
         if self.loss.lossy:
             return self._judge_lossy(found)
-        if self._changes() or self._symptom(result.actual):
-            return self._convict(found)
-        return result.rule("tolerated", f"rounding in {self.loss.precision.name} explains its error")
+        if self._changes() or self._unexplained(result.actual):
+            return self._fail(found)
+        return result.decide(Reason.BY_RULE(f"rounding in {self.loss.precision.name} explains its error"))
 
-    def _judge_lossy(self, found: Mismatch) -> Judgement:
+    def _judge_lossy(self, found: Mismatch) -> RegionCheck:
         result, loss = self.result, self.loss
-        ordinary = Ordinary(self.stand, loss, result.actual, self.given, result.baseline)
+        model = QuantErrorModel(self.runner, loss, result.actual, self.given, result.baseline)
         with np.errstate(all="ignore"):
-            explained = ordinary.explains()
-            result.fits = ordinary.fits() if loss.quantized else []
-            if not explained and not ordinary.altered:
-                rest = {name: ordinary.unexplained(name, result.baseline) for name in result.actual}
-                explained = not self._symptom(self.stand.lab.workspace.store(rest))
+            explained = model.explains()
+            result.calibration = model.calibration() if loss.quantized else []
+            if not explained and not model.altered:
+                rest = {name: model.unexplained(name, result.baseline) for name in result.actual}
+                explained = not self._unexplained(self.runner.session.workspace.store(rest))
         if explained:
-            return result.rule("tolerated", f"{loss.name} explains its error of {result.error:.2g}")
-        if ordinary.unknown or self._quantizes_in_a_body():
-            return result.rule(
-                "unchecked", "the rewrite quantizes it in a way whose ordinary loss is not known"
-            )
-        ours = self.stand.ours
-        readers = {at for one in ordinary.altered for at in ours.consumers[one.name]}
+            return result.decide(Reason.BY_RULE(f"{loss.name} explains its error of {result.error:.2g}"))
+        if model.unknown or self._quantizes_in_a_body():
+            return result.decide(Reason.UNKNOWN_QUANTIZATION())
+        ours = self.runner.ours
+        readers = {at for one in model.altered for at in ours.consumers[one.name]}
         result.culprits = sorted(readers.intersection(self.region.nodes))
-        facts = [one.describe() for one in ordinary.altered] or self._scale_hint(found.tensor)
-        return self._convict(found, *facts, *ordinary.overflowing_biases())
+        facts = [one.describe() for one in model.altered] or self._scale_hint(found.tensor)
+        return self._fail(found, *facts, *model.overflowing_biases())
 
-    def _judge_random(self, found: Mismatch) -> Judgement:
-        if len(self.layout.actors(self.region)) > 1:
-            return self.result.rule(
-                "unchecked", "it is fused with a random node, whose values have no counterpart"
-            )
+    def _judge_random(self, found: Mismatch) -> RegionCheck:
+        if len(self.alignment.data_nodes(self.region)) > 1:
+            return self.result.decide(Reason.BESIDE_RANDOM())
         if found.kind == "shape" or self._changes():
-            return self._convict(found)
-        return self.result.rule("tolerated", "its values are random; later nodes got the reference's draw")
+            return self._fail(found)
+        return self.result.decide(Reason.RANDOM())
 
-    def _convict(self, found: Mismatch, *facts: str | None) -> Judgement:
+    def _fail(self, found: Mismatch, *facts: str | None) -> RegionCheck:
         element = worst_element(found.tensor) if found.kind in ("values", "nonfinite") else None
-        message, by_scales = found.message, self.loss.lossy and self.stand.lab.tolerance is None
+        message, by_scales = found.message, self.loss.lossy and self.runner.session.tolerance is None
         if by_scales and found.kind == "values" and is_float(str(found.tensor.actual_dtype)):
             message = f"Relative L2 error {found.tensor.error:.3g}, which {self.loss.name} does not explain."
-        return self.result.convict(found.kind, found.tensor.name, message, element, *facts)
+        return self.result.fail(found.kind, found.tensor.name, message, element, *facts)
 
-    def _symptom(self, actual: Values) -> Mismatch | None:
-        ours = self.stand.ours
-        yardstick = _Yardstick(self.stand.bench, {**self.given, **self.result.baseline}, self.loss.precision)
+    def _unexplained(self, actual: Values) -> Mismatch | None:
+        ours = self.runner.ours
+        trace, changed = self.runner.trace, {**self.given, **self.result.baseline}
+        # The original in the precision of this region, for the rules on rounding.
+        rounded = replace(trace, expected=trace.overlaid(changed), fixed_precision=self.loss.precision)
         nodes = tuple(at for at in self.region.nodes if ours.ops[at] != "Constant") or self.region.nodes
-        return symptom(yardstick, Trial(nodes, self.region.outputs, Outcome(dict(actual))))
+        return unexplained(
+            SubgraphRunner(rounded), SubgraphRun(nodes, self.region.outputs, Outcome(dict(actual)))
+        )
 
     def _changes(self, *, sure: bool = False) -> list[str]:
         """Where one node became one node of the same operator, what was changed in it."""
-        ours, theirs, actors = self.stand.ours, self.stand.theirs, self.layout.actors(self.region)
+        ours, theirs, data_nodes = (
+            self.runner.ours,
+            self.runner.theirs,
+            self.alignment.data_nodes(self.region),
+        )
         others = [at for at in self.region.others if theirs.node_origin(at) == Origin.DATA]
-        others = [at for at in others if theirs.ops[at] not in CONVERSIONS] or others
-        if len(actors) != 1 or [theirs.ops[at] for at in others] != [ours.ops[actors[0]]]:
+        others = [at for at in others if theirs.ops[at] not in ops.CONVERSIONS] or others
+        if len(data_nodes) != 1 or [theirs.ops[at] for at in others] != [ours.ops[data_nodes[0]]]:
             return []
-        return list(changes(ours, actors[0], theirs, others[0], sure=sure))
+        return list(changes(ours, data_nodes[0], theirs, others[0], sure=sure))
 
     def _is_random(self) -> bool:
-        return not set(self.stand.ours.random).isdisjoint(self.region.nodes)
+        return not set(self.runner.ours.random).isdisjoint(self.region.nodes)
 
     def _quantizes_in_a_body(self) -> bool:
-        theirs = self.stand.theirs
+        theirs = self.runner.theirs
         containers = (theirs.nodes[at] for at in self.region.others if theirs.is_container(at))
         return any(node.op_type in QUANTIZED_OPS for node in walk(containers))
 
     def _overflowed(self, name: str) -> bool:
-        expected = self.stand.bench.expected[name]
-        if name not in self.stand.ours.producer or self.given[name] is expected:
+        expected = self.runner.trace.expected[name]
+        if name not in self.runner.ours.producer or self.given[name] is expected:
             return False
-        other = self.layout.pairs[name]
-        fed = self.stand.compare(name, other, self.stand.fed(name, other), self.result.limit, "")
+        other = self.alignment.pairs[name]
+        fed = self.runner.compare(name, other, self.runner.fed(name, other), self.result.limit, "")
         return fed.error == np.inf
 
     def _overflow(self, tensor: Tensor) -> str | None:
         if self.loss.precision.name != "float16":
             return None
-        values = [tensor.expected, *map(self.stand.bench.array, self.region.inputs)]
+        values = [tensor.expected, *map(self.runner.trace.array, self.region.inputs)]
         floats = [np.abs(v) for v in values if isinstance(v, np.ndarray) and v.dtype.kind == "f"]
         largest = max(float(v[np.isfinite(v)].max(initial=0)) for v in floats)
         remedy = "Keep this node in float32."
@@ -209,15 +221,3 @@ class Judge:
 def _gains_nonfinite(tensor: Tensor) -> bool:
     expected, actual = tensor.expected, tensor.actual
     return not isinstance(actual, np.ndarray) or bool((np.isfinite(expected) & ~np.isfinite(actual)).any())
-
-
-class _Yardstick(Bench):
-    """The original in the precision of one region of the rewrite, for the rules on rounding."""
-
-    def __init__(self, bench: Bench, changed: Mapping[str, Stored], precision: Precision) -> None:
-        expected = cast("dict[str, Stored]", ChainMap(dict(changed), bench.expected))
-        super().__init__(bench.lab, bench.graph, bench.feeds, expected)
-        self._precision = precision
-
-    def precision(self, nodes: object) -> Precision:
-        return self._precision

@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxdbg.engine.session import Session
 from onnxdbg.errors import OnnxdbgError, ResourceError
 from onnxdbg.graph.load import load_model
 from onnxdbg.graph.model import Model, read_weights, reads
 from onnxdbg.graph.opset import fit_versions
 from onnxdbg.graph.read import read_source
 from onnxdbg.graph.weights import locate_weights
-from onnxdbg.locate.lab import Lab
 
 
 @dataclass(frozen=True)
 class Rewrite:
+    """The rewritten model, with the names that it changed or lost."""
+
     model: Model
     names: Mapping[str, str] = field(default_factory=dict)  # of the original's tensors that it renamed
     dangling: frozenset[str] = frozenset()  # tensors that it reads and nothing provides
@@ -28,27 +30,27 @@ class Rewrite:
         return self.names.get(original, original)
 
 
-def load_rewrite(lab: Lab, original: Model, source: Any, names: Any) -> Rewrite:
+def load_rewrite(session: Session, original: Model, source: Any, names: Any) -> Rewrite:
     notes: list[str] = []
     try:
-        model, dangling = _load(lab, source, notes)
-        facts = lab.reference.facts
+        model, dangling = _load(session, source, notes)
+        facts = session.reference.facts
         model = fit_versions(model, facts.get("max_opset"), facts.get("max_ir_version"), notes)
     except ResourceError:
         raise
     except OnnxdbgError as error:
         raise OnnxdbgError(f"In the rewritten model: {error}") from None
     for note in notes:
-        lab.note(f"In the rewritten model: {note}")
+        session.note(f"In the rewritten model: {note}")
     rewrite = Rewrite(model, _checked(names, original, model), dangling)
     _check_inputs(original, rewrite)
     return rewrite
 
 
-def _load(lab: Lab, source: Any, notes: list[str]) -> tuple[Model, frozenset[str]]:
+def _load(session: Session, source: Any, notes: list[str]) -> tuple[Model, frozenset[str]]:
     """A broken link is the rewriter's fault, so it gets a placeholder and later a finding."""
     try:
-        return load_model(source, lab.workspace.path, notes), frozenset()
+        return load_model(source, session.workspace.path, notes), frozenset()
     except OnnxdbgError:
         proto, origin = read_source(source)
         dangling = frozenset(name for node in proto.graph.node for name in reads(node)) - _tensors(proto)
@@ -58,7 +60,7 @@ def _load(lab: Lab, source: Any, notes: list[str]) -> tuple[Model, frozenset[str
     proto.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.zeros(0, np.float32), name) for name in sorted(dangling)
     )
-    return load_model(proto, lab.workspace.path, notes), dangling
+    return load_model(proto, session.workspace.path, notes), dangling
 
 
 def _tensors(proto: onnx.ModelProto) -> set[str]:

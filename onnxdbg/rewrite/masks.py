@@ -8,9 +8,7 @@ import numpy as np
 
 from onnxdbg.inspectors._measure import HALF_MAX, SMALLEST_MASK, mask_threshold
 from onnxdbg.records import Tensor
-
-MOST_LEVELS = 4  # masks can be added to each other
-LEVEL_WIDTH = 0.01
+from onnxdbg.tolerance.thresholds import MASK_LEVEL_WIDTH, MOST_MASK_LEVELS
 
 
 def with_masks_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
@@ -31,5 +29,5 @@ def count_overflows(tensor: Tensor) -> Tensor:
 
 def _masked(values: np.ndarray) -> np.ndarray:
     far = np.asarray(np.isfinite(values) & (values <= min(mask_threshold(values), -HALF_MAX)))
-    levels = np.unique(np.rint(np.log(-values[far].astype(np.float64)) / LEVEL_WIDTH))
-    return far if len(levels) <= MOST_LEVELS else np.zeros_like(far)
+    levels = np.unique(np.rint(np.log(-values[far].astype(np.float64)) / MASK_LEVEL_WIDTH))
+    return far if len(levels) <= MOST_MASK_LEVELS else np.zeros_like(far)

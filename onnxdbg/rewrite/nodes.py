@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxdbg.graph.describe import blank_step
+from onnxdbg.graph.describe import attribute_texts
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import read_weights
 from onnxdbg.inspectors._measure import SMALLEST_MASK
 from onnxdbg.inspectors._precision import coarsest, is_float
+from onnxdbg.tolerance.thresholds import SMALLEST_HALF
 
 FLOAT_TYPES = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16")}
-SMALLEST_HALF = 1.2e-7  # float16 converters raise a tinier constant to about this, so that it is not 0
 
 
 def is_constant(graph: Graph, name: str) -> bool:
@@ -114,7 +114,7 @@ def _same(before: onnx.AttributeProto | None, after: onnx.AttributeProto | None)
 def _text(attribute: onnx.AttributeProto | None) -> str:
     if attribute is None:
         return "not set"
-    return blank_step(onnx.NodeProto(attribute=[attribute])).attributes[attribute.name]
+    return attribute_texts(onnx.NodeProto(attribute=[attribute]))[attribute.name]
 
 
 def _constant_change(before: np.ndarray, after: np.ndarray) -> str | None:

@@ -5,23 +5,25 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
+from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph
 from onnxdbg.inspectors._precision import is_float
-from onnxdbg.rewrite.grids import Grid, grid_at, grid_of
 from onnxdbg.rewrite.load import Rewrite
 from onnxdbg.rewrite.nodes import is_constant, operand, unchanged
+from onnxdbg.rewrite.quant_params import QuantParams, params_at, params_of
 from onnxdbg.runner.store import Stored, numpy_dtype
 
 CODES_SUFFIX = "_quantized"  # how onnxruntime's quantizer names the codes of a tensor
-CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
 ACTIVATIONS = ("Relu", "Clip")
 CODE_TYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}
 
 
 @dataclass(frozen=True, eq=False)
 class Counterpart:
+    """The tensor of the rewrite that holds the value of one of the original's."""
+
     name: str
-    grid: Grid | None = None  # where the rewrite holds the value only as codes
+    quant: QuantParams | None = None  # where the rewrite holds the value only as codes
 
 
 Pairs = dict[str, Counterpart]  # by the original's name
@@ -30,7 +32,9 @@ Pairs = dict[str, Counterpart]  # by the original's name
 def pair_by_name(ours: Graph, theirs: Graph, rewrite: Rewrite, expected: Mapping[str, Stored]) -> Pairs:
     """Constants are left out: they belong to the regions that read them."""
     pairs: Pairs = {}
-    live = set(theirs.all_writes(ancestors(theirs, theirs.producer if rewrite.dangling else theirs.outputs)))
+    live = set(
+        theirs.all_writes(theirs.producers_of(theirs.producer if rewrite.dangling else theirs.outputs))
+    )
     claimed = set(rewrite.names.values())
     for name, value in expected.items():
         other, floating = rewrite.name_of(name), is_float(value.dtype)
@@ -39,16 +43,16 @@ def pair_by_name(ours: Graph, theirs: Graph, rewrite: Rewrite, expected: Mapping
             continue
         if name in ours.inputs and name not in ours.initializers:
             if other in theirs.inputs and other not in theirs.initializers:
-                pairs[name] = Counterpart(other, _input_grid(theirs, other) if floating else None)
+                pairs[name] = Counterpart(other, _input_params(theirs, other) if floating else None)
         elif name in ours.outputs and other in theirs.outputs:
-            pairs[name] = Counterpart(other, grid_of(theirs, other) if floating else None)
+            pairs[name] = Counterpart(other, params_of(theirs, other) if floating else None)
         elif is_constant(ours, name):
             continue
         elif other in live and not is_constant(theirs, other):
             if found := _see_through(ours, name, theirs, other) if floating else Counterpart(other):
                 pairs[name] = found
-        elif floating and codes in live and codes not in expected and (grid := grid_of(theirs, codes)):
-            pairs[name] = Counterpart(codes, grid)
+        elif floating and codes in live and codes not in expected and (quant := params_of(theirs, codes)):
+            pairs[name] = Counterpart(codes, quant)
     _skip_folded_activations(ours, theirs, pairs)
     owners = {counterpart.name: name for name, counterpart in pairs.items()}
     return {name: pairs[name] for name in owners.values()}
@@ -100,24 +104,14 @@ def pair_backwards(ours: Graph, theirs: Graph, pairs: Pairs, outputs: Iterable[s
     return pairs
 
 
-def ancestors(graph: Graph, names: Iterable[str], stop: Collection[str] = ()) -> tuple[int, ...]:
-    """The nodes that compute these tensors from those in `stop`, in order."""
-    found = {graph.producer[name] for name in names if name in graph.producer}
-    pending = list(found)
-    while pending:
-        for name in graph.reads[pending.pop()]:
-            if name in graph.producer and name not in stop and graph.producer[name] not in found:
-                found.add(graph.producer[name])
-                pending.append(graph.producer[name])
-    return tuple(sorted(found))
-
-
 def data_inputs(graph: Graph, at: int, paired: Collection[str]) -> list[str]:
     """A node's inputs but for constants, each followed back through conversions to a paired tensor."""
     found = []
     for name in graph.nodes[at].input:
         while (
-            name not in paired and name in graph.producer and graph.ops[graph.producer[name]] in CONVERSIONS
+            name not in paired
+            and name in graph.producer
+            and graph.ops[graph.producer[name]] in ops.CONVERSIONS
         ):
             name = operand(graph, graph.producer[name], 0)
         if name and not is_constant(graph, name):
@@ -127,7 +121,7 @@ def data_inputs(graph: Graph, at: int, paired: Collection[str]) -> list[str]:
 
 def _readers(graph: Graph, name: str) -> list[int]:
     direct = graph.consumers.get(name, [])
-    converted = graph.all_writes(at for at in direct if graph.ops[at] in CONVERSIONS)
+    converted = graph.all_writes(at for at in direct if graph.ops[at] in ops.CONVERSIONS)
     return [*direct, *(at for result in converted for at in _readers(graph, result))]
 
 
@@ -137,8 +131,8 @@ def _same_operator(ours: Graph, at: int, theirs: Graph, other: int) -> bool:
 
 def _see_through(ours: Graph, name: str, theirs: Graph, other: str) -> Counterpart | None:
     """Past a quantization that all consumers share, which may also have taken over the work of a Relu."""
-    if grid := grid_of(theirs, other):
-        return Counterpart(other, grid)
+    if quant := params_of(theirs, other):
+        return Counterpart(other, quant)
     readers = theirs.consumers.get(other, [])
     if not readers or any(theirs.ops[at] != "QuantizeLinear" for at in readers):
         return Counterpart(other)
@@ -148,8 +142,8 @@ def _see_through(ours: Graph, name: str, theirs: Graph, other: str) -> Counterpa
     decoders = theirs.consumers.get(codes, [])
     if len(readers) == 1 and [theirs.ops[at] for at in decoders] == ["DequantizeLinear"]:
         return Counterpart(theirs.writes[decoders[0]][0])
-    if len(readers) == 1 and (grid := grid_of(theirs, codes)):
-        return Counterpart(codes, grid)
+    if len(readers) == 1 and (quant := params_of(theirs, codes)):
+        return Counterpart(codes, quant)
     same = ours.ops[ours.producer[name]] == theirs.ops[theirs.producer[other]]
     return Counterpart(other) if same else None
 
@@ -165,7 +159,7 @@ def _skip_folded_activations(ours: Graph, theirs: Graph, pairs: Pairs) -> None:
             or ours.ops[readers[0]] not in ACTIVATIONS
         ):
             continue
-        if found.grid or theirs.ops[maker] == "DequantizeLinear" != ours.ops[ours.producer[name]]:
+        if found.quant or theirs.ops[maker] == "DequantizeLinear" != ours.ops[ours.producer[name]]:
             del pairs[name]
             result = ours.writes[readers[0]][0]
             kept = any(theirs.ops[at] in ACTIVATIONS for at in _readers(theirs, found.name))
@@ -173,7 +167,7 @@ def _skip_folded_activations(ours: Graph, theirs: Graph, pairs: Pairs) -> None:
                 pairs.setdefault(result, found)
 
 
-def _input_grid(graph: Graph, name: str) -> Grid | None:
+def _input_params(graph: Graph, name: str) -> QuantParams | None:
     """Where the rewrite takes an input that is already quantized."""
     dtype = CODE_TYPES.get(graph.inputs[name].type.tensor_type.elem_type)
     readers = [
@@ -181,4 +175,4 @@ def _input_grid(graph: Graph, name: str) -> Grid | None:
     ]
     if dtype is None or not readers or operand(graph, readers[0], 0) != name:
         return None
-    return grid_at(graph, readers[0], 1, numpy_dtype(dtype))
+    return params_at(graph, readers[0], 1, numpy_dtype(dtype))

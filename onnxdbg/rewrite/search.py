@@ -6,145 +6,147 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from onnxdbg.engine.batches import parts, run_together
+from onnxdbg.engine.reasons import Reason
 from onnxdbg.graph.cut import Piece
 from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.inspectors._precision import coarsest, is_float
-from onnxdbg.locate.search import OUT_OF_TIME
-from onnxdbg.locate.trace import parts
 from onnxdbg.records import Tensor
-from onnxdbg.rewrite.judge import Judge, Judgement, failed, measured
+from onnxdbg.rewrite.alignment import GraphAlignment, Region
+from onnxdbg.rewrite.judge import RegionCheck, RegionJudge, failed, measured
 from onnxdbg.rewrite.pairs import Pairs, pair_backwards, pair_by_name, pair_forwards
-from onnxdbg.rewrite.regions import Layout, Region
-from onnxdbg.rewrite.stand import Stand
+from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.runner.outcome import Outcome
 from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
+from onnxdbg.tolerance.thresholds import MERGING_FACTOR, MOST_MERGED_ERROR
 
-HEALED = 4  # times smaller the error must become
-MOST_HEALED_ERROR = 0.25
 NEAREST_FAULTS = 3
 
 
 class Comparison:
-    def __init__(self, stand: Stand) -> None:
-        self.stand = stand
-        self.lab = stand.lab
-        self.expected = stand.bench.expected
-        named = pair_by_name(stand.ours, stand.theirs, stand.rewrite, self.expected)
-        self._pair(pair_forwards(stand.ours, stand.theirs, named, self.expected))
+    """The original and the rewrite on one sample, with a check for each region."""
+
+    def __init__(self, runner: RewriteRunner) -> None:
+        self.runner = runner
+        self.session = runner.session
+        self.expected = runner.trace.expected
+        named = pair_by_name(runner.ours, runner.theirs, runner.rewrite, self.expected)
+        self._pair(pair_forwards(runner.ours, runner.theirs, named, self.expected))
         self.untouched = Outcome()
-        self._judgements: dict[Region, Judgement] = {}
+        self._checks: dict[Region, RegionCheck] = {}
         self._accumulated: dict[str, Tensor] = {}
 
     def try_whole(self) -> None:
         """The rewrite exactly as the user would run it."""
-        self.lab.tell("running the rewrite")
+        self.session.tell("running the rewrite")
         with contextlib.suppress(OutOfTimeError):
-            self.untouched = self.stand.submit(
-                Piece(self.stand.theirs.model, self.stand.feeds(self.layout.pairs))
+            self.untouched = self.runner.submit(
+                Piece(self.runner.theirs.model, self.runner.feeds(self.alignment.pairs))
             )
 
     def run(self) -> Comparison:
         try:
-            self.stand.expose(self.layout.pairs)
+            self.runner.expose(self.alignment.pairs)
             self._judge()
-            while self._heal():
+            while self._unpair_reused_names():
                 self._judge()
             self._narrow()
         except OutOfTimeError:
-            self.lab.note(
-                "The time budget ran out before the search was over. A larger budget= checks the rest."
-            )
+            self.session.note_out_of_time()
         return self
 
-    def judgement(self, region: Region) -> Judgement:
-        return self._judgements.get(region) or Judgement("unchecked", OUT_OF_TIME)
+    def check(self, region: Region) -> RegionCheck:
+        return self._checks.get(region) or RegionCheck(Reason.OUT_OF_TIME())
 
     @property
     def faulty(self) -> list[Region]:
-        return [region for region in self.regions if self.judgement(region).verdict == "fault"]
+        return [region for region in self.regions if self.check(region).verdict == "diverged"]
 
     def accumulated(self, name: str) -> Tensor | None:
         """The tensor as the rewrite computes it from the model's inputs."""
-        stand, other = self.stand, self.layout.pairs.get(name)
-        if other is None or other.name not in stand.seen or other.name in stand.stand_ins:
+        runner, other = self.runner, self.alignment.pairs.get(name)
+        if other is None or other.name not in runner.seen or other.name in runner.stand_ins:
             return None
         if name not in self._accumulated:
-            self._accumulated[name] = self.against_reference(name, stand.seen[other.name], "exposed")
+            self._accumulated[name] = self.against_reference(name, runner.seen[other.name], "exposed")
         return self._accumulated[name]
 
     def against_reference(self, name: str, value: Stored, run: str) -> Tensor:
-        limit = coarsest([value.dtype, self.expected[name].dtype]).limit(self.lab.tolerance)
-        return self.stand.compare(name, self.layout.pairs[name], value, limit, run)
+        limit = coarsest([value.dtype, self.expected[name].dtype]).limit(self.session.tolerance)
+        return self.runner.compare(name, self.alignment.pairs[name], value, limit, run)
 
     def _pair(self, pairs: Pairs) -> None:
-        self.layout = Layout(self.stand.ours, self.stand.theirs, pairs)
-        self.regions = self.layout.regions()
+        self.alignment = GraphAlignment(self.runner.ours, self.runner.theirs, pairs)
+        self.regions = self.alignment.regions()
         self._by_output = {name: region for region in self.regions for name in region.outputs}
 
     def _judge(self) -> None:
-        self.lab.tell("comparing every region")
-        new = [region for region in self.regions if region not in self._judgements]
-        for part in parts(range(len(new)), lambda i: sum(self.expected[n].nbytes for n in new[i].outputs)):
-            regions = [new[index] for index in part]
-            results = self._isolate(self.layout, regions)
+        self.session.tell("comparing every region")
+        new = [region for region in self.regions if region not in self._checks]
+        for regions in parts(new, lambda region: sum(self.expected[name].nbytes for name in region.outputs)):
+            results = self._isolate(self.alignment, regions)
             given = self._replay({region: result for region, result in results.items() if result.own})
             for region in regions:
                 result = results[region]
                 if result.own:
                     inputs = {name: given[name] for name in (*region.inputs, *region.other_inputs)}
-                    result = Judge(self.stand, self.layout, region, result, inputs).run()
-                self._judgements[region] = result
+                    result = RegionJudge(self.runner, self.alignment, region, result, inputs).run()
+                self._checks[region] = result
 
-    def _isolate(self, layout: Layout, regions: Sequence[Region]) -> dict[Region, Judgement]:
+    def _isolate(self, alignment: GraphAlignment, regions: Sequence[Region]) -> dict[Region, RegionCheck]:
         """Regions whose inputs had not drifted in the exposed run need no other."""
-        stand, found, pending = self.stand, {}, []
+        runner, found, pending = self.runner, {}, []
         for region in regions:
-            failures = [stand.failures[at] for at in region.others if at in stand.failures]
-            names = layout.their_names(region.outputs)
+            failures = [runner.failures[at] for at in region.others if at in runner.failures]
+            names = alignment.their_names(region.outputs)
             undisturbed = all(self._is_exact(name) for name in region.other_inputs)
             if failures and (undisturbed or failures[0].kind == "timeout"):
                 found[region] = failed(failures[0])
-            elif undisturbed and all(n in stand.seen and n not in stand.stand_ins for n in names):
-                raw = {name: stand.seen[other] for name, other in zip(region.outputs, names, strict=True)}
-                found[region] = measured(stand, layout, region, raw)
+            elif undisturbed and all(n in runner.seen and n not in runner.stand_ins for n in names):
+                raw = {name: runner.seen[other] for name, other in zip(region.outputs, names, strict=True)}
+                found[region] = measured(runner, alignment, region, raw)
             else:
                 pending.append(region)
 
         def run(some: Sequence[Region]) -> Outcome:
-            fed = {layout.pairs[n].name: stand.fed(n, layout.pairs[n]) for r in some for n in r.other_inputs}
-            outputs = layout.their_names([name for region in some for name in region.outputs])
-            return stand.on_rewrite(sorted({at for region in some for at in region.others}), outputs, fed)
+            fed = {
+                alignment.pairs[n].name: runner.fed(n, alignment.pairs[n])
+                for r in some
+                for n in r.other_inputs
+            }
+            outputs = alignment.their_names([name for region in some for name in region.outputs])
+            return runner.on_rewrite(sorted({at for region in some for at in region.others}), outputs, fed)
 
         for region, outcome in _together(pending, run):
             if outcome.failure:
                 found[region] = failed(outcome.failure)
             else:
-                raw = {name: outcome.values[layout.pairs[name].name] for name in region.outputs}
-                found[region] = measured(stand, layout, region, raw)
+                raw = {name: outcome.values[alignment.pairs[name].name] for name in region.outputs}
+                found[region] = measured(runner, alignment, region, raw)
         return found
 
     def _is_exact(self, name: str) -> bool:
-        other = self.layout.pairs[name]
-        if name not in self.stand.ours.producer or other.name in self.stand.stand_ins:
+        other = self.alignment.pairs[name]
+        if name not in self.runner.ours.producer or other.name in self.runner.stand_ins:
             return True
         tensor = self.accumulated(name)
-        same_type = tensor is not None and self.stand.seen[other.name].dtype == tensor.expected_dtype
+        same_type = tensor is not None and self.runner.seen[other.name].dtype == tensor.expected_dtype
         return same_type and tensor is not None and tensor.error == 0
 
-    def _replay(self, results: dict[Region, Judgement]) -> dict[str, Stored]:
+    def _replay(self, results: dict[Region, RegionCheck]) -> dict[str, Stored]:
         """Give each region its baseline, and return the inputs as the rewrite's types round them."""
-        stand, pairs, expected = self.stand, self.layout.pairs, self.expected
+        runner, pairs, expected = self.runner, self.alignment.pairs, self.expected
         given = {name: expected[name] for region in results for name in region.inputs}
         for name in dict.fromkeys(name for region in results for name in region.other_inputs):
-            value = stand.decoded(name, pairs[name], stand.fed(name, pairs[name]))
+            value = runner.decoded(name, pairs[name], runner.fed(name, pairs[name]))
             given[name] = value if value.dtype == expected[name].dtype else expected[name]
         for region, result in results.items():
             result.baseline = {name: expected[name] for name in region.outputs}
 
         def run(some: Sequence[Region]) -> Outcome:
             outputs = [name for region in some for name in region.outputs]
-            return stand.on_original(sorted({at for region in some for at in region.nodes}), outputs, given)
+            return runner.on_original(sorted({at for region in some for at in region.nodes}), outputs, given)
 
         rounded = [r for r in results if any(given[name] is not expected[name] for name in r.inputs)]
         for region, outcome in _together(rounded, run):
@@ -152,52 +154,54 @@ class Comparison:
                 results[region].baseline = {name: outcome.values[name] for name in region.outputs}
         return given
 
-    def _heal(self) -> bool:
+    def _unpair_reused_names(self) -> bool:
         """Unpair names that now hold another intermediate or layout. Whether there were any.
 
         The sign is a later region that is wrong on the reference's values, and right on the rewrite's own.
         """
-        layout, faulty = self.layout, self.faulty
+        alignment, faulty = self.alignment, self.faulty
         dropped = self._absorbed(faulty)
         for region in () if dropped else faulty:
             if not dropped.isdisjoint(region.other_inputs) and not dropped.isdisjoint(region.outputs):
                 continue
-            bar = min(self.judgement(region).error / HEALED, MOST_HEALED_ERROR)
-            for names in self._doubtful(region, faulty):
-                wider = Layout(
-                    layout.ours, layout.theirs, {n: p for n, p in layout.pairs.items() if n not in names}
+            bar = min(self.check(region).error / MERGING_FACTOR, MOST_MERGED_ERROR)
+            for names in self._unpairing_candidates(region, faulty):
+                wider = GraphAlignment(
+                    alignment.ours,
+                    alignment.theirs,
+                    {n: p for n, p in alignment.pairs.items() if n not in names},
                 )
                 merged = wider.region(region.outputs)
                 if self._isolate(wider, [merged])[merged].error < bar:
                     dropped |= names
                     break
         if dropped:
-            self._pair({name: pair for name, pair in layout.pairs.items() if name not in dropped})
+            self._pair({name: pair for name, pair in alignment.pairs.items() if name not in dropped})
         return bool(dropped)
 
     def _absorbed(self, faulty: Sequence[Region]) -> set[str]:
         """Names that other operators now write, where the model's float outputs are none the worse for it."""
-        ours, theirs = self.stand.ours, self.stand.theirs
+        ours, theirs = self.runner.ours, self.runner.theirs
         finals = [self.accumulated(name) for name in ours.outputs]
         if not all(t and is_float(str(t.expected_dtype)) and not mismatch(t) for t in finals):
             return set()
         return {
             name
             for region in faulty
-            if self.judgement(region).kind in ("values", "shape") and not self.judgement(region).lossy
+            if self.check(region).kind in ("values", "shape") and not self.check(region).lossy
             if [ours.ops[at] for at in region.nodes[-1:]] != [theirs.ops[at] for at in region.others[-1:]]
             for name in region.outputs
             if name not in ours.outputs
         }
 
-    def _doubtful(self, region: Region, faulty: Sequence[Region]) -> Iterator[set[str]]:
+    def _unpairing_candidates(self, region: Region, faulty: Sequence[Region]) -> Iterator[set[str]]:
         """Sets of tensors between earlier faulty regions and this one, the likeliest first."""
         if region is faulty[0]:
             return
         before = self._upstream(region, lambda name: True)
         earlier = [other for other in faulty if not before.isdisjoint(other.outputs)]
         # A CPU keeps float32 inside a larger region, where an overflow would merely go unseen.
-        earlier = [other for other in earlier if self.judgement(other).kind != "nonfinite"]
+        earlier = [other for other in earlier if self.check(other).kind != "nonfinite"]
         bar = 2 * max(self._drift(name) for name in region.outputs)
         tried: list[set[str]] = [set()]
         choices = [(earlier, self._upstream(region, lambda name: self._drift(name) > bar))]
@@ -217,8 +221,8 @@ class Comparison:
         while pending:
             for name in pending.pop().other_inputs:
                 final = (
-                    name in self.stand.ours.outputs
-                    and self.layout.pairs[name].name in self.stand.theirs.outputs
+                    name in self.runner.ours.outputs
+                    and self.alignment.pairs[name].name in self.runner.theirs.outputs
                 )
                 if name not in found and name in self._by_output and not final and passes(name):
                     found.add(name)
@@ -231,18 +235,18 @@ class Comparison:
 
     def _narrow(self) -> None:
         """Split faulty regions further where their ends are alike on both sides, as after renaming."""
-        stand, before = self.stand, self.layout.pairs
-        wide = [region for region in self.faulty if len(self.layout.actors(region)) > 1]
+        runner, before = self.runner, self.alignment.pairs
+        wide = [region for region in self.faulty if len(self.alignment.data_nodes(region)) > 1]
         pairs = pair_backwards(
-            stand.ours, stand.theirs, before, [n for region in wide for n in region.outputs]
+            runner.ours, runner.theirs, before, [n for region in wide for n in region.outputs]
         )
         if len(pairs) == len(before):
             return
         try:
             self._pair(pairs)
-            stand.expose(pairs)
+            runner.expose(pairs)
             self._judge()
-            while self._heal():
+            while self._unpair_reused_names():
                 self._judge()
         except OutOfTimeError:
             self._pair(before)
@@ -254,10 +258,4 @@ class Comparison:
 def _together(
     regions: Sequence[Region], run: Callable[[Sequence[Region]], Outcome]
 ) -> Iterator[tuple[Region, Outcome]]:
-    """In one run, or in halves where that fails."""
-    outcome = run(regions) if regions else Outcome()
-    if outcome.failure and len(regions) > 1:
-        yield from _together(regions[: len(regions) // 2], run)
-        yield from _together(regions[len(regions) // 2 :], run)
-    else:
-        yield from ((region, outcome) for region in regions)
+    return ((region, outcome) for some, outcome in run_together(regions, run) for region in some)

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from onnxdbg.engine.session import Session
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.types import is_array
 from onnxdbg.inspectors._measure import SMALLEST_MASK, mask_threshold, measure
 from onnxdbg.inspectors._precision import is_float
-from onnxdbg.locate.lab import Lab
 from onnxdbg.records import Site
+from onnxdbg.rewrite.alignment import Region
 from onnxdbg.rewrite.inject import Outputs, injected
-from onnxdbg.rewrite.regions import Region
 from onnxdbg.rewrite.search import Comparison
 from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
@@ -33,7 +33,9 @@ MOST_SECONDS = 60
 
 
 @dataclass(eq=False)
-class _Place:
+class _MeasuredSite:
+    """A site with the errors that it adds."""
+
     site: Site
     position: int
     errors: dict[int, dict[str, Stored]] = field(default_factory=dict)  # by sample
@@ -50,14 +52,16 @@ def largest_error(expected: Outputs, actual: Outputs) -> float:
 
 
 class Ranking:
-    def __init__(self, lab: Lab, comparisons: Sequence[Comparison], metric: Metric | None) -> None:
-        self.lab = lab
+    """Measures what each site costs the final outputs."""
+
+    def __init__(self, session: Session, comparisons: Sequence[Comparison], metric: Metric | None) -> None:
+        self.session = session
         self.comparisons = comparisons
         self.metric = metric or largest_error
 
     def run(self) -> list[Site]:
         places = sorted(self._places(), key=lambda place: -max(place.own))
-        done: list[_Place] = []
+        done: list[_MeasuredSite] = []
         end = time.monotonic() + MOST_SECONDS
         with contextlib.suppress(OutOfTimeError):
             for start in range(0, len(places), TIER):
@@ -65,7 +69,7 @@ class Ranking:
                     break
                 tier = sorted(places[start : start + TIER], key=lambda place: place.position)
                 for first in range(0, len(tier), TOGETHER):
-                    self.lab.tell(f"ranking sites ({len(done)} of {len(places)})")
+                    self.session.tell(f"ranking sites ({len(done)} of {len(places)})")
                     some = tier[first : first + TOGETHER]
                     for place, cost in zip(some, self._costs(some, np.eye(len(some))), strict=True):
                         place.site.cost = cost
@@ -74,11 +78,13 @@ class Ranking:
             if done:
                 self._restore(done, [place for place in places if math.isnan(place.site.cost)])
         if len(done) < len(places):
-            self.lab.note(f"There was time to rank only the noisiest {len(done)} of the {len(places)} sites.")
+            self.session.note(
+                f"There was time to rank only the noisiest {len(done)} of the {len(places)} sites."
+            )
         return sorted((place.site for place in done), key=lambda site: -site.cost)
 
-    def _restore(self, ranked: list[_Place], rest: list[_Place]) -> None:
-        self.lab.tell("restoring the costliest sites")
+    def _restore(self, ranked: list[_MeasuredSite], rest: list[_MeasuredSite]) -> None:
+        self.session.tell("restoring the costliest sites")
         places, count = [*ranked, *rest], min(len(ranked), TIER)
         total, *remaining = self._costs(places, np.triu(np.ones((count + 1, len(places)))))
         for place, error in zip(ranked, remaining, strict=False):
@@ -87,38 +93,40 @@ class Ranking:
             return
         first, after = ", ".join(ranked[0].site.nodes[:3]), f"from about {total:.3g} to {remaining[0]:.3g}"
         if remaining[0] <= total / 2:
-            self.lab.note(f"Most of the loss comes from one site: restoring {first} takes the error {after}.")
+            self.session.note(
+                f"Most of the loss comes from one site: restoring {first} takes the error {after}."
+            )
         else:
             half = next(
                 (f"{n}" for n, error in enumerate(remaining, 1) if error <= total / 2), f"over {count}"
             )
-            self.lab.note(
+            self.session.note(
                 f"No single site is the cause of the loss: restoring the costliest, {first}, takes the error "
                 f"{after}, and halving it takes {half} of the {len(places)} sites."
             )
-        halved = any(v.dtype == "float16" for one in self.comparisons for v in one.stand.seen.values())
+        halved = any(v.dtype == "float16" for one in self.comparisons for v in one.runner.seen.values())
         if halved and (whole := self._whole_error()) < total / 2:
-            self.lab.note(
+            self.session.note(
                 f"Run as a whole on the reference, the rewrite's error is only {whole:.3g}. The sites' "
                 "figures are for rounding after every node, which a CPU skips by keeping float32 in between."
             )
         if any("#" in node for place in ranked for node in place.site.nodes):
-            self.lab.note(
+            self.session.note(
                 "Some nodes have no name of their own. Name them, to exclude them from a quantizer."
             )
 
     def _whole_error(self) -> float:
         errors = []
         for comparison in self.comparisons:
-            stand, pairs, values = comparison.stand, comparison.layout.pairs, comparison.untouched.values
-            expected = {name: stand.bench.expected[name].read() for name in stand.ours.outputs}
+            runner, pairs, values = comparison.runner, comparison.alignment.pairs, comparison.untouched.values
+            expected = {name: runner.trace.expected[name].read() for name in runner.ours.outputs}
             if (
-                stand.theirs.random
+                runner.theirs.random
                 or comparison.faulty
                 or any(n not in pairs or pairs[n].name not in values for n in expected)
             ):
                 return math.nan
-            actual = {n: stand.decoded(n, pairs[n], values[pairs[n].name]).read() for n in expected}
+            actual = {n: runner.decoded(n, pairs[n], values[pairs[n].name]).read() for n in expected}
             if any(
                 np.shape(actual[n]) != value.shape
                 for n, value in expected.items()
@@ -128,11 +136,11 @@ class Ranking:
             errors.append(abs(self._ask(expected, actual) - self._ask(expected, expected)))
         return statistics.fmean(errors)
 
-    def _costs(self, places: Sequence[_Place], settings: np.ndarray) -> list[float]:
+    def _costs(self, places: Sequence[_MeasuredSite], settings: np.ndarray) -> list[float]:
         """The mean over the samples, for each row of settings."""
         each = []
         for sample, comparison in enumerate(self.comparisons):
-            stand = comparison.stand
+            runner = comparison.runner
             columns = [
                 (i, n, e) for i, place in enumerate(places) for n, e in place.errors.get(sample, {}).items()
             ]
@@ -143,11 +151,11 @@ class Ranking:
                 {name: error for _, name, error in columns},
                 settings[:, [i for i, _, _ in columns]],
             )
-            expected = {name: stand.bench.expected[name].read() for name in stand.ours.outputs}
+            expected = {name: runner.trace.expected[name].read() for name in runner.ours.outputs}
             perfect = self._ask(expected, expected)  # 1 for a similarity or an accuracy
             costs = (
                 math.inf if a is None else abs(self._ask(expected, a) - perfect)
-                for a in injected(stand, errors, rows)
+                for a in injected(runner, errors, rows)
             )
             each.append([math.inf if math.isnan(cost) else cost for cost in costs])
         return [statistics.fmean(costs) for costs in zip(*each, strict=True)]
@@ -170,41 +178,37 @@ class Ranking:
             raise OnnxdbgError(f"The metric must return one number, not {type(answer).__name__}.")
         return float(answer)
 
-    def _places(self) -> list[_Place]:
-        places: dict[tuple[str, ...], _Place] = {}
+    def _places(self) -> list[_MeasuredSite]:
+        places: dict[tuple[str, ...], _MeasuredSite] = {}
         for sample, comparison in enumerate(self.comparisons):
-            ours, layout = comparison.stand.ours, comparison.layout
+            ours, alignment = comparison.runner.ours, comparison.alignment
             for region in comparison.regions:
-                judgement = comparison.judgement(region)
-                if (
-                    not judgement.lossy
-                    or not 0 < judgement.error < math.inf
-                    or judgement.verdict == "inherited"
-                ):
+                check = comparison.check(region)
+                if not check.lossy or not 0 < check.error < math.inf or check.verdict == "inherited":
                     continue
                 if not set(ours.random).isdisjoint(region.nodes) or not (
                     errors := _errors(comparison, region)
                 ):
                     continue
-                actors = layout.actors(region)
-                names, ops = [ours.names[at] for at in actors], [ours.ops[at] for at in actors]
+                data_nodes = alignment.data_nodes(region)
+                names, ops = [ours.names[at] for at in data_nodes], [ours.ops[at] for at in data_nodes]
                 site = Site(
-                    names, ops, next(iter(errors)), layout.replacements(region), math.nan, clipped=0.0
+                    names, ops, next(iter(errors)), alignment.replacements(region), math.nan, clipped=0.0
                 )
-                place = places.setdefault(region.outputs, _Place(site, region.nodes[-1]))
+                place = places.setdefault(region.outputs, _MeasuredSite(site, region.nodes[-1]))
                 place.errors[sample] = errors
-                place.own.append(judgement.error)
+                place.own.append(check.error)
                 place.site.snr_db = -20 * math.log10(statistics.fmean(place.own))
-                clipped = (one.clipped for one in judgement.fits)
+                clipped = (one.clipped for one in check.calibration)
                 place.site.clipped = max(place.site.clipped or 0.0, 0.0, *clipped)
         return list(places.values())
 
 
 def _errors(comparison: Comparison, region: Region) -> dict[str, Stored]:
     """What the region adds. The rounding of its inputs is left to the sites that made them."""
-    judgement, errors = comparison.judgement(region), {}
-    for name, value in judgement.actual.items():
-        base = judgement.baseline[name]
+    check, errors = comparison.check(region), {}
+    for name, value in check.actual.items():
+        base = check.baseline[name]
         if (
             not is_array(value)
             or not is_float(value.dtype)
@@ -218,7 +222,7 @@ def _errors(comparison: Comparison, region: Region) -> dict[str, Stored]:
         error = np.where(np.isfinite(error) & ~masked, error, 0).astype(right.dtype)
         if error.any():
             errors[name] = error
-    return comparison.lab.workspace.store(errors) if errors else {}
+    return comparison.session.workspace.store(errors) if errors else {}
 
 
 def _copy(value: Any) -> Any:

@@ -12,8 +12,9 @@ import onnx
 
 from onnxdbg.graph.index import Graph
 from onnxdbg.inspectors._precision import coarsest
-from onnxdbg.rewrite.grids import Grid, dequantized_grid, grid_at, grid_of, source_of
-from onnxdbg.rewrite.nodes import SMALLEST_HALF, constant, is_constant, operand
+from onnxdbg.rewrite.nodes import constant, is_constant, operand
+from onnxdbg.rewrite.quant_params import QuantParams, dequantized_params, params_at, params_of, source_of
+from onnxdbg.tolerance.thresholds import MOST_WEIGHT_STEPS, SMALLEST_HALF
 
 # For each quantized operand: the slots of its codes, scale and zero point, and the axis of its scales.
 OPERANDS = {
@@ -30,18 +31,21 @@ OTHER_CODES = {
     "QEmbedLayerNormalization": (2, 3, 4, 5, 6),
 }
 BIAS_SLOT = {"QLinearConv": 8, "QGemm": 6}
-MOST_STEPS = 0.99  # rounding to the nearest gives half a step, and adaptive rounding less than one
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
+    """A constant of the rewrite that is quantized or narrowed."""
+
     name: str  # of the rewrite's tensor that holds the codes
     values: np.ndarray  # what they mean
-    grid: Grid | None = None  # None for a narrow float
+    quant: QuantParams | None = None  # None for a narrow float
 
 
 @dataclass(eq=False)
 class Match:
+    """A Weight beside the original weight that it stands for."""
+
     weight: Weight
     name: str  # in the original
     original: np.ndarray  # laid out as the weight is
@@ -51,30 +55,32 @@ class Match:
     @cached_property
     def steps(self) -> float:
         """How far the furthest element is from the original's, once that is clipped to the range."""
-        grid, values, original = self.weight.grid, self.weight.values.astype(np.float32), self.original
-        if grid:
-            original = np.clip(original, *grid.bounds(original.shape))
-            step = grid.step(original) + 1e-6 * np.abs(original)
+        quant, values, original = self.weight.quant, self.weight.values.astype(np.float32), self.original
+        if quant:
+            original = np.clip(original, *quant.bounds(original.shape))
+            step = quant.step(original) + 1e-6 * np.abs(original)
         else:
             step = 2 * coarsest([self.weight.values.dtype.name]).rounding * np.abs(original) + SMALLEST_HALF
         return float(np.nan_to_num(np.abs(values - original) / step).max(initial=0))
 
     @property
     def faithful(self) -> bool:
-        return self.steps <= MOST_STEPS
+        return self.steps <= MOST_WEIGHT_STEPS
 
     def as_original(self, *, ideal: bool = False) -> np.ndarray:
         """The weight in the original's layout. With `ideal`, as rounding to the nearest leaves it."""
-        grid, values = self.weight.grid, self.weight.values
+        quant, values = self.weight.quant, self.weight.values
         if ideal:
-            values = grid.decode(grid.encode(self.original)) if grid else self.original.astype(values.dtype)
+            values = (
+                quant.decode(quant.encode(self.original)) if quant else self.original.astype(values.dtype)
+            )
         return (values.T if self.transposed else values).reshape(self.shape).astype(self.original.dtype)
 
     def describe(self) -> str:
         values, original = (a.astype(np.float64) for a in (self.weight.values, self.original))
         text = f'"{self.weight.name}" is up to {self.steps:.3g} steps of its rounding away from "{self.name}"'
         gap, gain = values - original, float(np.vdot(values, original) / (np.vdot(original, original) or 1))
-        if self.weight.grid is None:
+        if self.weight.quant is None:
             return f"{text}."
         if np.linalg.norm(values - gain * original) < np.linalg.norm(gap) / 1.5:
             return f"{text}. It is {gain:.3g} times as large, so check its scale."
@@ -106,7 +112,6 @@ def is_narrow(graph: Graph, name: str) -> bool:
 
 
 def constant_dtype(graph: Graph, name: str) -> str:
-
     if not is_constant(graph, name):
         return ""
     tensor = graph.initializers.get(name) or graph.attribute(graph.producer[name], "value")
@@ -135,7 +140,7 @@ def match(weights: Sequence[Weight], originals: Mapping[str, np.ndarray]) -> lis
 def _quantized(graph: Graph, at: int) -> Iterator[Weight]:
     op = graph.ops[at]
     if op == "DequantizeLinear":
-        yield from _decoded(graph, source_of(graph, operand(graph, at, 0)), dequantized_grid(graph, at))
+        yield from _decoded(graph, source_of(graph, operand(graph, at, 0)), dequantized_params(graph, at))
     elif op == "MatMulNBits":
         yield from _unpacked(graph, at)
     elif op in ("MatMulInteger", "ConvInteger"):
@@ -146,10 +151,10 @@ def _quantized(graph: Graph, at: int) -> Iterator[Weight]:
         axis = 0 if slot and graph.attribute(at, "transB") else axis
         yield from _operand(graph, at, slot, constant(graph, operand(graph, at, scale)), zero, axis)
     if op in BIAS_SLOT:
-        grids = [grid_at(graph, at, slot, np.dtype("uint8")) for slot in (1, 4)]
-        if grids[0] and grids[1]:
-            grid = Grid(grids[0].scale * grids[1].scale, np.zeros((), np.int32), -1)
-            yield from _decoded(graph, operand(graph, at, BIAS_SLOT[op]), grid)
+        scales = [params_at(graph, at, slot, np.dtype("uint8")) for slot in (1, 4)]
+        if scales[0] and scales[1]:
+            quant = QuantParams(scales[0].scale * scales[1].scale, np.zeros((), np.int32), -1)
+            yield from _decoded(graph, operand(graph, at, BIAS_SLOT[op]), quant)
 
 
 def _operand(
@@ -159,17 +164,17 @@ def _operand(
     if scale is not None and (dtype := constant_dtype(graph, name)):
         point = constant(graph, operand(graph, at, zero))
         yield from _decoded(
-            graph, name, Grid(scale.ravel(), np.zeros((), dtype) if point is None else point, axis)
+            graph, name, QuantParams(scale.ravel(), np.zeros((), dtype) if point is None else point, axis)
         )
 
 
-def _decoded(graph: Graph, name: str, grid: Grid | None) -> Iterator[Weight]:
+def _decoded(graph: Graph, name: str, quant: QuantParams | None) -> Iterator[Weight]:
     codes = constant(graph, name)
     if codes is None and name in graph.producer and graph.ops[graph.producer[name]] == "QuantizeLinear":
-        floats, encoding = constant(graph, operand(graph, graph.producer[name], 0)), grid_of(graph, name)
+        floats, encoding = constant(graph, operand(graph, graph.producer[name], 0)), params_of(graph, name)
         codes = encoding.encode(floats) if encoding and floats is not None else None
-    if grid and codes is not None:
-        yield Weight(name, grid.decode(codes), grid)
+    if quant and codes is not None:
+        yield Weight(name, quant.decode(codes), quant)
 
 
 def _later_scale(graph: Graph, at: int) -> np.ndarray | None:
@@ -195,5 +200,5 @@ def _unpacked(graph: Graph, at: int) -> Iterator[Weight]:
 
     scales = scales.reshape(rows, -1)
     zeros = np.full(scales.shape, 2 ** (bits - 1)) if zeros is None else fields(zeros)[:, : scales.shape[1]]
-    grid = Grid(scales, zeros.astype(f"uint{bits}"), 1, graph.attribute(at, "block_size"))
-    yield Weight(operand(graph, at, 1), grid.decode(fields(packed)[:, :length]), grid)
+    quant = QuantParams(scales, zeros.astype(f"uint{bits}"), 1, graph.attribute(at, "block_size"))
+    yield Weight(operand(graph, at, 1), quant.decode(fields(packed)[:, :length]), quant)

@@ -112,7 +112,7 @@ def test_bad_arguments_are_refused(bad):
 
 
 def test_large_intermediates_run_in_parts_with_the_same_verdicts(monkeypatch, report):
-    monkeypatch.setattr("onnxdbg.locate.trace.PART_BYTES", 60)
+    monkeypatch.setattr("onnxdbg.engine.batches.PART_BYTES", 60)
     in_parts = onnxdbg.diff(chain(4), X, Planted({"n1": "values"}))
     assert in_parts.to_dict()["steps"] == report.to_dict()["steps"]
 

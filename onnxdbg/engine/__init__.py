@@ -1,0 +1,1 @@
+"""What every kind of comparison shares: runs of subgraphs, reduction, bodies, and the making of a Result."""

@@ -1,0 +1,52 @@
+"""Running many things at once, within memory and in spite of the ones that fail."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from onnxdbg.runner.outcome import Failure
+
+PART_BYTES = 512 << 20
+MOST_FAILURES = 64
+
+
+class _MayFail(Protocol):
+    """The result of a run."""
+
+    @property
+    def failure(self) -> Failure | None: ...
+
+
+T = TypeVar("T")
+R = TypeVar("R", bound=_MayFail)
+
+
+def parts(items: Sequence[T], size: Callable[[T], int]) -> Iterator[Sequence[T]]:
+    """Runs of consecutive items whose outputs fit in memory together."""
+    start = total = 0
+    for end, item in enumerate(items):
+        if total + size(item) > PART_BYTES and end > start:
+            yield items[start:end]
+            start, total = end, 0
+        total += size(item)
+    if items:
+        yield items[start:]
+
+
+def halves(items: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+    return items[: len(items) // 2], items[len(items) // 2 :]
+
+
+def run_together(
+    items: Sequence[T], run: Callable[[Sequence[T]], R], give_up: Callable[[], bool] = lambda: False
+) -> Iterator[tuple[Sequence[T], R]]:
+    """All in one run, or in halves where that fails. Only a single item is left failed, until `give_up`."""
+    if not items:
+        return
+    result = run(items)
+    if result.failure and len(items) > 1 and not give_up():
+        for half in halves(items):
+            yield from run_together(half, run, give_up)
+    else:
+        yield items, result

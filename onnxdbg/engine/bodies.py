@@ -1,0 +1,126 @@
+"""The body of an If, a Loop, a Scan or a function call, compared as a graph of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
+
+import onnx
+
+from onnxdbg.engine.iterations import iterations
+from onnxdbg.engine.reasons import Decision, Reason
+from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.engine.reference_run import run_reference
+from onnxdbg.engine.results import FAILURES, GraphResult, NodeResult
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.graph import ops
+from onnxdbg.graph.bodies import bodies, standalone
+from onnxdbg.graph.index import Graph
+from onnxdbg.records import Finding
+from onnxdbg.runner.store import Stored
+
+
+def with_bodies(graph: Graph, result: GraphResult, container: Callable[[int], Container]) -> GraphResult:
+    """`result`, with the nodes inside each container after it."""
+    inner = {at: container(at).open() for at in range(len(graph)) if graph.is_container(at)}
+    result.nodes = [node for at, outer in enumerate(result.nodes) for node in (outer, *inner.get(at, ()))]
+    return result
+
+
+class Container:
+    """A node that holds bodies. A front end says how to compare one, and what that means for the container."""
+
+    def __init__(self, trace: ReferenceTrace, at: int, outer: GraphResult) -> None:
+        self.trace, self.graph, self.at, self.outer = trace, trace.graph, at, outer
+        self.node, self.result = trace.graph.nodes[at], outer.nodes[at]
+        self.own = next((finding for finding in outer.findings if finding.nodes == [self.node.name]), None)
+
+    def compare_body(self, path: str, body: onnx.GraphProto) -> GraphResult:
+        raise NotImplementedError
+
+    def review(self, inner: list[NodeResult]) -> None:
+        """Decide on the container again, now that its bodies are compared."""
+        raise NotImplementedError
+
+    def open(self) -> list[NodeResult]:
+        """The nodes inside. The container's own finding gives way to those that explain it."""
+        nodes: list[NodeResult] = []
+        findings: list[Finding] = []
+        for path, body in bodies(self.graph, self.node).items():
+            inner = self._renamed(path, self.compare_body(path, body))
+            nodes += inner.nodes
+            findings += inner.findings
+        self.outer.findings += findings
+        if self.own and any(self._explains(finding, self.own) for finding in findings):
+            self.withdraw_finding(Reason.DIFFERS_INSIDE(findings[0].nodes[0]))
+        self.review(nodes)
+        return nodes
+
+    def each_iteration(
+        self, body: onnx.GraphProto, compare: Callable[[ReferenceTrace, Mapping[str, Any]], GraphResult]
+    ) -> Iterator[GraphResult]:
+        """`compare` gets the reference's run of an iteration, and that iteration's arguments."""
+        session, arguments = self.trace.session, iterations(self.trace, self.at, body)
+        if arguments is None:
+            raise OnnxdbgError(f"cannot follow the body of {self.node.op_type}")
+        looping = self.node.op_type in ops.LOOPS and not self.graph.function(self.node)
+        given, number = next(arguments, None), 0
+        while given is not None:
+            stored = session.workspace.store(given)
+            model, feeds = standalone(self.graph, self.node, body, stored, self.trace.expected)
+            trace = run_reference(session, model, cast("dict[str, Stored]", feeds))
+            one = compare(trace, given)
+            records: list[NodeResult | Finding] = [*one.nodes, *one.findings]
+            for record in records:
+                if looping and record.iteration is None:
+                    record.iteration = number
+            yield one
+            try:
+                given, number = arguments.send(trace.array), number + 1
+            except StopIteration:
+                return
+
+    def is_taken(self, path: str) -> bool:
+        if self.node.op_type != "If" or self.graph.function(self.node):
+            return True
+        return bool(self.trace.array(self.node.input[0]).item()) == path.endswith("/then_branch/")
+
+    def uniform(self, body: onnx.GraphProto, decision: Decision, *, ran: bool = True) -> GraphResult:
+        """One decision for every node of a body that was not compared node by node."""
+
+        def results(graph: onnx.GraphProto, path: str) -> Iterator[NodeResult]:
+            for node in graph.node:
+                result = NodeResult(node, decision, ran=ran)
+                result.name = path + result.name
+                for tensor in result.outputs:
+                    tensor.name = path + tensor.name
+                yield result
+                for inner_path, inner in bodies(self.graph, node).items():
+                    yield from results(inner, path + inner_path)
+
+        return GraphResult(list(results(body, "")), [], [], outputs_explained=True)
+
+    def withdraw_finding(self, decision: Decision) -> None:
+        self.outer.findings = [finding for finding in self.outer.findings if finding is not self.own]
+        self.result.decision = decision
+
+    def _renamed(self, path: str, inner: GraphResult) -> GraphResult:
+        """Nodes get their path, and so do tensors: one name may be used in many bodies."""
+        function = self.graph.function(self.node)
+        names = dict(zip(function.input, self.node.input, strict=False)) if function else {}
+        names |= {tensor.name: path + tensor.name for node in inner.nodes for tensor in node.outputs}
+        for node in inner.nodes:
+            node.name, node.placement = path + node.name, self.result.placement
+            node.inputs = [names.get(name, name) for name in node.inputs]
+            for tensor in node.outputs:
+                tensor.name = names[tensor.name]
+        for finding in inner.findings:
+            finding.nodes = [path + node for node in finding.nodes] or [self.node.name]
+            finding.op_types = finding.op_types or [self.node.op_type]
+            finding.tensor = finding.tensor and names.get(finding.tensor, finding.tensor)
+        return inner
+
+    def _explains(self, inner: Finding, own: Finding) -> bool:
+        if own.kind == "unsupported":  # unless the converter names the container's own operator
+            return inner.kind == "unsupported" and self.node.op_type not in own.message.split(":", 1)[-1]
+        return own.kind not in FAILURES or inner.kind != "unsupported"

@@ -1,0 +1,46 @@
+"""Second opinions from onnx.reference."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.graph.cut import Piece
+from onnxdbg.inspectors._precision import is_real_float
+from onnxdbg.runner.store import Stored
+
+
+def evaluate(trace: ReferenceTrace, piece: Piece[Stored]) -> dict[str, Stored]:
+    """The outputs; none where onnx.reference cannot run the subgraph."""
+    with contextlib.suppress(OnnxdbgError):
+        return trace.session.evaluator.run(piece.model, piece.feeds).values
+    return {}
+
+
+def in_float64(
+    trace: ReferenceTrace,
+    nodes: Sequence[int],
+    name: str,
+    given: Mapping[str, Stored] | None = None,
+    also: Collection[str] = (),
+) -> np.ndarray | None:
+    """One output of these nodes, with their float inputs and `also` widened."""
+    inside = set(trace.graph.all_writes(nodes))
+    arrays = {n: trace.array(n, given) for at in nodes for n in trace.graph.reads[at] if n not in inside}
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        return None
+    arrays = {
+        n: a.astype(np.float64) if n in also or is_real_float(a.dtype) else a for n, a in arrays.items()
+    }
+    model = trace.cutter.cut(nodes, [], static=True).model
+    body = model.proto.graph
+    del body.initializer[:], body.input[:]
+    body.input.extend(onnx.ValueInfoProto(name=read) for read in arrays)
+    body.output.add(name=name)
+    value = evaluate(trace, Piece(model, trace.session.workspace.store(arrays))).get(name)
+    return None if value is None else value.read()

@@ -1,0 +1,97 @@
+"""The reference's value of every tensor, and what follows from those values."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import onnx
+
+from onnxdbg.engine.session import Session
+from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.index import Graph
+from onnxdbg.inspectors._compare import compare, expected_only
+from onnxdbg.inspectors._precision import Precision
+from onnxdbg.records import Limit, Tensor
+from onnxdbg.runner.outcome import Outcome
+from onnxdbg.runner.store import Stored
+
+
+@dataclass(frozen=True, eq=False)
+class ReferenceTrace:
+    """One graph as the reference computed it for one sample. It never changes, and never runs the target."""
+
+    session: Session
+    graph: Graph
+    feeds: Mapping[str, Stored]
+    expected: Mapping[str, Stored]  # every input and every node's outputs
+    fixed_precision: Precision | None = None  # for all nodes, where it is not that of their own tensors
+
+    @cached_property
+    def cutter(self) -> Cutter[Stored]:
+        return Cutter(self.graph, self.expected)
+
+    @cached_property
+    def random(self) -> set[int]:
+        """Dropout is random only while its training_mode is on."""
+        nodes = self.graph.nodes
+        return {
+            at
+            for at in self.graph.random
+            if nodes[at].op_type != "Dropout" or self.array(nodes[at].input[2]).any()
+        }
+
+    def replay(
+        self,
+        nodes: Sequence[int],
+        outputs: Iterable[str],
+        given: Mapping[str, Stored],
+        *,
+        apart: bool = False,
+    ) -> Outcome:
+        """What the reference makes of these nodes when `given` replaces some of their inputs."""
+        piece = self.cutter.cut(nodes, outputs, self.overlaid(given), apart=apart, static=True)
+        return self.session.reference.run(piece.model, piece.feeds)
+
+    def overlaid(self, given: Mapping[str, Stored]) -> Mapping[str, Stored]:
+        return ChainMap(dict(given), self.expected)  # type: ignore[arg-type]
+
+    def array(self, name: str, given: Mapping[str, Stored] | None = None) -> Any:
+        """The value of any tensor, initializers included."""
+        value = (given or {}).get(name) or self.expected.get(name)
+        return self.graph.initializer_value(name) if value is None else value.read()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        value = self.expected.get(name)
+        return tuple(self.graph.initializers[name].dims) if value is None else value.shape
+
+    def dtype(self, name: str) -> str:
+        if name in self.expected:
+            return self.expected[name].dtype
+        return onnx.helper.tensor_dtype_to_np_dtype(self.graph.initializers[name].data_type).name
+
+    def written_bytes(self, at: int) -> int:
+        return sum(self.expected[name].nbytes for name in self.graph.writes[at])
+
+    def precision(self, nodes: Iterable[int]) -> Precision:
+        names = (name for at in nodes for name in (*self.graph.reads[at], *self.graph.writes[at]))
+        return self.fixed_precision or self.session.precision({self.dtype(name) for name in names})
+
+    def limit(self, nodes: Iterable[int]) -> Limit:
+        return self.precision(nodes).limit(self.session.tolerance)
+
+    def limit_at(self, name: str, nodes: Sequence[int]) -> Limit:
+        """For one output of these nodes: a narrow type in an unrelated branch must not widen it."""
+        at = self.graph.producer.get(name)
+        return self.limit([] if at is None else self.graph.ancestors(at, nodes))
+
+    def compare(
+        self, name: str, actual: Stored, limit: Limit, run: str = "isolated", expected: Stored | None = None
+    ) -> Tensor:
+        return compare(name, expected or self.expected[name], actual, limit, run, self.session.workspace)
+
+    def uncompared(self, name: str) -> Tensor:
+        return expected_only(name, self.expected[name], self.session.workspace)

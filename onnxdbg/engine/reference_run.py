@@ -1,0 +1,82 @@
+"""The reference run, which keeps every tensor on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from onnxdbg.engine.batches import halves, parts
+from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.engine.session import Session
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.limits import check_disk
+from onnxdbg.graph.model import Model
+from onnxdbg.graph.types import inferred_types, static_bytes, value_info
+from onnxdbg.runner.outcome import Failure
+from onnxdbg.runner.runner import Runner
+from onnxdbg.runner.store import Stored
+
+
+def run_reference(session: Session, model: Model, feeds: Mapping[str, Stored]) -> ReferenceTrace:
+    """Random nodes are drawn once, here."""
+    session.tell("running the reference")
+    graph = Graph(model, feeds)
+    values = _every_value(graph, feeds, session.reference)
+    for output in model.proto.graph.output:
+        if not output.HasField("type"):  # a body's outputs need none, but a model's do
+            value = values[output.name]
+            output.CopyFrom(value_info(output.name, value, [None] * len(value.shape)))
+    return ReferenceTrace(session, graph, feeds, values)
+
+
+def _every_value(graph: Graph, feeds: Mapping[str, Stored], reference: Runner) -> dict[str, Stored]:
+    values = dict(feeds)
+    cutter = Cutter(graph, values)
+
+    def run(nodes: Sequence[int]) -> Failure | None:
+        piece = cutter.cut(nodes, graph.all_writes(nodes))
+        outcome = reference.run(piece.model, piece.feeds)
+        values.update(outcome.values)
+        return outcome.failure
+
+    sizes = _estimate_sizes(graph, feeds)
+    check_disk(2 * sum(sizes), reference.workspace.path)
+    for part in parts([at for at in range(len(graph)) if graph.writes[at]], sizes.__getitem__):
+        if failure := run(part):
+            raise _refusal(graph, reference, part, failure, run)
+    if constants := [name for name in graph.outputs if name not in values]:
+        values.update(reference.workspace.store({name: graph.initializer_value(name) for name in constants}))
+    return values
+
+
+def _estimate_sizes(graph: Graph, feeds: Mapping[str, Stored]) -> list[int]:
+    """Bytes that each node writes. Where inference cannot tell, as many as its largest input has."""
+    types = inferred_types(graph.model.proto, feeds)
+    size = {name: value.nbytes for name, value in feeds.items()}
+    for at, names in enumerate(graph.writes):
+        for name in names:
+            known = static_bytes(types.get(name))
+            size[name] = max((size.get(n, 0) for n in graph.reads[at]), default=0) if known is None else known
+    return [sum(size[name] for name in names) for names in graph.writes]
+
+
+def _refusal(
+    graph: Graph,
+    reference: Runner,
+    nodes: Sequence[int],
+    failure: Failure,
+    run: Callable[[Sequence[int]], Failure | None],
+) -> OnnxdbgError:
+    where = "this model"
+    if failure.kind != "timeout":
+        while len(nodes) > 1:
+            first, second = halves(nodes)
+            nodes = first if run(first) else second
+        if alone := run(nodes):
+            where, failure = f"node {graph.label(nodes[0])}", alone
+    return OnnxdbgError(
+        f"The reference ({reference.target.name}) cannot run {where}: {failure.message}\n"
+        "Check that the inputs suit the model. If they do, choose another reference, "
+        'such as reference="evaluator" (--reference evaluator).'
+    )

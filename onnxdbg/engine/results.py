@@ -1,0 +1,99 @@
+"""What a front end found out about one graph. This is the only place that makes a Step or a Finding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import onnx
+
+from onnxdbg.engine.reasons import Decision, Reason
+from onnxdbg.graph.describe import attribute_texts, input_names
+from onnxdbg.records import Case, Finding, Step, Tensor, Verdict
+from onnxdbg.runner.outcome import Failure
+
+FAILURES = ("unsupported", "error", "crash", "timeout")  # the kinds of finding that leave no values
+STAGES = {"import": "The import", "compile": "Compiling", "run": "Running"}
+_SEVERITY = {"match": 1, "tolerated": 2, "inherited": 3, "unchecked": 4, "diverged": 5}
+
+
+class NodeResult:
+    """One node's decision and tensors, which may still change until they become its Step."""
+
+    def __init__(self, node: onnx.NodeProto, decision: Decision, *, ran: bool = True) -> None:
+        self.name, self.op_type = node.name, node.op_type
+        self.inputs, self.attributes = input_names(node), attribute_texts(node)
+        self.outputs = [Tensor(name) for name in node.output if name]
+        self.decision = decision
+        self.ran = ran  # False in a branch that was not taken
+        self.fallback = False  # the user's own run left it to the CPU
+        self.placement: str | None = None
+        self.lowered: str | None = None
+        self.iteration: int | None = None
+        self.replaced_by: list[str] = []
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.decision.verdict
+
+    @property
+    def reason(self) -> Reason:
+        return self.decision.reason
+
+    def step(self) -> Step:
+        shared = ("outputs", "placement", "lowered", "inputs", "attributes", "iteration", "replaced_by")
+        same = {name: getattr(self, name) for name in shared}
+        reason = str(self.decision)
+        return Step(
+            self.name, self.op_type, self.verdict, reason, _ran=self.ran, _fallback=self.fallback, **same
+        )
+
+
+def make_finding(
+    culprits: Sequence[tuple[str, str]],
+    kind: str,
+    tensor: str | None,
+    facts: Sequence[str],
+    repeat_key: str = "",
+    case: Callable[[], Case] | None = None,
+) -> Finding:
+    """`culprits` holds each node's name and operator. The first of `facts` must stand alone."""
+    names, ops = [name for name, _ in culprits], [op for _, op in culprits]
+    return Finding(names, ops, kind, tensor, "\n".join(facts), _repeat_key=repeat_key, _case=case)
+
+
+def describe_failure(failure: Failure, subject: str = "The target") -> str:
+    return f"{STAGES.get(failure.stage or '', subject)} fails: {failure.message}"
+
+
+@dataclass
+class GraphResult:
+    """What is known of one graph on one sample, or on several merged."""
+
+    nodes: list[NodeResult]
+    findings: list[Finding]
+    outputs: list[Tensor]
+    outputs_explained: bool
+    inputs: list[Tensor] = field(default_factory=list)
+    case_of: Callable[[str], Callable[[], Case] | None] = lambda node: None  # that node alone
+
+
+def merge(each: Sequence[GraphResult]) -> GraphResult:
+    """Of samples or iterations. The tensors shown are the first faulty one's, unless another is worse for a node."""
+    shown = next((one for one in each if one.findings), each[0])
+    nodes = {node.name: node for node in shown.nodes}
+    findings: dict[tuple[str, ...], Finding] = {}
+    for one in each:
+        nodes |= {node.name: node for node in one.nodes if _severity(node) > _severity(nodes[node.name])}
+        for finding in one.findings:
+            findings.setdefault((finding.kind, *finding.nodes), finding)
+    explained = all(one.outputs_explained for one in each)
+    return GraphResult(list(nodes.values()), list(findings.values()), shown.outputs, explained, shown.inputs)
+
+
+def blamed_nodes(each: Sequence[GraphResult]) -> set[str]:
+    return {node for one in each for finding in one.findings for node in finding.nodes}
+
+
+def _severity(node: NodeResult) -> int:
+    return _SEVERITY[node.verdict] if node.ran and node.reason is not Reason.KNOWN_CULPRIT else 0

@@ -1,0 +1,92 @@
+"""The runners and settings that all searches of one `diff` share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from types import TracebackType
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.inspectors._precision import Precision, coarsest
+from onnxdbg.runner import worker
+from onnxdbg.runner.runner import Runner
+from onnxdbg.runner.target import Target
+from onnxdbg.runner.workspace import Workspace
+from onnxdbg.targets import Evaluator
+
+SECOND_OPINION_SECONDS = 10
+LEAST_REFERENCE_SECONDS = 600
+
+
+class Session:
+    """The workers, settings and notes of one `diff`.
+
+    It is a context manager. On leaving, the workers go back to the pool; after Ctrl-C none is left.
+    """
+
+    def __init__(
+        self, tolerance: float | None, timeout: float, budget: float, show: Callable[[str, int], None]
+    ) -> None:
+        self.workspace = Workspace()
+        self.tolerance = tolerance
+        self.timeout = timeout
+        self.budget = budget
+        self.deadline = time.monotonic() + budget
+        self.notes: list[str] = []
+        self._show = show
+        self._activity = "starting"
+        self._runners: list[Runner] = []
+
+    def start(self, target: Target, reference: Target) -> None:
+        """Returns at once: the workers load while the caller does."""
+        patience = max(self.timeout, self.budget, LEAST_REFERENCE_SECONDS)
+        if target is reference:  # a rewritten model runs on the reference's own worker
+            self.target = self.reference = self.runner(reference, patience)
+            return
+        self.target = self.runner(target, self.timeout)
+        self.target.deadline = self.deadline
+        self.reference = self.runner(reference, patience)
+
+    @cached_property
+    def evaluator(self) -> Runner:
+        """onnx.reference, started when a second opinion is first wanted."""
+        return self.runner(Evaluator(), SECOND_OPINION_SECONDS)
+
+    def runner(self, target: Target, timeout: float) -> Runner:
+        self._runners.append(Runner(target, self.workspace, timeout, self._tick))
+        return self._runners[-1]
+
+    @property
+    def log(self) -> str:
+        return "".join(runner.log for runner in self._runners if not isinstance(runner.target, Evaluator))
+
+    def tell(self, activity: str) -> None:
+        self._activity = activity
+        self._tick()
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def note_out_of_time(self) -> None:
+        self.note("The time budget ran out before the search was over. A larger budget= checks the rest.")
+
+    def precision(self, dtypes: Iterable[str]) -> Precision:
+        return coarsest([self.target.info.precision, self.reference.info.precision, *dtypes])
+
+    def _tick(self) -> None:
+        self._show(self._activity, self._runners[0].runs if self._runners else 0)
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        for runner in self._runners:
+            runner.close() if error is None or isinstance(error, OnnxdbgError) else runner.abort()
+        if isinstance(error, KeyboardInterrupt):
+            worker.kill_idle()
+        if error is not None:
+            self.workspace.remove()

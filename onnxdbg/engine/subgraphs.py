@@ -1,0 +1,202 @@
+"""Runs subgraphs of one graph on the target, fed with the reference's values for one sample."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.graph.cut import Cutter, Piece
+from onnxdbg.graph.types import is_array
+from onnxdbg.inspectors._compare import mismatch
+from onnxdbg.records import Tensor
+from onnxdbg.runner.outcome import Failure, Outcome
+from onnxdbg.runner.runner import Runner
+from onnxdbg.runner.store import Stored, numpy_dtype
+
+MOST_RETRIES = 7
+
+
+@dataclass(eq=False)
+class SubgraphRun:
+    """One run of some nodes on the target."""
+
+    nodes: tuple[int, ...]
+    outputs: tuple[str, ...]
+    outcome: Outcome
+    is_untouched: bool = False
+    apart: bool = False
+    until: str | None = None
+    memo: dict[str, Any] = field(default_factory=dict)  # what has been worked out from it
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.outcome.failure
+
+    @property
+    def values(self) -> dict[str, Stored]:
+        return self.outcome.values
+
+
+class SubgraphRunner:
+    """Runs subgraphs on the target and remembers the runs. It learns what the target needs, and judges nothing."""
+
+    def __init__(self, trace: ReferenceTrace) -> None:
+        self.trace, self.graph, self.session = trace, trace.graph, trace.session
+        self.cutter = Cutter(trace.graph, trace.expected)
+        self.unexposable: set[str] = set()  # tensors that make the target fail merely by being outputs
+        self.unstable = (
+            False  # the target's answer was seen to change, so a subgraph is run until it goes wrong
+        )
+        self.lowered: dict[str, str] = {}
+        self._explained: set[int] = set()
+        self._runs: dict[tuple[tuple[int, ...], tuple[str, ...], bool], SubgraphRun] = {}
+
+    @property
+    def adaptations(self) -> int:
+        """How many things it has learnt about the target that change how it runs a subgraph. It only grows."""
+        return len(self.unexposable) + self.cutter.sized_outputs + self.unstable
+
+    def declare_output_sizes(self) -> None:
+        self.cutter.sized_outputs = True
+        self._runs.clear()
+
+    def expect_instability(self) -> None:
+        self.unstable = True
+        self._runs.clear()
+
+    def untouched(self) -> SubgraphRun:
+        """The user's model, exactly as the user would run it."""
+        run = self.submit(
+            range(len(self.graph)), self.graph.outputs, Piece(self.graph.model, dict(self.trace.feeds))
+        )
+        run.is_untouched = True
+        if len(self.graph) == 1 and not run.failure:
+            self._runs[run.nodes, run.outputs, False] = run
+        return run
+
+    def run(self, nodes: Iterable[int], also: Iterable[str] = (), *, until: str | None = None) -> SubgraphRun:
+        """These nodes with their links intact, exposing only what the rest of the model sees, and `also`.
+
+        With `until`, the converter stops after that stage, which is enough to see whether it fails there.
+        """
+        ordered = sorted(nodes)
+        boundary = [name for name in self.graph.boundary(ordered) if name not in self.unexposable]
+        return self._cached(ordered, [*boundary, *also], until=until)
+
+    def expose(
+        self, nodes: Sequence[int], *, apart: bool = False, worker: Runner | None = None
+    ) -> SubgraphRun:
+        """These nodes with every output exposed. With `apart`, each one gets the reference's inputs."""
+        return self._cached(
+            nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1, worker=worker
+        )
+
+    def repeat(self, run: SubgraphRun) -> SubgraphRun:
+        if run.is_untouched:
+            return self.untouched()
+        piece = self.cutter.cut(run.nodes, self._produced(run.outputs), apart=run.apart)
+        return self.submit(run.nodes, self._produced(run.outputs), piece)
+
+    def forget_crashes(self) -> None:
+        self._runs = {k: t for k, t in self._runs.items() if not t.failure or t.failure.kind != "crash"}
+
+    def submit(
+        self,
+        nodes: Iterable[int],
+        outputs: Iterable[str],
+        piece: Piece[Stored],
+        until: str | None = None,
+        worker: Runner | None = None,
+    ) -> SubgraphRun:
+        run = SubgraphRun(tuple(nodes), tuple(outputs), Outcome())
+        if run.outputs:
+            explain = worker is None and not self._explained.issuperset(run.nodes)
+            run.outcome = (worker or self.session.target).run(
+                piece.model, piece.feeds, explain=explain, until=until
+            )
+            for name, text in run.outcome.lowered.items():
+                self.lowered.setdefault(name, text)
+            if explain and run.values:
+                self._explained.update(run.nodes)
+            self._give_types(run.values)
+        return run
+
+    def compared_outputs(self, run: SubgraphRun) -> dict[str, Tensor]:
+        """Each output of the run against the reference's."""
+        trace = self.trace
+        if "tensors" not in run.memo:
+            plain = trace.limit([])
+            mixed = trace.limit(run.nodes) != plain
+            run.memo["tensors"] = {
+                name: trace.compare(name, value, trace.limit_at(name, run.nodes) if mixed else plain)
+                for name, value in run.values.items()
+            }
+        return run.memo["tensors"]
+
+    def largest_error(self, run: SubgraphRun, only: Iterable[str] | None = None) -> float:
+        tensors = self.compared_outputs(run)
+        errors = (tensors[name].error for name in (tensors if only is None else only))
+        return max((math.inf if error is None else error for error in errors), default=0.0)
+
+    def run_on(
+        self,
+        given: Mapping[str, Stored],
+        nodes: Sequence[int],
+        outputs: Sequence[str],
+        *,
+        apart: bool = False,
+    ) -> SubgraphRun:
+        """These nodes, with `given` in place of some of the reference's values."""
+        return self.submit(
+            nodes, outputs, self.cutter.cut(nodes, outputs, self.trace.overlaid(given), apart=apart)
+        )
+
+    def _produced(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.graph.producer]
+
+    def _cached(
+        self,
+        nodes: Sequence[int],
+        outputs: Iterable[str],
+        *,
+        apart: bool = False,
+        until: str | None = None,
+        worker: Runner | None = None,
+    ) -> SubgraphRun:
+        key = (tuple(nodes), tuple(dict.fromkeys(outputs)), apart)
+        run = self._runs.get(key)
+        if run is None or not (run.failure or run.values or run.until == until):
+            piece = self.cutter.cut(key[0], key[1], apart=apart)
+            run = self.submit(key[0], key[1], piece, until, worker)
+            for _ in range(MOST_RETRIES if self.unstable else 0):
+                if self._is_right(run):
+                    run = self.submit(key[0], key[1], piece, until, worker)
+            run.apart, run.until = apart, until
+            self._runs[key] = run
+        return run
+
+    def _is_right(self, run: SubgraphRun) -> bool:
+        limit = self.trace.limit(run.nodes)
+        return not run.failure and not mismatch(
+            *(self.trace.compare(n, v, limit) for n, v in run.values.items())
+        )
+
+    def _give_types(self, values: dict[str, Stored]) -> None:
+        """A shape object or a plain number has no dtype or rank of its own, so it takes the expected ones."""
+        typed = {}
+        for name, value in values.items():
+            expected = self.trace.expected.get(name)
+            if not value.untyped or expected is None or not is_array(expected) or expected.dtype == "string":
+                continue
+            if (value.dtype, value.shape) != (expected.dtype, expected.shape):
+                array = value.read()
+                cast = array.astype(numpy_dtype(expected.dtype))
+                array = cast if "float" in expected.dtype or np.array_equal(cast, array) else array
+                typed[name] = array.reshape(expected.shape) if array.size == expected.size == 1 else array
+        if typed:
+            values.update(self.session.workspace.store(typed))

@@ -1,0 +1,117 @@
+"""One node that differs from the reference on the same inputs, as the rules get it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxdbg.engine.evaluator import in_float64
+from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.engine.subgraphs import SubgraphRunner
+from onnxdbg.inspectors._measure import measure
+from onnxdbg.inspectors._precision import Precision, is_float, is_real_float
+from onnxdbg.records import Limit, Tensor
+from onnxdbg.runner.store import Stored
+
+
+@dataclass
+class NodeMismatch:
+    """One output of one node that differs, with what a rule may ask about it."""
+
+    runner: SubgraphRunner
+    at: int
+    given: Mapping[str, Stored]  # the inputs, where they are not the reference's
+    tensor: Tensor  # the output that differs
+    siblings: list[Tensor]  # all of the node's outputs
+    compared_inputs: Sequence[Tensor] = ()  # in the scope DRIFT
+
+    @property
+    def trace(self) -> ReferenceTrace:
+        return self.runner.trace
+
+    @property
+    def op(self) -> str:
+        return self.trace.graph.ops[self.at]
+
+    @cached_property
+    def expected(self) -> np.ndarray:
+        return self.tensor.expected
+
+    @cached_property
+    def actual(self) -> np.ndarray:
+        return self.tensor.actual
+
+    @cached_property
+    def precision(self) -> Precision:
+        return self.trace.precision([self.at])
+
+    @cached_property
+    def float_inputs(self) -> dict[str, np.ndarray]:
+        """Without the large weights."""
+        graph = self.trace.graph
+        names = [
+            n
+            for n in graph.reads[self.at]
+            if n not in graph.initializers or _is_inline(graph.initializers[n])
+        ]
+        arrays = {name: self.trace.array(name, self.given) for name in names}
+        return {n: a for n, a in arrays.items() if isinstance(a, np.ndarray) and is_real_float(a.dtype)}
+
+    @property
+    def is_float(self) -> bool:
+        return is_float(self.expected.dtype.name)
+
+    @cached_property
+    def gap(self) -> np.ndarray:
+        return gap(self.actual, self.expected)
+
+    def input(self, slot: int) -> np.ndarray:
+        return self.trace.array(self.trace.graph.nodes[self.at].input[slot], self.given)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.trace.graph.attribute(self.at, name, default)
+
+    def agrees(
+        self, actual: np.ndarray, expected: np.ndarray | None = None, limit: Limit | None = None
+    ) -> bool:
+        """Whether `actual` would have passed."""
+        difference = measure(self.expected if expected is None else expected, actual)
+        limit = limit or self.tensor._limit
+        if difference is None or limit is None or difference.unequal or difference.nonfinite:
+            return False
+        return difference.l2 <= limit.l2 and difference.peak <= limit.peak
+
+    def agrees_outside(self, free: np.ndarray) -> bool:
+        """Whether all that differs lies where `free` is true."""
+        return bool(free.any()) and self.agrees(np.where(free, self.expected, self.actual))
+
+    def on_reference(self, changed: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        """The output when some inputs are replaced; None if the reference fails or the shape changes."""
+        stored = self.trace.session.workspace.store(changed)
+        outcome = self.trace.replay([self.at], [self.tensor.name], {**self.given, **stored})
+        result = None if outcome.failure else outcome.values[self.tensor.name].read()
+        outcome.discard()
+        return result if result is not None and result.shape == self.expected.shape else None
+
+    def in_float64(self, *, integers: bool = False) -> np.ndarray | None:
+        """With `integers`, the operands that have the output's integer type are widened too."""
+        reads = self.trace.graph.reads[self.at]
+        operands = reads[:1] if self.op.startswith(("Reduce", "Cum")) else reads
+        also = [
+            n for n in operands if integers and self.trace.array(n, self.given).dtype == self.expected.dtype
+        ]
+        exact = in_float64(self.trace, [self.at], self.tensor.name, self.given, also)
+        return exact if exact is not None and exact.shape == self.expected.shape else None
+
+
+def _is_inline(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location != onnx.TensorProto.EXTERNAL
+
+
+def gap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.asarray(np.abs(first.astype(np.float64) - second.astype(np.float64)))

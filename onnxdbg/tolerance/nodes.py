@@ -1,0 +1,99 @@
+"""Each node's own error: its outputs on the target against the reference's, on the very same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxdbg.engine.batches import parts, run_together
+from onnxdbg.engine.reasons import Decision, Reason
+from onnxdbg.engine.subgraphs import SubgraphRunner
+from onnxdbg.inspectors._compare import Mismatch, mismatch
+from onnxdbg.records import Difference, Tensor
+from onnxdbg.runner.store import Stored
+from onnxdbg.tolerance.mismatch import NodeMismatch
+from onnxdbg.tolerance.rules import Scope, explain
+
+
+@dataclass
+class NodeCheck:
+    """How one node did in one run. With a `mismatch`, which no rule explains, it is a suspect."""
+
+    decision: Decision
+    mismatch: Mismatch | None = None
+    tensors: list[Tensor] = field(default_factory=list)  # against the reference run: accumulated error
+    own_errors: dict[str, float | None] = field(default_factory=dict)
+
+    @property
+    def pending(self) -> bool:
+        """Whether its inputs were too wrong to judge it by."""
+        return self.decision.reason is Reason.CANNOT_REPLAY
+
+    @property
+    def passes_on_difference(self) -> bool:
+        """Whether it is tolerated, and later nodes may differ because of it."""
+        harmful = self.decision.verdict == "tolerated" and self.decision.reason is not Reason.SLICE_BOUND
+        return harmful and mismatch(*self.tensors) is not None
+
+
+def check_alone(runner: SubgraphRunner, at: int, values: Mapping[str, Stored]) -> NodeCheck:
+    """A node that was given the reference's inputs."""
+    limit = runner.trace.limit([at])
+    tensors = [runner.trace.compare(name, values[name], limit) for name in runner.graph.writes[at]]
+    return _check(runner, at, {}, tensors, tensors)
+
+
+def check_exposed(
+    runner: SubgraphRunner, nodes: Sequence[int], seen: Mapping[str, Stored], run: str = "exposed"
+) -> dict[int, NodeCheck]:
+    """Nodes that ran together. Those whose inputs had drifted are replayed on the reference with those inputs."""
+    graph, trace = runner.graph, runner.trace
+    names = {*graph.all_writes(nodes), *(name for at in nodes for name in graph.reads[at] if name in seen)}
+    tensors = {n: trace.compare(n, seen[n], trace.limit([graph.producer[n]]), run) for n in names}
+    outputs = {at: [tensors[name] for name in graph.writes[at]] for at in nodes}
+    drifted = {name: seen[name] for name, tensor in tensors.items() if tensor._difference != Difference()}
+    unfit = {n for n, t in tensors.items() if t._difference is None or t.actual_dtype != t.expected_dtype}
+    checks = {at: NodeCheck(Reason.CANNOT_REPLAY(), tensors=outputs[at]) for at in sorted(nodes)}
+    to_replay = []
+    for at in nodes:
+        if drifted.keys().isdisjoint(graph.reads[at]) and unfit.isdisjoint(graph.reads[at]):
+            checks[at] = _check(runner, at, {}, outputs[at], outputs[at])
+        elif unfit.isdisjoint(graph.reads[at]):
+            to_replay.append(at)
+    for part in parts(to_replay, trace.written_bytes):
+        for some, replay in run_together(
+            part, lambda s: trace.replay(s, graph.all_writes(s), drifted, apart=True)
+        ):
+            for at in () if replay.failure else some:
+                limit = trace.limit([at])
+                own = [
+                    trace.compare(n, seen[n], limit, "exposed", replay.values[n]) for n in graph.writes[at]
+                ]
+                given = {name: drifted[name] for name in graph.reads[at] if name in drifted}
+                checks[at] = _check(runner, at, given, own, outputs[at])
+            replay.discard()
+    for at, check in checks.items():
+        if check.decision.verdict == "match" and (found := mismatch(*check.tensors)):
+            inputs = [tensors[name] for name in graph.reads[at] if name in tensors]
+            node = NodeMismatch(runner, at, {}, found.tensor, check.tensors, inputs)
+            check.decision = explain(Scope.DRIFT, node) or check.decision
+    return checks
+
+
+def _check(
+    runner: SubgraphRunner, at: int, given: Mapping[str, Stored], own: list[Tensor], tensors: list[Tensor]
+) -> NodeCheck:
+    errors = {tensor.name: tensor.error for tensor in own}
+    decision, worst = Reason.WITHIN_LIMIT(), mismatch(*own)
+    if worst and worst.kind in ("dtype", "shape"):
+        return NodeCheck(Reason.NOT_REACHED(), worst, tensors, errors)
+    for found in filter(None, map(mismatch, own)):
+        node = NodeMismatch(runner, at, given, found.tensor, own)
+        numeric = isinstance(node.expected, np.ndarray) and node.expected.dtype.kind not in "Oc"
+        explained = explain(Scope.NODE, node) if numeric else None
+        if explained is None:
+            return NodeCheck(Reason.NOT_REACHED(), found, tensors, errors)
+        decision = explained
+    return NodeCheck(decision, None, tensors, errors)

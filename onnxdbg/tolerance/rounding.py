@@ -1,0 +1,158 @@
+"""Whether rounding explains one node's difference. Each rule gives its reason, or None."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxdbg.engine.reasons import Decision, Reason
+from onnxdbg.graph import ops
+from onnxdbg.inspectors._compare import mismatch
+from onnxdbg.inspectors._measure import HALF_MAX, measure
+from onnxdbg.inspectors._precision import is_float
+from onnxdbg.tolerance.error_bound import error_bound, row_length
+from onnxdbg.tolerance.mismatch import NodeMismatch, gap
+from onnxdbg.tolerance.perturb import perturb_inputs
+from onnxdbg.tolerance.thresholds import (
+    MOST_FLIPPED_SHARE,
+    MOST_REFERENCE_ERROR,
+    NOISE_MARGIN,
+    WIDEST_USEFUL_BOUND,
+)
+
+DRAWS, MOST_DRAWS = 4, 20
+
+
+def within_error_bound(node: NodeMismatch) -> str | None:
+    limit, reason = error_bound(node.trace, [node.at], node.given)
+    if not node.is_float:
+        return None
+    if limit.l2 > WIDEST_USEFUL_BOUND:
+        return reason if _is_right_when_centred(node) else None
+    return reason if node.agrees(node.actual, limit=limit) else None
+
+
+def _is_right_when_centred(node: NodeMismatch) -> bool:
+    """Such a wide limit would pass anything, so the node must be right on its input without the offset."""
+    trace, name = node.trace, node.tensor.name
+    if node.op not in ops.NORMALIZATIONS:
+        return False
+    values = node.input(0)
+    rows = values.astype(np.float64).reshape(-1, row_length(trace, node.at))
+    centred = (rows - rows.mean(axis=1, keepdims=True)).reshape(values.shape).astype(values.dtype)
+    changed = {trace.graph.nodes[node.at].input[0]: centred}
+    run = node.runner.run_on({**node.given, **trace.session.workspace.store(changed)}, [node.at], [name])
+    expected = node.on_reference(changed)
+    return not run.failure and expected is not None and node.agrees(run.values[name].read(), expected)
+
+
+def too_small_to_hold(node: NodeMismatch) -> str | None:
+    precision = node.precision
+    if not node.is_float:
+        return None
+    floor = 2 * precision.rounding if node.op in ops.APPROXIMATED else precision.tiny
+    if node.agrees_outside(node.gap <= floor):
+        return (
+            f"the values are tiny, and differ by less than {floor:.1g}, which is rounding in {precision.name}"
+        )
+    return None
+
+
+def saturated(node: NodeMismatch) -> str | None:
+    if not node.is_float or not node.trace.session.precision([node.expected.dtype.name]).reduced:
+        return None
+    expected, actual = node.expected.astype(np.float64), node.actual.astype(np.float64)
+    if node.agrees_outside(np.isinf(expected) & (actual * np.sign(expected) >= HALF_MAX)):
+        return f"an infinity becomes the largest number of {node.precision.name}"
+    return None
+
+
+def near_tie(node: NodeMismatch) -> str | None:
+    """In reduced precision an index may pick a value that is almost, but not exactly, the same."""
+    if node.op not in ops.RANKING or not node.precision.reduced:
+        return None
+    source = node.input(0)
+    if node.expected.dtype.kind != "i" or not is_float(source.dtype.name):
+        return None
+    axis = node.attribute("axis", -1 if node.op == "TopK" else 0)
+    if node.actual.min() < 0 or node.actual.max() >= source.shape[axis]:
+        return None
+    indices = [i if i.ndim == source.ndim else np.expand_dims(i, axis) for i in (node.expected, node.actual)]
+    right, chosen = (np.take_along_axis(source, i, axis).astype(np.float64) for i in indices)
+    apart, precision = np.abs(right - chosen), node.precision
+    near = (apart > 0) & (apart <= 2 * precision.rounding * np.abs(right) + precision.tiny)
+    if node.agrees_outside(near.reshape(node.expected.shape)):
+        return f"{node.op} flips between values that {precision.name} cannot tell apart"
+    return None
+
+
+def requantized(node: NodeMismatch) -> str | None:
+    if node.op not in ops.REQUANTIZING or "int" not in node.expected.dtype.name:
+        return None
+    if node.op == "QuantizeLinear" and not node.precision.reduced:
+        return None  # one division: `flip` can tell a near half from an exact one
+    share = 1.0 if node.precision.reduced else MOST_FLIPPED_SHARE
+    if node.gap.max() <= 1 and np.count_nonzero(node.gap) <= share * node.gap.size:
+        return "a value within rounding of the boundary is quantized to the next step"
+    return None
+
+
+def flip(node: NodeMismatch) -> Decision | None:
+    return Reason.FLIP(node.op) if _jumps(node) and _is_sensitive(node) else None
+
+
+def flip_on_rounded_inputs(node: NodeMismatch) -> Decision | None:
+    """A node that is right on its inputs can still turn their rounding into a different answer."""
+    found, inputs = mismatch(node.tensor), mismatch(*node.compared_inputs)
+    only_rounded = inputs is None or (inputs.kind == "values" and is_float(str(inputs.tensor.actual_dtype)))
+    discrete = not is_float(str(node.tensor.expected_dtype).removeprefix("sequence("))
+    if found and only_rounded and (found.kind != "values" or discrete or node.op in ops.STEP_FUNCTIONS):
+        return Reason.FLIP(node.op)
+    return None
+
+
+def ill_conditioned(node: NodeMismatch) -> str | None:
+    if not _jumps(node) and _is_sensitive(node):
+        return f"{node.op} magnifies the rounding of these inputs in {node.precision.name}"
+    return None
+
+
+def _jumps(node: NodeMismatch) -> bool:
+    return node.op in ops.DISCONTINUOUS or node.expected.dtype.itemsize == 1 or not node.is_float
+
+
+def _is_sensitive(node: NodeMismatch) -> bool:
+    """Whether the reference moves as far when its inputs move by one rounding step."""
+    expected, jumps = node.expected, _jumps(node)
+    free, reach = np.zeros(expected.shape, bool), np.zeros(expected.shape)
+    for draws in (range(DRAWS + 1), range(DRAWS + 1, MOST_DRAWS + 1)):
+        for draw in draws:
+            inputs = perturb_inputs(node, draw, spare_round=jumps)
+            if inputs and (result := node.on_reference(inputs)) is not None:
+                free |= (result == node.actual) | ((result != result) & (node.actual != node.actual))
+                reach = np.maximum(reach, np.nan_to_num(gap(result, expected), nan=0, posinf=0))
+        if reach.any() and (node.is_float or node.precision.reduced):
+            # A few draws can leave one element still by chance, so each may move as far as the typical one.
+            free |= node.gap <= NOISE_MARGIN * np.maximum(reach, np.median(reach))
+        if node.agrees_outside(free):
+            return True
+        # Among many sensitive elements chance leaves some still, so an error of the right size gets more draws.
+        if jumps or not np.linalg.norm(np.nan_to_num(node.gap)) <= NOISE_MARGIN * np.linalg.norm(reach):
+            break
+    return False
+
+
+def inexact_reference(node: NodeMismatch) -> str | None:
+    """Whether the target is as near to a float64 evaluation as the reference, which is itself only rounding."""
+    if not node.is_float or node.op in ops.DISCONTINUOUS:
+        return None
+    exact = node.in_float64()
+    if exact is None:
+        return None
+    theirs, ours = measure(exact, node.actual), measure(exact, node.expected)
+    if theirs is None or ours is None or theirs.nonfinite or ours.l2 > MOST_REFERENCE_ERROR:
+        return None
+    if node.agrees(node.actual, exact) and not ours.nonfinite:
+        return "the target is closer to a float64 evaluation than the reference is"
+    if theirs.l2 <= 2 * ours.l2 and theirs.peak <= 2 * ours.peak:
+        return "the reference is about as far from a float64 evaluation as the target is"
+    return None

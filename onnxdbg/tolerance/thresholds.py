@@ -1,0 +1,61 @@
+"""Every number that decides whether a difference is a fault, with its source.
+
+"Measured" is on correct conversions of MiniLM and Piper, "derived" follows from the arithmetic, and "chosen"
+lies between what correct conversions show and what the tests' planted faults show.
+This module imports nothing, so any layer may read it.
+"""
+
+# Comparing two tensors
+
+FLOAT32_L2 = 1e-5  # measured: own errors reach 1.8e-6 on TVM and 1.2e-6 on OpenVINO
+FLOAT16_L2 = 5e-3  # measured: 1.3e-3 on QNN
+BFLOAT16_L2 = 1e-2  # measured: 3.7e-3 on OpenVINO
+PEAK_OVER_L2 = 8  # chosen: the limit on the largest difference, in limits on the L2 error
+SMALLEST_MASK = 9.9e3  # derived: -10000 is the mildest mask that models use, and bfloat16 rounds it to -9984
+MASK_GAP = 100  # chosen: a mask is this many times as large as every other value
+MOST_MASK_LEVELS = 4  # chosen: masks can be added to each other, but data takes many values
+MASK_LEVEL_WIDTH = 0.01  # chosen: relative
+
+# One node
+
+SUM_ERROR_PER_TERM = 2.0**-26  # derived: a quarter of the half ulp that each float32 addition can lose
+MOST_SUM_ERROR = 1e-2  # chosen
+MULTI_STEP_FACTOR = 4  # chosen: times the limit, for an operator that is many steps in one
+WIDEST_USEFUL_BOUND = 0.05  # chosen: a wider bound on the L2 error would pass real faults
+MOST_FLIPPED_SHARE = 0.02  # chosen: of the codes of an integer operator, in float32
+MOST_REFERENCE_ERROR = 1e-3  # chosen: a reference further than this from float64 is not merely rounding
+NOISE_MARGIN = 4  # chosen: times the effect that perturbing by one rounding step has on the reference
+
+# Several nodes together
+
+MOST_REQUANTIZED_SHARE = 1 / 3  # chosen: of the codes of a fused integer kernel
+MOST_CODE_BIAS = 0.25  # chosen: in steps; rounding goes both ways, and a wrong zero point one way
+COMPARABLE_FACTOR = 3  # chosen: two correct roundings of one model differ by about this factor at most
+LARGE_ERROR_FACTOR = 30  # chosen: times the limit; a final error above it must be accounted for
+LOOP_GROWTH_FACTOR = 30  # chosen: how far later iterations may magnify what was tolerated in one
+CLEARLY_WRONG_FACTOR = 4  # chosen: times the limit
+
+# A lossy rewrite
+
+MOST_WEIGHT_STEPS = (
+    0.99  # derived: rounding to the nearest gives half a step, and adaptive rounding under one
+)
+MOST_TUNED_STEPS = 8  # chosen: for a quantizer that moves weights to improve the result
+TUNED_ERROR_FACTOR = 1.25  # chosen: times the error of rounding to the nearest
+CODE_NOISE_PEAK_MARGIN = 1.5  # chosen: times the largest effect of moving every code by one step
+SMALLEST_HALF = (
+    1.2e-7  # derived: float16 converters raise a tinier constant to about this, so that it is not 0
+)
+MERGING_FACTOR = 4  # chosen: how many times smaller an error must get when two regions are compared as one
+MOST_MERGED_ERROR = 0.25  # chosen: and how small
+
+# Whether a scale suits its tensor; all are chosen, so that a calibration that is off by 2 still passes
+
+MOST_CLIPPED_DATA = (0.05, 0.15)  # the share of the values, and the L2 error that clipping them makes
+MOST_CLIPPED_WEIGHT = (0.02, 0.05)
+SURELY_CLIPPED = 0.25  # a smaller share counts only with LEAST_CLIPPED_ELEMENTS behind it
+LEAST_CLIPPED_ELEMENTS = 64
+CLIP_OUTLIER_FACTOR = 3  # times the clipping error of the model's other scales
+LEAST_USED_CODES = 1 / 8  # a scale that uses less is too coarse, given the next two
+NOTICEABLE_ERROR = 0.03
+LEAST_COARSE_ELEMENTS = 16
