@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import errno
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from onnxdbg.engine.session import Session
@@ -96,6 +98,8 @@ def diff(
                 from onnxdbg.rewrite import compare_with_rewrite
 
                 result = compare_with_rewrite(session, loaded, samples, checks, converted, names, metric)
+            is_path = isinstance(model, (str, os.PathLike))
+            result._model_name = Path(model).name if is_path else loaded.proto.graph.name
             result._reads = paths_in(model, inputs, converted)
             return Report._of(limit_error(result, max_error, metric))
         except OSError as error:

@@ -193,6 +193,8 @@ class Site:
 
 @dataclass(frozen=True)
 class TargetInfo:
+    """A target or the reference, as a report names it."""
+
     name: str
     version: str
     precision: str
@@ -220,6 +222,8 @@ class Result:
     )
     _model_name: str = ""  # of the model's file without its folder, else of its graph
     _traced: bool = False  # one run with nothing to compare; `match` then means "no NaN or infinity is made"
+    _out_of_time: bool = False  # the budget ended the search
+    _outputs_warning: str = ""  # with no finding: that the final outputs are far apart or not finite, and why
     final_error: float | None = None  # only with max_error: of the worst sample, or NaN if it is not known
     _sample_outputs: list[list[Tensor]] = field(default_factory=list)  # `outputs` for each sample
     _reads: list[str] = field(default_factory=list)  # the user's files, which nothing may overwrite

@@ -22,6 +22,9 @@ class Report(Result):
 
     @classmethod
     def _of(cls, result: Result) -> Report:
+        from onnxdbg.graph.source import add_sources
+
+        add_sources(result)
         report = cls(**vars(result))
         # Without the findings, so that no cycle delays the removal of the report's files.
         about = Result(**{**vars(result), "findings": []})

@@ -1,5 +1,18 @@
 import os
+from pathlib import Path
+
+import pytest
 
 # Tests import these libraries themselves, and they report home by default.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+QUICK = """test_layering test_released test_measure engine/test_accounting engine/test_nested engine/test_report
+    rewrite/test_exact""".split()
+
+
+def pytest_collection_modifyitems(items):
+    quick = {Path(__file__).parent / f"{name}.py" for name in QUICK}
+    for item in items:
+        if item.path in quick:
+            item.add_marker(pytest.mark.quick)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import onnx
@@ -68,12 +69,14 @@ class Container:
         while given is not None:
             stored = session.workspace.store(given)
             model, feeds = standalone(self.graph, self.node, body, stored, self.trace.expected)
-            trace = run_reference(session, model, cast("dict[str, Stored]", feeds))
+            trace = replace(run_reference(session, model, cast("dict[str, Stored]", feeds)), in_body=True)
             one = compare(trace, given)
             records: list[NodeResult | Finding] = [*one.nodes, *one.findings]
             for record in records:
                 if looping and record.iteration is None:
                     record.iteration = number
+            for node in one.nodes:
+                node.operands += [trace.uncompared(name) for name in node.inputs if name in given]
             yield one
             try:
                 given, number = arguments.send(trace.array), number + 1

@@ -38,6 +38,7 @@ def conclude(
         outputs=merged.outputs,
         notes=session.notes,
         log=session.log,
+        _out_of_time=session.out_of_time,
         _inputs=merged.inputs,
         _unexplained=not merged.outputs_explained,
         _sample_outputs=[one.outputs for one in each],

@@ -28,6 +28,7 @@ class ReferenceTrace:
     graph: Graph
     feeds: Mapping[str, Stored]
     expected: Mapping[str, Stored]  # every input and every node's outputs
+    in_body: bool = False  # whether the graph is the body of a node of the user's model
     fixed_precision: Precision | None = None  # for all nodes, where it is not that of their own tensors
 
     @cached_property

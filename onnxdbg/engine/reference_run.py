@@ -14,7 +14,6 @@ from onnxdbg.graph.limits import check_disk
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import inferred_types, static_bytes, value_info
 from onnxdbg.runner.outcome import Failure
-from onnxdbg.runner.runner import Runner
 from onnxdbg.runner.store import Stored
 
 
@@ -22,7 +21,7 @@ def run_reference(session: Session, model: Model, feeds: Mapping[str, Stored]) -
     """Random nodes are drawn once, here."""
     session.tell("running the reference")
     graph = Graph(model, feeds)
-    values = _every_value(graph, feeds, session.reference)
+    values = _every_value(graph, feeds, session)
     for output in model.proto.graph.output:
         if not output.HasField("type"):  # a body's outputs need none, but a model's do
             value = values[output.name]
@@ -30,8 +29,8 @@ def run_reference(session: Session, model: Model, feeds: Mapping[str, Stored]) -
     return ReferenceTrace(session, graph, feeds, values)
 
 
-def _every_value(graph: Graph, feeds: Mapping[str, Stored], reference: Runner) -> dict[str, Stored]:
-    values = dict(feeds)
+def _every_value(graph: Graph, feeds: Mapping[str, Stored], session: Session) -> dict[str, Stored]:
+    values, reference = dict(feeds), session.reference
     cutter = Cutter(graph, values)
 
     def run(nodes: Sequence[int]) -> Failure | None:
@@ -44,7 +43,7 @@ def _every_value(graph: Graph, feeds: Mapping[str, Stored], reference: Runner) -
     check_disk(2 * sum(sizes), reference.workspace.path)
     for part in parts([at for at in range(len(graph)) if graph.writes[at]], sizes.__getitem__):
         if failure := run(part):
-            raise _refusal(graph, reference, part, failure, run)
+            raise _refusal(graph, session, part, failure, run)
     if constants := [name for name in graph.outputs if name not in values]:
         values.update(reference.workspace.store({name: graph.initializer_value(name) for name in constants}))
     return values
@@ -63,7 +62,7 @@ def _estimate_sizes(graph: Graph, feeds: Mapping[str, Stored]) -> list[int]:
 
 def _refusal(
     graph: Graph,
-    reference: Runner,
+    session: Session,
     nodes: Sequence[int],
     failure: Failure,
     run: Callable[[Sequence[int]], Failure | None],
@@ -75,8 +74,9 @@ def _refusal(
             nodes = first if run(first) else second
         if alone := run(nodes):
             where, failure = f"node {graph.label(nodes[0])}", alone
+    advice = "Check that the inputs suit the model."
     return OnnxdbgError(
-        f"The reference ({reference.target.name}) cannot run {where}: {failure.message}\n"
-        "Check that the inputs suit the model. If they do, choose another reference, "
+        f"The reference ({session.reference.target.name}) cannot run {where}: {failure.message}\n"
+        f"{advice} If they do, choose another reference, "
         'such as reference="evaluator" (--reference evaluator).'
     )

@@ -24,6 +24,7 @@ class NodeResult:
         self.name, self.op_type = node.name, node.op_type
         self.inputs, self.attributes = input_names(node), attribute_texts(node)
         self.outputs = [Tensor(name) for name in node.output if name]
+        self.operands: list[Tensor] = []  # the arguments of its body that it reads
         self.decision = decision
         self.ran = ran  # False in a branch that was not taken
         self.fallback = False  # the user's own run left it to the CPU
@@ -45,7 +46,14 @@ class NodeResult:
         same = {name: getattr(self, name) for name in shared}
         reason = str(self.decision)
         return Step(
-            self.name, self.op_type, self.verdict, reason, _ran=self.ran, _fallback=self.fallback, **same
+            self.name,
+            self.op_type,
+            self.verdict,
+            reason,
+            _ran=self.ran,
+            _fallback=self.fallback,
+            _operands=self.operands,
+            **same,
         )
 
 

@@ -9,6 +9,7 @@ from types import TracebackType
 
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.inspectors._precision import Precision, coarsest
+from onnxdbg.records import Finding
 from onnxdbg.runner import worker
 from onnxdbg.runner.runner import Runner
 from onnxdbg.runner.target import Target
@@ -34,6 +35,8 @@ class Session:
         self.budget = budget
         self.deadline = time.monotonic() + budget
         self.notes: list[str] = []
+        self.out_of_time = False
+        self.on_finding: Callable[[Finding], None] = lambda finding: None  # told as soon as one is confirmed
         self._show = show
         self._activity = "starting"
         self._runners: list[Runner] = []
@@ -70,6 +73,7 @@ class Session:
             self.notes.append(text)
 
     def note_out_of_time(self) -> None:
+        self.out_of_time = True
         self.note("The time budget ran out before the search was over. A larger budget= checks the rest.")
 
     def precision(self, dtypes: Iterable[str]) -> Precision:

@@ -15,6 +15,7 @@ from onnxdbg.locate.outputs import Outputs
 from onnxdbg.locate.overlap import with_exposed_run
 from onnxdbg.locate.randomness import substitute_random_nodes
 from onnxdbg.locate.regions import Regions
+from onnxdbg.locate.results import finding_of
 from onnxdbg.locate.state import Blame, SearchState
 from onnxdbg.locate.suspects import Suspects
 from onnxdbg.runner.outcome import Failure, same_fault
@@ -31,6 +32,7 @@ class Search:
             len(self.graph), {at for at, name in enumerate(self.graph.names) if name in known}
         )
         self.state.outputs = list(map(self.trace.uncompared, self.graph.outputs))
+        self.state.on_blame = partial(_announce, runner)
         self.suspects = Suspects(runner, self.state)
         self.regions = Regions(runner, self.state)
         self.outputs = Outputs(runner, self.state, self._examine)
@@ -178,3 +180,9 @@ class Search:
             self.session.note(f"The target fails when intermediates are exposed: {seen.failures[0].message}")
         moved = seen.fallback - self.state.fallback
         return sorted([*seen.unseen, *(self.graph.position[n] for n in moved if n in self.graph.position)])
+
+
+def _announce(runner: SubgraphRunner, blame: Blame) -> None:
+    # A fault in or of a container may yet give way to another.
+    if not runner.trace.in_body and not any(map(runner.graph.is_container, blame.nodes)):
+        runner.session.on_finding(finding_of(runner, blame))

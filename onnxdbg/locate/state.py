@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from onnxdbg.engine.reasons import Decision, Reason
@@ -38,6 +38,7 @@ class SearchState:
     unchecked: dict[int, Decision] = field(default_factory=dict)
     outputs: list[Tensor] = field(default_factory=list)
     outputs_explained: bool = False
+    on_blame: Callable[[Blame], None] = lambda blame: None
 
     @property
     def live(self) -> list[int]:
@@ -45,6 +46,7 @@ class SearchState:
 
     def blame(self, blame: Blame, victims: Iterable[int] = ()) -> None:
         self.blames.append(blame)
+        self.on_blame(blame)
         self.substituted.update(blame.nodes)
         for victim in victims:
             self.victims.setdefault(victim, blame.nodes[0])

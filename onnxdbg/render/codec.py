@@ -14,20 +14,18 @@ from typing import IO, Any, BinaryIO, Literal, cast, get_args, get_origin
 import numpy as np
 
 from onnxdbg.errors import OnnxdbgError, ResourceError
-from onnxdbg.records import Case, Finding, Result, Source, Tensor
+from onnxdbg.records import Case, Source, Tensor
 from onnxdbg.render.data import plain
+from onnxdbg.render.saved_names import SAVED_NAMES
 from onnxdbg.runner.store import Stored, append_value, numpy_dtype
 from onnxdbg.runner.workspace import Workspace
 
-# These lead to running code, so they are neither written nor read.
-NEVER_SAVED = {(Case, "python"), (Finding, "_write_case")}
-NEVER_SAVED |= {(Result, "_reads"), (Result, "_sample_outputs")}  # of use only during the run
-
 
 @functools.cache
-def _members(record: type) -> dict[str, Any]:
+def _members(record: type) -> dict[str, tuple[str, Any]]:
+    """For each key, the attribute and its annotation."""
     hints = typing.get_type_hints(record)
-    return {name: hint for name, hint in hints.items() if (record, name) not in NEVER_SAVED}
+    return {key: (name, hints[name]) for key, name in SAVED_NAMES[record].items()}
 
 
 @functools.cache
@@ -61,7 +59,9 @@ class Encoder:
         if kind is Tensor and not self._keeps(value):
             value = replace(value, _expected=None, _actual=None)
         if isinstance(kind, type) and is_dataclass(kind):
-            return {name: self.encode(getattr(value, name), hint) for name, hint in _members(kind).items()}
+            return {
+                key: self.encode(getattr(value, name), hint) for key, (name, hint) in _members(kind).items()
+            }
         return plain(kind(value)) if kind in (float, int, bool) else value
 
     def _encode_case(self, make: Callable[[], Case]) -> Any:
@@ -121,9 +121,10 @@ class Decoder:
         if kind is dict:
             return {key: self.decode(item, arguments[1]) for key, item in _expect(value, dict).items()}
         if isinstance(kind, type) and is_dataclass(kind):
-            members = _members(kind)
-            given = _expect(value, dict).items()
-            return kind(**{name: self.decode(item, members[name]) for name, item in given if name in members})
+            given, members = _expect(value, dict), _members(kind).items()
+            return kind(
+                **{name: self.decode(given[key], hint) for key, (name, hint) in members if key in given}
+            )
         if kind is Literal:
             if value not in arguments:
                 raise ValueError(f"{value!r} is not one of {arguments}")
