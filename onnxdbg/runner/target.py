@@ -13,6 +13,9 @@ from onnxdbg.runner.job import Job
 if TYPE_CHECKING:
     import onnx
 
+    from onnxdbg.records import Cause
+    from onnxdbg.targets._cause import Experiments
+
 
 class Target:
     """A converter. A subclass needs only `run`.
@@ -72,6 +75,10 @@ class Target:
         from onnxdbg.targets._user_code import call_target
 
         return call_target(self)
+
+    def find_cause(self, experiments: Experiments) -> Cause | None:
+        """In the parent: the part of the converter that experiments on a finding's minimal case show to be at fault."""
+        return None
 
     def __call__(self, model: onnx.ModelProto, feeds: Mapping[str, Any]) -> list[Any]:
         """Run one model in this process, as under a debugger."""

@@ -27,6 +27,9 @@ from onnxdbg.targets._prepare import (
 if TYPE_CHECKING:
     import onnx
 
+    from onnxdbg.records import Cause
+    from onnxdbg.targets._cause import Experiments
+
 _HINT = "INFERENCE_PRECISION_HINT"
 _PRECISIONS = {"bf16": "bfloat16", "f16": "float16"}  # narrowest first
 _IMPORT = """import sys
@@ -102,6 +105,11 @@ class OpenVINO(Target):
             names = input_names(job.model, network, list(feeds))
             request.infer([to_openvino(feeds[name]) for name in names], share_outputs=True)
             return [from_openvino(tensor) for tensor in request.output_tensors]
+
+    def find_cause(self, experiments: Experiments) -> Cause | None:
+        from onnxdbg.targets._cause_openvino import find_cause
+
+        return find_cause(self, experiments)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         overridable, plain = _code.has_overridable(model), _code.has_only_numbers(model)

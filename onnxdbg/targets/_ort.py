@@ -19,6 +19,9 @@ from onnxdbg.targets._prepare import one_line, stage
 if TYPE_CHECKING:
     import onnx
 
+    from onnxdbg.records import Cause
+    from onnxdbg.targets._cause import Experiments
+
 _LEVELS = {False: "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", True: "ENABLE_ALL"}
 _SESSION_PREFIXES = ("session.", "optimization.", "ep.", "mlas.")
 _MOST_BYTES_TO_EXPLAIN = 2**29  # the optimised graph is only to be had by saving it, weights and all
@@ -88,6 +91,11 @@ class ORT(Target):
                 session = self._open(job.model, job.weights)
         with stage(job, "run"):
             return _ort_values.run_session(session, job.feeds)
+
+    def find_cause(self, experiments: Experiments) -> Cause | None:
+        from onnxdbg.targets._cause_ort import find_cause
+
+        return find_cause(self, experiments)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         return self._script(model, "", repr(self.library), repr(self._provider_options()), [])
