@@ -88,7 +88,13 @@ class Runner:
         self._ready()
 
     def run(
-        self, model: Model, feeds: Mapping[str, Stored], *, explain: bool = False, until: str | None = None
+        self,
+        model: Model,
+        feeds: Mapping[str, Stored],
+        *,
+        explain: bool = False,
+        until: str | None = None,
+        experiment: dict[str, Any] | None = None,
     ) -> Outcome:
         """A fault of the target comes back as `Outcome.failure`. With `until`, there may be no values."""
         path = self.workspace.new_file(".onnx")
@@ -101,6 +107,7 @@ class Runner:
             "out": str(path.with_suffix(".bin")),
             "explain": explain,
             "until": until,
+            "experiment": experiment,
         }
         try:
             used = self._ready().runs > 0
@@ -206,6 +213,7 @@ class Runner:
             fallback=set(reply.get("fallback", ())),
             lowered=reply.get("lowered", {}),
             notes=reply.get("notes", []),
+            observed=reply.get("observed", {}),
         )
         if "exception" in reply:
             if self._lacked_memory(reply["message"], request):

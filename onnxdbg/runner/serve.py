@@ -78,12 +78,14 @@ class Server:
         explain: bool,
         timeout: float,
         until: str | None,
+        experiment: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
         import onnx
 
         from onnxdbg.errors import OnnxdbgError
         from onnxdbg.runner.job import FarEnough, Job
         from onnxdbg.runner.store import Stored, write_values
+        from onnxdbg.targets._cause import experimental
         from onnxdbg.targets._execution import execute
 
         # This watchdog needs no GIL, so a hung worker ends even if its parent was killed.
@@ -100,7 +102,7 @@ class Server:
         names = job.output_names
         reply: dict[str, Any]
         try:
-            outputs = execute(self.target, job)
+            outputs = execute(experimental(self.target, **experiment) if experiment else self.target, job)
             stored = write_values(Path(out), dict(zip(names, outputs, strict=True)))
             reply = {"values": {name: value.to_json() for name, value in stored.items()}}
         except FarEnough:
@@ -113,7 +115,13 @@ class Server:
         finally:
             faulthandler.cancel_dump_traceback_later()
         told = {"precision": job.precision, "placement": job.placement, "lowered": job.lowered}
-        return {**reply, **told, "fallback": sorted(job.fallback), "notes": job.notes}
+        return {
+            **reply,
+            **told,
+            "fallback": sorted(job.fallback),
+            "notes": job.notes,
+            "observed": job.observed,
+        }
 
 
 def describe_exception(error: BaseException) -> dict[str, Any]:
