@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.signature import Input, type_text
+from onnxdbg.runner.store import numpy_dtype
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -34,7 +35,7 @@ def _refusal(declared: Input, came: str, remedy: str) -> OnnxdbgError:
 
 def _fit_array(value: Any, declared: Input, notes: list[str]) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        array = np.asarray(_detached(value))
         if array.dtype == object and declared.dtype != object:
             array = np.array(array.tolist())  # numbers, as from a table with mixed columns
     except Exception as error:  # the value's own __array__ may raise anything
@@ -65,6 +66,21 @@ def _fit_array(value: Any, declared: Input, notes: list[str]) -> np.ndarray:
         )
         array = _cast(array, declared, came)
     return np.asarray(array, declared.dtype, order="C")
+
+
+def _detached(value: Any) -> Any:
+    """numpy takes no torch tensor that needs a gradient, is on a GPU, or has a type that numpy lacks."""
+    if isinstance(value, (list, tuple)) and value and hasattr(value[0], "detach"):
+        return [_detached(item) for item in value]
+    if not hasattr(value, "detach"):
+        return value
+    value = value.detach().cpu()
+    name = str(value.dtype).removeprefix("torch.")
+    return (
+        value.float().numpy().astype(numpy_dtype(name))
+        if name.startswith(("bfloat", "float8"))
+        else value.numpy()
+    )
 
 
 def _is_untyped(dtype: np.dtype) -> bool:
