@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 import onnxdbg
-from onnxdbg.cli import options, output
+from onnxdbg.cli import gating, options
 
 
 def add_parser(commands: Any) -> None:
@@ -18,10 +18,11 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--reference", metavar="NAME", help="the target taken to be right")
     options.add_targets(parser)
+    gating.add_gate(parser, coverage=False)
 
 
 def run(arguments: Namespace) -> int:
+    gate = gating.Gate(arguments, "conformance")
     keywords = options.given(ops=arguments.op, reference=arguments.reference, timeout=arguments.timeout)
     sweep = onnxdbg.conformance(options.targets(arguments), **keywords)
-    output.print_result(sweep, arguments)
-    return output.EXIT_STATUS[sweep.status]
+    return gate.finish_sweep(sweep)

@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 import onnxdbg
-from onnxdbg.cli import options, output
+from onnxdbg.cli import gating, options, output
 
 
 def add_parser(commands: Any) -> None:
@@ -15,9 +15,10 @@ def add_parser(commands: Any) -> None:
     )
     options.add_comparison(parser)
     output.add_files(parser)
+    gating.add_gate(parser)
 
 
 def run(arguments: Namespace) -> int:
-    output.check_files(arguments)
+    gate = gating.Gate(arguments, "diff")
     report = onnxdbg.diff(arguments.model, **options.comparison_keywords(arguments))
-    return output.finish(report, arguments)
+    return gate.finish(report)

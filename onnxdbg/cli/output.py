@@ -66,14 +66,14 @@ def write_files(report: Report, options: Namespace) -> None:
         for line in write_cases(report, expand(folder)):
             print(f"onnxdbg: {printable(line)}", file=sys.stderr)
 
-    writers: dict[str, Callable[[str], Any]] = {
-        "save": report.save,
-        "html": report.to_html,
-        "reproduce": reproduce,
-    }
-    write_each(
-        *(partial(write, path) for name, write in writers.items() if (path := getattr(options, name, None)))
-    )
+    writers: list[Callable[[], Any]] = []
+    if path := getattr(options, "save", None):
+        writers.append(partial(report.save, path))
+    if path := getattr(options, "html", None):
+        writers.append(partial(report.to_html, path))
+    if path := getattr(options, "reproduce", None):
+        writers.append(partial(reproduce, path))
+    write_each(*writers)
 
 
 def write_each(*writers: Callable[[], Any]) -> None:

@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 import onnxdbg
-from onnxdbg.cli import options, output
+from onnxdbg.cli import gating, options
 
 
 def add_parser(commands: Any) -> None:
@@ -17,11 +17,12 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--budget", type=float, metavar="SECONDS", help="how long to go on trying")
     parser.add_argument("--seed", type=int, help="for the choice of variations")
     options.add_targets(parser)
+    gating.add_gate(parser, coverage=False)
 
 
 def run(arguments: Namespace) -> int:
+    gate = gating.Gate(arguments, "probe")
     keywords = options.given(budget=arguments.budget, seed=arguments.seed, timeout=arguments.timeout)
     keywords |= options.input_keywords(arguments)
     sweep = onnxdbg.probe(arguments.subject, options.targets(arguments), **keywords)
-    output.print_result(sweep, arguments)
-    return output.EXIT_STATUS[sweep.status]
+    return gate.finish_sweep(sweep)

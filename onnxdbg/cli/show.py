@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 import onnxdbg
-from onnxdbg.cli import options, output
+from onnxdbg.cli import gating, options, output
 
 
 def add_parser(commands: Any) -> None:
@@ -15,8 +15,9 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("report", metavar="PATH", help="a file from --save or report.save()")
     output.add_files(parser, save=False)
+    gating.add_gate(parser)
 
 
 def run(arguments: Namespace) -> int:
-    output.check_files(arguments)
-    return output.finish(onnxdbg.load(arguments.report), arguments)
+    gate = gating.Gate(arguments, "diff")
+    return gate.finish(onnxdbg.load(arguments.report))

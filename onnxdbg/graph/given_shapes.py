@@ -92,7 +92,7 @@ def read_shapes(shapes: Any, declared: Sequence[Input]) -> GivenShapes:
 
 
 def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
-    items = list(sizes) if isinstance(sizes, (list, tuple)) or np.ndim(sizes) == 1 else [None]
+    items: list[Any] = list(sizes) if isinstance(sizes, (list, tuple)) or np.ndim(sizes) == 1 else [None]
     if not all(
         isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 0 for size in items
     ):

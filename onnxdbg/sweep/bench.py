@@ -40,23 +40,23 @@ class Bench:
         self.columns: list[Column] = []
         self._parcels = [trial.Parcel.of(each) for each in self.targets]
         self._reference = trial.Parcel.of(default_reference() if reference is None else resolve(reference))
-        self._local = executor is None
+        self.is_local = executor is None
         # More threads than the pool can keep warm would spend their time loading converters.
         self._threads = min(_cores(), max(2, worker.MOST_IDLE // len(self.targets)))
         self._executor = executor or ThreadPoolExecutor(self._threads, "onnxdbg-sweep")
-        self._width = 2 * self._threads if self._local else CLUSTER_WIDTH
+        self._width = 2 * self._threads if self.is_local else CLUSTER_WIDTH
         self._pending: set[Future[Any]] = set()
 
     def __enter__(self) -> Bench:
         # Every thread will want a worker of the first target, so let them all load now.
-        spares = self._parcels[:1] * (self._threads - 1 if self._local else 0)
+        spares = self._parcels[:1] * (self._threads - 1 if self.is_local else 0)
         parcels = (*spares, *self._parcels, self._reference)
         self._loading = [self._submit(trial.identify, parcel) for parcel in parcels]
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         running = [future for future in self._pending if not future.cancel()]
-        if not self._local:
+        if not self.is_local:
             return
         self._executor.shutdown(wait=False)
         if kind is KeyboardInterrupt:

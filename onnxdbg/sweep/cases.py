@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 # From the worst to the best.
 OUTCOMES = ("wrong", "crashed", "refused", "inconclusive", "match", "skipped")
 _OUTCOME_OF_KIND = {"unsupported": "refused", "error": "refused", "crash": "crashed", "timeout": "crashed"}
+# Dtypes, shapes, numbers and quoted names differ between the repeats of one refusal.
+_PARTICULARS = re.compile(r"""\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|"[^"]*"|'[^']*'|\S*\d\S*|\bbool\b""")
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,12 @@ class Fault:
 
 def outcome_of(finding: Finding) -> str:
     return _OUTCOME_OF_KIND.get(finding.kind, "wrong")
+
+
+def refusal_words(message: str) -> str:
+    """Equal for the messages of one refusal."""
+    words = re.findall(r"[A-Za-z_]+", _PARTICULARS.sub(" ", message.partition("\n")[0]))
+    return " ".join(dict.fromkeys(words))
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from onnxdbg.runner.runner import Runner
 from onnxdbg.runner.target import Target
 from onnxdbg.runner.workspace import Workspace
 from onnxdbg.sweep.agreement import agree
-from onnxdbg.sweep.cases import Case, Column, Specimen, outcome_of
+from onnxdbg.sweep.cases import Case, Column, Specimen, outcome_of, refusal_words
 
 if TYPE_CHECKING:
     from onnxdbg.report import Report
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 NODE_TEST_TOLERANCE = 1e-3
 # Saving parses the target's source for its script, and two threads in Python 3.11's `ast.parse` can fail.
 _packing = threading.Lock()
-# Dtypes, shapes, numbers and quoted names differ between the repeats of one refusal.
-_PARTICULARS = re.compile(r"""\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|"[^"]*"|'[^']*'|\S*\d\S*|\bbool\b""")
 
 
 @dataclass(frozen=True)
@@ -116,8 +114,7 @@ def _pack(report: Report) -> bytes:
 def _symptom(finding: Finding) -> str:
     """Equal for findings that look like one fault."""
     if outcome_of(finding) == "refused":
-        words = re.findall(r"[A-Za-z_]+", _PARTICULARS.sub(" ", finding.message.partition("\n")[0]))
-        return " ".join(dict.fromkeys(words))
+        return refusal_words(finding.message)
     if outcome_of(finding) == "crashed":
         return finding.kind
     kind = "values" if finding.kind == "nonfinite" else finding.kind

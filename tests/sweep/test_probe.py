@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,8 @@ import support
 
 import onnxdbg
 from onnxdbg.sweep.bench import Bench
+from onnxdbg.sweep.gate import decide
+from onnxdbg.sweep.refused_forms import RefusedForms
 
 
 def wrong(sweep, target=0):
@@ -99,3 +102,52 @@ def test_a_fault_is_listed_though_no_time_is_left_to_reduce_it(converters, bound
     (fault,) = wrong(sweep)
     assert (fault.minimal, len(fault.cases)) == (False, 5)
     assert sweep.case(fault.example.name) is fault.example and "not fully reduced" in str(sweep)
+
+
+def test_the_budget_goes_to_forms_that_convert(converters, bounded_by_count, monkeypatch):
+    def picky(model, feeds):
+        if "pads" in feeds or "axes" in feeds:
+            raise NotImplementedError("pads at run time are not supported")
+        if feeds and next(iter(feeds.values())).dtype != np.float32:
+            raise NotImplementedError("only float32 is supported")
+        if any(a.s == b"edge" for node in model.graph.node for a in node.attribute):
+            return [value + 1 for value in converters.correct(model, feeds)]
+        return converters.correct(model, feeds)
+
+    def refusals(sweep):
+        return sum(case.outcome == "refused" and "example" not in case.name for case in sweep.cases)
+
+    sweep = onnxdbg.probe("Pad", picky, budget=bounded_by_count(72))
+    assert any("edge" in trait for fault in wrong(sweep) for trait in fault.trigger)
+    assert any("already being refused" in note for note in sweep.notes)
+    assert "The budget of 512 s cut the search short: more variations remain." in str(sweep)
+    monkeypatch.setattr(RefusedForms, "rules_out", lambda *_: False)
+    assert refusals(sweep) < 0.75 * refusals(onnxdbg.probe("Pad", picky, budget=bounded_by_count(72)))
+
+
+def test_a_form_is_ruled_out_only_while_nothing_like_it_has_converted():
+    def record(outcome, *traits):
+        forms.record(traits, SimpleNamespace(outcome=outcome, _symptoms=["no"]))
+
+    forms = RefusedForms()
+    for other in "abc":
+        assert not forms.rules_out({"dynamic", "wrap"})
+        record("refused", "dynamic", "wrap", other)
+    assert forms.rules_out({"dynamic", "wrap", "d"}) and not forms.rules_out({"wrap"})
+    record("refused", "dynamic")
+    assert not forms.rules_out({"wrap"})
+    assert [forms.rules_out({"dynamic"}) for _ in range(4)] == [True, True, False, True]
+    record("match", "dynamic", "wrap")
+    assert not forms.rules_out({"dynamic", "wrap"})
+
+
+def test_a_gate_knows_a_fault_again_under_another_seed(converters, bounded_by_count):
+    def probe(target, seed):
+        return onnxdbg.probe("Gather", target, budget=bounded_by_count(12), seed=seed)
+
+    def worse(model, feeds):
+        return [value[..., :0] if value.ndim else value for value in converters.clamping(model, feeds)]
+
+    accepted, again = probe(converters.clamping, 0).to_dict(), probe(converters.clamping, 1)
+    assert (decide(again).status, decide(again, accepted).status) == ("diverged", "match")
+    assert decide(probe(worse, 1), accepted).status == "diverged"
