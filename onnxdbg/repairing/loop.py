@@ -1,0 +1,241 @@
+"""The repair as a whole: edit, check, and go on until the model matches or nothing helps."""
+
+from __future__ import annotations
+
+import errno
+from contextlib import closing
+from functools import cached_property
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model
+from onnxdbg.inspectors._compare import mismatch
+from onnxdbg.records import Tensor
+from onnxdbg.render.progress import Progress
+from onnxdbg.render.summary import some, unchecked
+from onnxdbg.repairing import fresh
+from onnxdbg.repairing.check import check, clear_corrected
+from onnxdbg.repairing.facts import Facts
+from onnxdbg.repairing.problems import Problem, problems_in
+from onnxdbg.repairing.request import Request
+from onnxdbg.repairing.result import Repair, Status
+from onnxdbg.repairing.rounds import History, Round
+from onnxdbg.repairing.runs import Runs, Values
+from onnxdbg.repairing.tail import where_to_cut
+from onnxdbg.report import Report
+from onnxdbg.runner.outcome import Outcome
+from onnxdbg.runner.runner import exhausted
+
+MOST_ROUNDS = 12
+# Rounding adds up along a model. On correct conversions it reached 3 times a node's limit in float32, and 8 times
+# in bfloat16. Outputs that differ by more are not called repaired, whatever explains it.
+ADDED_UP = 10
+ASSUMES = "onnxdbg.assumes"
+
+
+def repair(report: Report, progress: bool | None) -> Repair:
+    request = report._request
+    if request is None:
+        raise OnnxdbgError(
+            "Only a report that diff() has just made can be repaired: this one holds neither the weights nor the "
+            "target. Call onnxdbg.repair(model, inputs, target)."
+        )
+    with (
+        closing(Progress(request.progress if progress is None else progress)) as bar,
+        Runs(request, bar.show) as runs,
+    ):
+        try:
+            return _Loop(report, request, runs).run()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise exhausted("disk", runs.workspace.path) from None
+            raise
+
+
+class _Loop:
+    """`model` is the repair so far, and `report` its check."""
+
+    def __init__(self, report: Report, request: Request, runs: Runs) -> None:
+        self.request = request
+        self.runs = runs
+        self.first = self.report = report
+        self.model = self.start = request.model  # `start` is what the edits must be equivalent to
+        self.samples: list[Values] = list(request.samples)
+        self.history = History()
+        self.notes: list[str] = []
+        self._fresh_run: tuple[Model, object, Outcome] | None = None
+
+    def run(self) -> Repair:
+        if self.request.keywords["converted"] is not None:
+            self._restore()
+        if self.first.ok:
+            return self._result("unneeded")
+        if self.runs.target.whole_model_only:
+            raise OnnxdbgError(
+                f"The target {self.runs.target.name!r} runs only the model as it is, so no repair can be tried on it. "
+                "Give a target that converts any model."
+            )
+        for _ in range(MOST_ROUNDS):
+            if problems := self._problems():
+                if not self._improve(problems):
+                    break
+            elif not self._has_changed or not self._fails_on_fresh_values():
+                break
+            self._check()
+        return self._conclude()
+
+    @property
+    def _has_changed(self) -> bool:
+        return bool(self.history.edits or self.history.settings)
+
+    def _restore(self) -> None:
+        raise OnnxdbgError("A model given as converted= cannot be repaired yet.")
+
+    def _problems(self) -> list[Problem]:
+        return problems_in(self.report, Graph(self.model, self.samples[0]), self.history.left_to_cpu)
+
+    def _facts(self) -> Facts:
+        samples = [
+            *self.samples,
+            *([self._fresh[0]] if self._fresh and self._fresh[0] not in self.samples else []),
+        ]
+        return Facts(Graph(self.model, samples[0]), [self.runs.trace(self.model, feeds) for feeds in samples])
+
+    @cached_property
+    def _fresh(self) -> tuple[Values, Values] | None:
+        """Inputs that no edit was made for, and the reference's outputs for them."""
+        feeds = self.samples[0]
+        graph = Graph(self.start, feeds)
+        facts = Facts(graph, [self.runs.trace(self.start, feeds)])
+        for draw in (fresh.similar, fresh.rescaled):
+            values = fresh.varied(feeds, facts.is_data, draw, self.runs.workspace)
+            outcome = self.runs.on_reference(self.start, values)
+            if not outcome.failure:
+                return values, {} if graph.random else outcome.values
+        self.notes.append(
+            "The model takes no other values that could be drawn, so only your samples were checked."
+        )
+        return None
+
+    def _improve(self, problems: list[Problem]) -> bool:
+        if all((one.key, one.nodes) in self.history.hopeless for one in problems) or self.runs.out_of_time:
+            return False
+        work = Round(self.runs, self._facts(), self.history)
+        for number, problem in enumerate(problems, 1):
+            self.runs.tell(f"repairing {some(problem.nodes, 1) or 'the model'} ({number} of {len(problems)})")
+            work.solve(problem)
+        if not work.has_changes:
+            return False
+        model, edits = work.result()
+        # A search cuts a graph, which hides some of what computed sizes do to it. Folding all saves a round for each.
+        folds = any(edit.rule == "fold" and edit.assumes for edit in edits)
+        if folds and self._run_fresh(model).failure and work.fold_everything():
+            model, edits = work.result()
+        self.model = model if edits else self.model
+        self.history.edits += edits
+        return True
+
+    def _run_fresh(self, model: Model) -> Outcome:
+        """The model on the target exactly as the user would run it, on inputs that are not the user's."""
+        if (
+            self._fresh_run is None
+            or self._fresh_run[0] is not model
+            or self._fresh_run[1] is not self.runs.target
+        ):
+            self.runs.tell("running the repaired model")
+            feeds = self._fresh[0] if self._fresh else self.samples[0]
+            self._fresh_run = model, self.runs.target, self.runs.on_target(model, feeds)
+        return self._fresh_run[2]
+
+    def _fails_on_fresh_values(self) -> bool:
+        """If so they become a sample, so that the next check finds the node."""
+        outcome = self._run_fresh(self.model)
+        if self._fresh is None or self._fresh[0] in self.samples:
+            return False
+        feeds, expected = self._fresh
+        actual = {name: value for name, value in outcome.values.items() if name in expected}
+        limit = self.runs.limit(expected.values(), on_target=True)
+        if not outcome.failure and not self.runs.difference(expected, actual, limit):
+            return False
+        if not outcome.failure and all(
+            self._is_close(one) for one in self.runs.compared(expected, actual, limit)
+        ):
+            return False
+        self.samples.append(feeds)
+        self.notes.append(f"Sample {len(self.samples) - 1} of the check holds values that the repair drew.")
+        return True
+
+    def _check(self) -> None:
+        self.report = check(self.runs, self.request.model, self.model, self.samples, self.request.keywords)
+        self.report._reads, self.report._model_name = self.first._reads, self.first._model_name
+        clear_corrected(self.report, self.history.corrected)
+
+    def _conclude(self) -> Repair:
+        problems = self._problems()
+        doubt = None if problems or self.report.findings else self._doubt()
+        if self._has_changed and not (problems or self.report.findings or doubt):
+            return self._result("repaired")
+        if doubt:
+            self.notes.append(doubt)
+        if self.runs.out_of_time:
+            self.notes.append(
+                "The time budget ran out before the repair was over. A larger budget= tries the rest."
+            )
+        if fallen := [name for one in problems if one.kind == "fallback" for name in one.nodes]:
+            self.notes.append(f"The target still leaves {some(self.history.original(fallen))} to the CPU.")
+        if problems:
+            self.notes += where_to_cut(self.runs, self._facts(), problems, self.history)
+        return self._result("partial" if self._has_changed else "failed")
+
+    def _doubt(self) -> str | None:
+        """What keeps a model without findings from being called repaired."""
+        report = self.report
+        if not self._has_changed:
+            reasons = some(list(unchecked(report)), 2) or "see the notes of the check"
+            return f"No fault was found, but not everything was compared: {reasons}."
+        if failure := self._run_fresh(self.model).failure:
+            return f"The repaired model fails as a whole on the target: {failure.message}"
+        if report._unexplained:
+            return "The check could not account for the final outputs. Its notes say why."
+        if Graph(self.model, self.samples[0]).random:
+            self.notes.append(
+                "The model draws random numbers, so it was compared with those of the reference in place."
+            )
+            return None if report.ok else "Not every node was compared, and the outputs are random."
+        for outputs in (report._sample_outputs or [report.outputs])[: len(self.request.samples)]:
+            for tensor in outputs:
+                if tensor.actual_dtype is None:
+                    return f'The target gave no "{tensor.name}" for the repaired model.'
+                if not report.sites and not self._is_close(tensor):
+                    found = mismatch(tensor)
+                    return (
+                        f'No node is at fault, but "{tensor.name}" still differs. {found and found.message}'
+                    )
+        return None
+
+    def _is_close(self, tensor: Tensor) -> bool:
+        found, difference = mismatch(tensor), tensor._difference
+        if found is None or found.kind != "values" or difference is None or difference.unequal:
+            return found is None
+        limit = self.runs.limit([], on_target=True).l2
+        return difference.l2 <= ADDED_UP * max(limit, tensor._limit.l2 if tensor._limit else 0)
+
+    def _result(self, status: Status) -> Repair:
+        history = self.history
+        assumed = dict.fromkeys(
+            part for edit in history.edits if edit.assumes for part in edit.assumes.split("; ")
+        )
+        if assumed:
+            self.model.proto.metadata_props.add(key=ASSUMES, value="; ".join(assumed))
+        return Repair(
+            status,
+            history.edits,
+            {key: value for setting in history.settings for key, value in setting.options.items()},
+            list(self.report.findings),
+            self.report,
+            self.notes,
+            self.model,
+            history.attempts,
+            self.first._reads,
+            (self.request.workspace, self.runs.workspace),
+        )

@@ -1,0 +1,127 @@
+"""What is to be repaired: each finding or CPU fallback, with its minimal case and its place in the graph."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from onnxdbg.errors import OnnxdbgError
+from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model, subgraphs
+from onnxdbg.records import Cause, Finding, Limit, Result
+from onnxdbg.repairing.facts import Facts
+from onnxdbg.repairing.patch import Patch, apply
+from onnxdbg.repairing.request import KINDS
+from onnxdbg.repairing.runs import Runs, Values
+
+Path = tuple[tuple[str, str], ...]  # (node, attribute) for each body on the way in
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`nodes` go by their names in the model that is being repaired."""
+
+    nodes: tuple[str, ...]
+    kind: str
+    message: str
+    key: str  # equal for repeats of one fault
+    sample: int = 0
+    finding: Finding | None = field(default=None, compare=False)
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.finding and self.finding.cause
+
+
+@dataclass(frozen=True)
+class Case:
+    """A small model that shows a problem, with the reference's results."""
+
+    model: Model
+    feeds: Values
+    expected: Values
+    limit: Limit
+
+    @property
+    def names(self) -> set[str]:
+        return {node.name for node in self.model.proto.graph.node}
+
+
+def problems_in(report: Result, graph: Graph, left_to_cpu: Collection[str]) -> list[Problem]:
+    rewritten, found = report._converted_graph is not None, []
+    for one in report.findings:
+        if one.kind in KINDS:
+            nodes = tuple(one.replaced_by if rewritten else one.nodes)
+            key = one._repeat_key or f"{one.kind} {nodes}"
+            found.append(Problem(nodes, one.kind, one.message, key, one.sample, one))
+    blamed = {name for problem in found for name in problem.nodes}
+    for step in report.steps:
+        for name in (step.replaced_by if rewritten else [step.node]) if step._fallback else ():
+            op = graph.ops[graph.position[name]] if name in graph.position else None
+            if op and op not in left_to_cpu and name not in blamed:
+                blamed.add(name)
+                found.append(Problem((name,), "fallback", step.reason, f"fallback {op}"))
+    return found
+
+
+def finding_case(runs: Runs, finding: Finding | None) -> Case | None:
+    if finding is None or finding._case is None:
+        return None
+    try:
+        case = finding._case()
+    except OnnxdbgError:  # too large for one protobuf
+        return None
+    feeds, expected = (
+        runs.workspace.store({name: source.read() for name, source in side.items()})
+        for side in (case.inputs, case.expected)
+    )
+    return (
+        None
+        if case.converted
+        else Case(Model(onnx.ModelProto.FromString(case.model)), feeds, expected, case.limit)
+    )
+
+
+def cut_case(runs: Runs, facts: Facts, names: Collection[str], sample: int) -> Case:
+    graph, trace = facts.graph, facts.traces[sample]
+    nodes = sorted(graph.position[name] for name in names if name in graph.position)
+    outputs = graph.boundary(nodes)
+    piece = Cutter(graph, trace).cut(nodes, outputs)
+    expected = {name: trace[name] for name in outputs}
+    return Case(
+        piece.model,
+        piece.feeds,
+        expected,
+        runs.limit([*piece.feeds.values(), *expected.values()], on_target=True),
+    )
+
+
+def locate(graph: onnx.GraphProto, name: str) -> tuple[Path, onnx.GraphProto, str] | None:
+    """For a step's name such as `loop/body/add`: the way to its graph, that graph, and its name there.
+
+    A node inside a function gives its caller.
+    """
+    if any(node.name == name for node in graph.node):
+        return (), graph, name
+    for node in (node for node in graph.node if name.startswith(f"{node.name}/")):
+        for attribute, body in subgraphs(node).items():
+            if inner := locate(body, name.removeprefix(f"{node.name}/{attribute}/")):
+                return ((node.name, attribute), *inner[0]), inner[1], inner[2]
+        if node.domain and not subgraphs(node):
+            return (), graph, node.name
+    return None
+
+
+def lifted(graph: onnx.GraphProto, patches: Sequence[tuple[Path, Patch]]) -> Patch:
+    """Patches inside one top-level node, as a patch that replaces that node."""
+    outer = copy.deepcopy(next(node for node in graph.node if node.name == patches[0][0][0][0]))
+    for path, patch in patches:
+        body = subgraphs(outer)[path[0][1]]
+        for name, attribute in path[1:]:
+            body = subgraphs(next(node for node in body.node if node.name == name))[attribute]
+        apply(body, [patch])
+    return replace(patches[0][1], replaced={outer.name: [outer]}, constants={})

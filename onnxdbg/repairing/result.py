@@ -1,0 +1,92 @@
+"""What `repair` returns."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from onnxdbg.records import Finding
+from onnxdbg.render.data import FORMAT, plain
+
+if TYPE_CHECKING:
+    import onnx
+
+    from onnxdbg.graph.model import Model
+    from onnxdbg.report import Report
+
+Status = Literal["repaired", "partial", "failed", "unneeded"]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One change of the model. `nodes` are those of the user's model that it changes or removes."""
+
+    nodes: list[str]
+    rule: str
+    description: str
+    assumes: str | None = None  # such as "x is [1,3,48,160]"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A form or an option that did not help, and what came of it."""
+
+    rule: str
+    description: str
+    outcome: str
+
+
+@dataclass(eq=False, repr=False)
+class Repair:
+    """A repaired model, what was done to it, and the check. Print it, or leave it last in a notebook cell."""
+
+    status: Status
+    edits: list[Edit]
+    options: dict[str, Any]  # keywords of the target that the cure needs
+    remaining: list[Finding]
+    report: Report  # the repaired model on the target, against the original on the reference
+    notes: list[str]
+    _model: Model
+    _attempts: dict[tuple[str, ...], list[Attempt]] = field(default_factory=dict)  # by the nodes at fault
+    _reads: list[str] = field(default_factory=list)
+    _keeps: Any = None  # the workspaces that hold the weights
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("repaired", "unneeded")
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """With the same inputs and outputs as the original, and with its weights in memory."""
+        return self._model.with_weights()
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the model. Large weights go into a second file, named as the first with `.data` added."""
+        from onnxdbg.graph.model import Model
+        from onnxdbg.repairing.saving import save_model
+
+        # Once `model` has been handed out, the user may have changed it.
+        return save_model(Model(self.model) if "model" in vars(self) else self._model, path, self._reads)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON data, without the model and the report."""
+        members = {
+            name: plain(getattr(self, name)) for name in ("status", "edits", "options", "remaining", "notes")
+        }
+        tried = [
+            {"nodes": list(nodes), **plain(one)} for nodes, some in self._attempts.items() for one in some
+        ]
+        return {"format": FORMAT, **members, "tried": tried}
+
+    def __repr__(self) -> str:
+        from onnxdbg.repairing.display import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from onnxdbg.repairing.display import as_html
+
+        return as_html(self)

@@ -1,0 +1,73 @@
+"""Advice for a model whose last part the target cannot run: where to cut it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.index import Graph, Origin
+from onnxdbg.render.summary import count, some
+from onnxdbg.repairing.facts import SIZED_BY_DATA, Facts
+from onnxdbg.repairing.problems import Case, Problem, locate
+from onnxdbg.repairing.rounds import History
+from onnxdbg.repairing.runs import Runs
+from onnxdbg.repairing.search import symptom_of
+
+MOST_NAMED = 12
+REFUSED = ("unsupported", "error", "fallback")
+
+
+def where_to_cut(runs: Runs, facts: Facts, problems: Sequence[Problem], history: History) -> list[str]:
+    """Notes that name the first nodes of the tail and the tensors before it, once the rest has run on the target."""
+    graph = facts.graph
+    places = [locate(graph.model.proto.graph, name) for one in problems for name in one.nodes]
+    stuck = {graph.position[path[0][0] if path else name] for path, _, name in filter(None, places)}
+    if not stuck or not any(one.kind in REFUSED for one in problems):
+        return []
+    # A size that the data decides makes later nodes fail, even where the target runs its own node.
+    sizing = {
+        at for at, op in enumerate(graph.ops) if op in SIZED_BY_DATA and stuck & _downstream(graph, {at})
+    }
+    starts = stuck | sizing
+    roots = sorted(starts - _downstream(graph, {child for at in starts for child in graph.children(at)}))
+    tail = _downstream(graph, set(roots))
+    read = (name for at in sorted(tail) for name in graph.reads[at] if graph.origin[name] == Origin.DATA)
+    tensors = [
+        name for name in dict.fromkeys(read) if name in graph.producer and graph.producer[name] not in tail
+    ]
+    notes = [
+        f"{_label(graph, history, at)} gives a result whose size depends on the data, and "
+        f"{count(len(after), 'other node')} that the target refuses or leaves to the CPU come after it."
+        for at in roots
+        if at in sizing and (after := stuck & _downstream(graph, {at}) - {at})
+    ]
+    head = sorted({at for name in tensors for at in graph.ancestors(graph.producer[name], range(len(graph)))})
+    if len(head) < len(tail) or not _runs(runs, facts, head, tensors):
+        return notes
+    quoted = [f'"{name}"' for name in tensors]
+    return [
+        *notes,
+        f"Cut the model at {some(quoted, MOST_NAMED)}, for example with onnx.utils.extract_model: the target runs "
+        f"the {count(len(head), 'node')} up to there. Run the {count(len(tail), 'node')} from "
+        f"{some([_label(graph, history, at) for at in roots], 3)} on elsewhere, such as on onnxruntime's CPU.",
+    ]
+
+
+def _downstream(graph: Graph, sources: set[int]) -> set[int]:
+    reached = set(sources)
+    for at in range(min(sources, default=len(graph)), len(graph)):
+        if not reached.isdisjoint(graph.parents(at)):
+            reached.add(at)
+    return reached
+
+
+def _label(graph: Graph, history: History, at: int) -> str:
+    return f"{history.original([graph.names[at]])[0]} ({graph.ops[at]})"
+
+
+def _runs(runs: Runs, facts: Facts, nodes: list[int], tensors: list[str]) -> bool:
+    trace = facts.traces[0]
+    piece = Cutter(facts.graph, trace).cut(nodes, tensors)
+    limit = runs.limit(piece.feeds.values(), on_target=True)
+    symptom = symptom_of(runs, Case(piece.model, piece.feeds, trace, limit), piece.model)
+    return symptom is None or symptom.kind == "values"  # the check has judged the values, node by node
