@@ -99,3 +99,47 @@ def test_pyenv_versions_are_found(tmp_path, monkeypatch):
         (tmp_path / "versions" / version / "bin" / "python").touch()
     monkeypatch.setenv("PYENV_ROOT", str(tmp_path))
     assert environments._find_python("3.10") == str(tmp_path / "versions" / "3.10.13" / "bin" / "python")
+
+
+@pytest.fixture
+def index_by_variables(tmp_path, monkeypatch):
+    """With UV_CONFIG_FILE set, uv would look for no project's settings."""
+    monkeypatch.delenv("UV_CONFIG_FILE")
+    monkeypatch.setenv("UV_FIND_LINKS", str(tmp_path / "wheels"))
+    monkeypatch.setenv("UV_OFFLINE", "1")
+
+
+@pytest.mark.parametrize("requirement", ["converter==1.0", "converter"])
+def test_the_project_in_the_current_folder_changes_no_release(
+    requirement, index_by_variables, tmp_path, monkeypatch
+):
+    (project := tmp_path / "project").mkdir()
+    overrides = '[tool.uv]\noverride-dependencies = ["converter==2.0", "onnx==1.0"]\n'
+    (project / "pyproject.toml").write_text(overrides, encoding="utf-8")
+    monkeypatch.chdir(project)
+    assert installed(onnxdbg.env(requirement)) == ["1.0" if "==" in requirement else "2.0", "2.0", "2.0"]
+
+
+def test_the_users_own_override_is_refused_and_not_cached(cache, tmp_path):
+    with (tmp_path / "uv.toml").open("a", encoding="utf-8") as settings:
+        settings.write('override-dependencies = ["converter==2.0"]\n')
+    with pytest.raises(onnxdbg.OnnxdbgError, match=r"converter 2\.0 in place of converter==1\.0"):
+        onnxdbg.env("converter==1.0")
+    assert not [path for path in (cache / "envs").iterdir() if path.is_dir()]
+
+
+def test_a_cached_environment_with_another_release_is_made_again():
+    python = onnxdbg.env("converter==1.0")
+    environments._uv(["pip", "install", "--python", python, "converter==2.0"], "")
+    assert installed(python)[0] == "2.0"
+    assert installed(onnxdbg.env("converter==1.0"))[0] == "1.0"
+
+
+def test_pythonpath_comes_after_the_environments_own_packages(tmp_path, monkeypatch):
+    python = onnxdbg.env("converter==1.0")
+    for name in ("converter", "built_from_source"):
+        (tmp_path / f"{name}.py").write_text("version = 'local'\n", encoding="utf-8")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    code = "import converter, built_from_source as b; print(converter.version, b.version)"
+    printed = subprocess.check_output([python, "-c", code], env=environments.variables_for(python), text=True)
+    assert printed.split() == ["1.0", "local"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import hashlib
 import json
@@ -12,6 +13,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from onnxdbg.errors import OnnxdbgError
@@ -26,6 +28,7 @@ PIP_VARIABLES = {
     "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL",
     "PIP_CERT": "SSL_CERT_FILE",
 }
+NOT_FOR_UV = ("UV_OVERRIDE", "UV_CONSTRAINT", "UV_EXCLUDE", "UV_PROJECT", "PYTHONPATH", "PYTHONHOME")
 
 
 def env(*requirements: str, python_version: str | None = None) -> str:
@@ -45,7 +48,7 @@ def env(*requirements: str, python_version: str | None = None) -> str:
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 
     def is_ready() -> bool:
-        return (folder / READY).exists() and python.exists()
+        return (folder / READY).exists() and python.exists() and not _wrong_release(folder, wanted)
 
     try:
         if not is_ready():
@@ -131,10 +134,33 @@ def _create(folder: Path, python: Path, requirements: list[str], version: str, r
             f"Cannot install {', '.join(requirements)} for Python {version}. Check the names, the releases "
             "and the network, or try another python_version.",
         )
+        if wrong := _wrong_release(folder, requirements):
+            raise OnnxdbgError(
+                f"uv installed {wrong}. Remove the override that causes this from your uv.toml, "
+                "or set UV_NO_CONFIG=1."
+            )
         (folder / READY).write_text(recipe, encoding="utf-8")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+def _wrong_release(folder: Path, requirements: list[str]) -> str | None:
+    """A package of the environment that is not the release that was asked for, as uv's overrides can bring about."""
+    from importlib.metadata import distributions
+
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    path = [
+        str(each) for pattern in ("lib/*/site-packages", "Lib/site-packages") for each in folder.glob(pattern)
+    ]
+    for text in requirements:
+        with contextlib.suppress(InvalidRequirement):  # a path
+            wanted = Requirement(text)
+            for found in () if wanted.marker else distributions(name=wanted.name, path=path):
+                if not wanted.specifier.contains(found.version, prereleases=True):
+                    return f"{wanted.name} {found.version} in place of {text}"
+    return None
 
 
 def _find_python(version: str) -> str:
@@ -157,13 +183,18 @@ def _uv(arguments: list[str], failure: str) -> None:
     inherited = {ours: os.environ[pips] for pips, ours in PIP_VARIABLES.items() if os.environ.get(pips)}
     if "UV_INDEX_URL" in os.environ:
         inherited.pop("UV_DEFAULT_INDEX", None)
-    done = subprocess.run(
-        [uv.find_uv_bin(), "--quiet", "--color", "never", *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        env={**inherited, **os.environ},
-    )
+    variables = {
+        name: value for name, value in (inherited | dict(os.environ)).items() if name not in NOT_FOR_UV
+    }
+    # An empty project, since the settings of the one in the current folder would change what is installed.
+    with tempfile.TemporaryDirectory() as project:
+        done = subprocess.run(
+            [uv.find_uv_bin(), "--quiet", "--color", "never", "--project", project, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env=variables,
+        )
     if done.returncode:
         raise OnnxdbgError(f"{failure} uv said:\n{done.stderr.strip()[-1500:]}")

@@ -48,7 +48,7 @@ class Target:
             cls.name = cls.__name__.lower()
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
-        self.python = sys.executable if python is None else os.fspath(python)
+        self.python = sys.executable if python is None else os.path.expanduser(os.fspath(python))  # noqa: PTH111 (keeps ./)
 
     def load(self) -> dict[str, Any]:
         """In the worker, before the first run: import the converter and describe it.
@@ -87,5 +87,7 @@ class Target:
         return run_here(self, model, feeds)
 
     def __repr__(self) -> str:
-        shown = {k: v for k, v in vars(self).items() if v and (k, v) != ("python", sys.executable)}
+        shown = {
+            k: v for k, v in vars(self).items() if v and k[0] != "_" and (k, v) != ("python", sys.executable)
+        }
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"

@@ -13,6 +13,7 @@ from onnxdbg.targets._opencv import OpenCV
 from onnxdbg.targets._openvino import OpenVINO
 from onnxdbg.targets._ort import ORT
 from onnxdbg.targets._qnn import QNN
+from onnxdbg.targets._recorded import Recorded
 from onnxdbg.targets._relay import Relay
 from onnxdbg.targets._tract import Tract
 from onnxdbg.targets._tvm import TVM
@@ -28,6 +29,7 @@ __all__ = [
     "Job",
     "OpenCV",
     "OpenVINO",
+    "Recorded",
     "Relay",
     "Target",
     "Tract",

@@ -51,7 +51,7 @@ def load(target: Target) -> dict[str, Any]:
 
     facts = {**{name: getattr(target, name) for name in STATEMENTS}, **told}
     facts["version"] = str(told.get("version", ""))
-    facts["narrows"] = _checked_narrows(target.name, facts["narrows"])
+    facts["narrows"] = checked_narrows(target.name, facts["narrows"])
     _check_precision(target.name, facts["precision"])
     versions = told.get("versions") or ({target.name: facts["version"]} if facts["version"] else {})
     common = {"onnx": onnx.__version__, "numpy": numpy.__version__, "python": platform.python_version()}
@@ -165,7 +165,7 @@ def _check_precision(name: str, precision: Any) -> None:
         )
 
 
-def _checked_narrows(name: str, narrows: Any) -> dict[str, str]:
+def checked_narrows(name: str, narrows: Any) -> dict[str, str]:
     try:
         return {numpy_dtype(wide).name: numpy_dtype(narrow).name for wide, narrow in narrows.items()}
     except (AttributeError, TypeError):

@@ -107,6 +107,9 @@ class Function(Target):
         return None if result is None else [to_array(value, untyped) for value in in_order(result, names)]
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
+        return _code.with_widening(self._script(model), model, self.narrows)
+
+    def _script(self, model: onnx.ModelProto | None) -> str:
         if isinstance(self.converter, str):
             source = f"import pkgutil\nimport sys\n\nsys.path.append({str(Path.cwd())!r})\n"
             source += f"converter = pkgutil.resolve_name({self.converter!r})"

@@ -33,6 +33,7 @@ class IREE(Target):
     """IREE. Shapes are fixed from the inputs.
 
     `arguments` go to `iree-compile`; unless they name a device, it compiles for this CPU. `driver` runs the result.
+    An older model is first raised to `opset`, as IREE advises; None leaves it as it is.
     """
 
     name = "iree"
@@ -44,11 +45,13 @@ class IREE(Target):
         arguments: Sequence[str] = (),
         *,
         driver: str = "local-sync",
+        opset: int | None = 17,
         python: _options.Interpreter = None,
     ) -> None:
         super().__init__(python)
         self.arguments = _options.arguments("arguments", arguments, '["--iree-opt-level=O3"]')
         self.driver = _options.text("driver", driver, "vulkan")
+        self.opset = _options.choice("opset", opset, (None, *range(7, 41)))
 
     def load(self) -> dict[str, Any]:
         import iree.compiler.extras.onnx_importer
@@ -65,20 +68,28 @@ class IREE(Target):
 
         feeds = numeric_inputs(job, "IREE")
         fix_shapes_with_note(job, "IREE")
+        forget_symbols(job.model)
+        if raise_opset(job.model, self.opset):
+            job.notes.append(
+                f"The model was raised to opset {self.opset} for IREE; opset=None leaves it as it is."
+            )
         try:
-            return convert(job.model, feeds, self._flags(), self.driver, job.enter)
+            return convert(job.model, feeds, self._flags(), self.driver, None, job.enter)
         except CompilerToolError as error:
             raise _diagnosis(str(error)) from None
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        imports, options = "import iree.compiler\nimport iree.runtime", f"{self._flags()!r}, {self.driver!r}"
+        imports, options = (
+            "import iree.compiler\nimport iree.runtime",
+            f"{self._flags()!r}, {self.driver!r}, {self.opset}",
+        )
         return _code.around(
             convert,
             model,
             imports,
             options,
             first=[fix_shapes],
-            helpers=[forget_symbols],
+            helpers=[forget_symbols, raise_opset],
             narrows=self.narrows,
         )
 
@@ -89,8 +100,27 @@ class IREE(Target):
         return [flag for flag in defaults if flag.partition("=")[0] not in given] + self.arguments
 
 
+def raise_opset(model: Any, opset: int | None) -> bool:
+    """As `iree-import-onnx --opset-version` does. Whether the model was changed."""
+    from onnx import version_converter
+
+    own = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), None)
+    if not opset or not own or own >= opset or model.functions:  # the converter drops functions
+        return False
+    try:
+        model.CopyFrom(version_converter.convert_version(model, opset))
+    except (RuntimeError, version_converter.ConvertError):  # IREE may well take it as it is
+        return False
+    return True
+
+
 def convert(
-    model: Any, feeds: dict[str, Any], flags: list[str], driver: str, enter: Callable[[str], None]
+    model: Any,
+    feeds: dict[str, Any],
+    flags: list[str],
+    driver: str,
+    opset: int | None,
+    enter: Callable[[str], None],
 ) -> list[Any]:
     import io
 
@@ -102,6 +132,7 @@ def convert(
 
     enter("import")
     forget_symbols(model)
+    raise_opset(model, opset)
     model.graph.name = "main"
     info = onnx_importer.ModelInfo(onnx.shape_inference.infer_shapes(model, data_prop=True))
     module = info.create_module(context=iree.compiler.ir.Context()).operation

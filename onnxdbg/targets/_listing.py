@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
-import sys
+from pathlib import Path
 from typing import Any
 
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.runner.environments import variables_for
-from onnxdbg.targets import _options
+from onnxdbg.runner.target import Target
+from onnxdbg.targets import _options, _ort_install
 from onnxdbg.targets._resolve import known_targets, plugins
 
 _SURVEY = """
@@ -23,7 +23,8 @@ for path in sys.argv[1:]:
     spec = util.find_spec(top)
     folders = spec and (spec.origin or top == "iree") and spec.submodule_search_locations or ()
     found[path] = any(os.path.isdir(os.path.join(folder, rest)) for folder in folders)
-print(json.dumps([releases, found]))
+runtime = util.find_spec("onnxruntime")
+print(json.dumps([releases, found, runtime and list(runtime.submodule_search_locations or ())]))
 """
 # Target -> the packages that it imports, and the names under which its converter is published.
 _NEEDS = {
@@ -40,13 +41,17 @@ _NEEDS = {
     "tract": (("tract",), "tract"),
     "ort": (("onnxruntime",), "onnxruntime|onnxruntime-gpu|onnxruntime-directml|onnxruntime-openvino"),
     "command": ((), ""),
+    "recorded": ((), ""),
     "evaluator": (("onnx/reference",), "onnx|onnx-weekly"),
 }
 
 
 def listing(python: _options.Interpreter = None) -> list[dict[str, Any]]:
-    """For each target: `name`, `installed`, `version` (None if absent or built from source) and `install`."""
-    interpreter = sys.executable if python is None else os.fspath(python)
+    """For each target: `name`, `installed`, `version` (None if absent or built from source) and `install`.
+
+    A row has a `warning` where its installation is damaged.
+    """
+    interpreter = Target(python).python
     paths = ["onnx", *(path for needed, _ in _NEEDS.values() for path in needed)]
     try:
         done = subprocess.run(
@@ -56,7 +61,7 @@ def listing(python: _options.Interpreter = None) -> list[dict[str, Any]]:
             timeout=60,
             env=variables_for(interpreter),
         )
-        releases, found = json.loads(done.stdout.splitlines()[-1])
+        releases, found, runtime = json.loads(done.stdout.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
         cause = getattr(error, "strerror", None) or "it does not answer as Python does"
         raise OnnxdbgError(
@@ -78,6 +83,9 @@ def listing(python: _options.Interpreter = None) -> list[dict[str, Any]]:
                 "install": known_targets()[name].install,
             }
         )
+    builds = _ort_install.builds_in(Path(runtime[0]).parent) if runtime else {}
+    if clash := _ort_install.clash(interpreter, builds):
+        next(row for row in rows if row["name"] == "ort")["warning"] = clash
     for name, plugin in sorted(plugins().items()):  # a worker takes these from here if it lacks them
         package = plugin.dist
         version, install = (package.version, f"pip install {package.name}") if package else (None, "")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _CHATTER = (
     r"The device supports|CPU Group|Start to|Don't has bizCode|inputTensors|outputTensors|Converted Success"
-    r"|.*ONNX Model (?:ir|opset) version"
+    r"|Fuse\w* .*as |.*ONNX Model (?:ir|opset) version"
 )
 
 
@@ -44,7 +44,7 @@ class MNN(Target):
 
         if self.arguments:
             try_options(self, self.arguments)
-        return {"version": MNN.version()}
+        return {"version": MNN.version(), "winograd": True}
 
     def run(self, job: Job) -> list[Any]:
         keep_intermediates(job.model, job.feeds)
@@ -83,7 +83,10 @@ def convert(
         if not converted.exists():  # it returns True either way
             raise RuntimeError("MNN cannot convert the model")
         enter("compile")
-        module = nn.load_module_from_file(str(converted), list(feeds), names)
+        try:
+            module = nn.load_module_from_file(str(converted), list(feeds), names)
+        except SystemError as error:  # whose text says only that the binding mishandled an exception
+            raise RuntimeError("MNN cannot load what it converted") from error
         enter("run")
         results = module.forward([to_mnn(value) for value in feeds.values()])
         if len(results) != len(names):

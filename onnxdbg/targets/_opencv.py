@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.runner.job import Job
 from onnxdbg.runner.target import Target
-from onnxdbg.targets import _code, _options
+from onnxdbg.targets import _code
 from onnxdbg.targets._log import quoting_the_log
 from onnxdbg.targets._prepare import keep_intermediates, numeric_inputs
 
@@ -17,14 +17,10 @@ if TYPE_CHECKING:
 
 
 class OpenCV(Target):
-    """`cv2.dnn` of OpenCV 5. `winograd=False` turns off its fast convolution, which rounds more."""
+    """`cv2.dnn` of OpenCV 5, with its default engine."""
 
     name = "opencv"
     install = "pip install opencv-python-headless onnx"
-
-    def __init__(self, *, winograd: bool = True, python: _options.Interpreter = None) -> None:
-        super().__init__(python)
-        self.winograd = _options.flag("winograd", winograd)
 
     def load(self) -> dict[str, Any]:
         import cv2
@@ -34,18 +30,18 @@ class OpenCV(Target):
                 f"{self.python} has OpenCV {cv2.__version__}, which returns no scalar, vector or int64 as it is. "
                 'The target needs OpenCV 5: give python=onnxdbg.env("opencv-python-headless>=5").'
             )
-        return {"version": cv2.__version__}
+        return {"version": cv2.__version__, "winograd": True}
 
     def run(self, job: Job) -> list[Any]:
         keep_intermediates(job.model, job.feeds)
         with quoting_the_log(r"^\[(?:ERROR| WARN)[^\]]*\] global \S+ \S+ (.*(?:\n\t.*)*)"):
-            return convert(job.model, numeric_inputs(job, "OpenCV"), self.winograd, job.enter)
+            return convert(job.model, numeric_inputs(job, "OpenCV"), job.enter)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        return _code.around(convert, model, "import cv2", repr(self.winograd), first=[keep_intermediates])
+        return _code.around(convert, model, "import cv2", "", first=[keep_intermediates])
 
 
-def convert(model: Any, feeds: dict[str, Any], winograd: bool, enter: Callable[[str], None]) -> list[Any]:
+def convert(model: Any, feeds: dict[str, Any], enter: Callable[[str], None]) -> list[Any]:
     import cv2
     import numpy as np
 
@@ -53,7 +49,6 @@ def convert(model: Any, feeds: dict[str, Any], winograd: bool, enter: Callable[[
     network = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
     if network.empty():
         raise RuntimeError("OpenCV cannot load the model")
-    network.enableWinograd(winograd)
     enter("run")
     for name, value in feeds.items():
         network.setInput(value, name)

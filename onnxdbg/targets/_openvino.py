@@ -14,6 +14,7 @@ from onnxdbg.runner.job import Job
 from onnxdbg.runner.target import Target
 from onnxdbg.targets import _code, _openvino_graph, _options
 from onnxdbg.targets._openvino_values import from_openvino, input_names, to_openvino
+from onnxdbg.targets._ort_providers import cache_note
 from onnxdbg.targets._prepare import (
     bake_overrides,
     fix_shapes,
@@ -64,6 +65,9 @@ class OpenVINO(Target):
         self.dynamic = "NPU" not in self.device if dynamic is None else _options.flag("dynamic", dynamic)
         given = _options.merged("properties", properties, more)
         self.properties = {key: _plain(value) for key, value in given.items()}
+        self._caches = ["CACHE_DIR"] if self.properties.pop("CACHE_DIR", None) else []
+        if self.device.startswith("AUTO"):  # or the CPU answers the first inferences, and ours is the first
+            self.properties.setdefault("ENABLE_STARTUP_FALLBACK", False)
 
     def load(self) -> dict[str, Any]:
         sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # importing it sends telemetry
@@ -80,7 +84,12 @@ class OpenVINO(Target):
                 "the target's own options are device and dynamic."
             ) from None
         version = openvino.__version__.partition("-")[0]
-        return {"version": version, "versions": {"openvino": version}, "precision": self._precision(compiled)}
+        return {
+            "version": version,
+            "versions": {"openvino": version},
+            "precision": self._precision(compiled),
+            "notes": cache_note(self._caches),
+        }
 
     def run(self, job: Job) -> Sequence[Any]:
         with stage(job, "import"):
@@ -104,6 +113,8 @@ class OpenVINO(Target):
             request = compiled.create_infer_request()
             names = input_names(job.model, network, list(feeds))
             request.infer([to_openvino(feeds[name]) for name in names], share_outputs=True)
+            if self.device.startswith("AUTO"):  # it moves on to the next device if an inference fails
+                self._place(job, network, compiled, made)
             return [from_openvino(tensor) for tensor in request.output_tensors]
 
     def find_cause(self, experiments: Experiments) -> Cause | None:
@@ -159,14 +170,19 @@ class OpenVINO(Target):
     def _place(self, job: Job, network: Any, compiled: Any, made: dict[str, list[Any]]) -> None:
         devices = _devices(compiled) or [self.device]
         shares = self._core.query_model(network, self.device, self.properties) if self._is_shared else {}
-        wanted = self.device.partition(":")[2].partition(",")[0]
+        listed = self.device.partition(":")[2] or str(self.properties.get("MULTI_DEVICE_PRIORITIES", ""))
+        wanted = listed.partition(",")[0].partition("(")[0].strip()
+        # AUTO puts a device in brackets while it only stands in for the one that is still compiling.
+        stands_in = "(CPU)" in compiled.get_property("EXECUTION_DEVICES")
+        if self.device.startswith("AUTO"):
+            job.notes.append(f"AUTO ran the model on {', '.join(devices)}.")
         for node in job.model.graph.node:
             used = {shares.get(each.get_friendly_name(), "") for each in made.get(node.name, ())} - {""}
             if node.op_type == "Constant" or (shares and not used):
                 job.placement[node.name] = "folded"
                 continue
             job.placement[node.name] = "CPU" if "CPU" in used else min(used or devices)
-            if wanted not in ("", "CPU") and job.placement[node.name] == "CPU":
+            if (stands_in or wanted not in ("", "CPU")) and job.placement[node.name] == "CPU":
                 job.fallback.add(node.name)
 
 

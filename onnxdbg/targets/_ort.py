@@ -12,8 +12,19 @@ from typing import TYPE_CHECKING, Any
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.runner.job import Job
 from onnxdbg.runner.target import Target
-from onnxdbg.targets import _code, _options, _ort_graph, _ort_probes, _ort_values
+from onnxdbg.targets import (
+    _code,
+    _options,
+    _ort_defaults,
+    _ort_graph,
+    _ort_install,
+    _ort_probes,
+    _ort_providers,
+    _ort_values,
+)
+from onnxdbg.targets._execution import PRECISIONS
 from onnxdbg.targets._ort_probes import CPU
+from onnxdbg.targets._ort_providers import SESSION_PREFIXES
 from onnxdbg.targets._prepare import one_line, stage
 
 if TYPE_CHECKING:
@@ -23,7 +34,6 @@ if TYPE_CHECKING:
     from onnxdbg.targets._cause import Experiments
 
 _LEVELS = {False: "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", True: "ENABLE_ALL"}
-_SESSION_PREFIXES = ("session.", "optimization.", "ep.", "mlas.")
 _MOST_BYTES_TO_EXPLAIN = 2**29  # the optimised graph is only to be had by saving it, weights and all
 
 _registered: dict[str, str] = {}  # provider -> plugin library, in this worker
@@ -56,7 +66,7 @@ class ORT(Target):
         self.optimize = _options.choice("optimize", optimize, _LEVELS)
         self.library = library and str(Path(_options.text("library", library, "libprovider.so")).absolute())
         given = _options.merged("options", options, more)
-        self.options = {key: str(int(v) if isinstance(v, bool) else v) for key, v in given.items()}
+        self.options, self._caches = _ort_providers.adapt(self.provider, given)
         if provider == CPU and (extra := list(self._provider_options())):
             remedy = "It takes provider, optimize, library and session.* entries; the CPU takes no options."
             raise _options.unknown(self.name, extra[0], ("provider", "optimize", "library"), remedy)
@@ -64,51 +74,77 @@ class ORT(Target):
     def load(self) -> dict[str, Any]:
         import onnxruntime
 
+        builds = _ort_install.installed_builds()
+        if not hasattr(onnxruntime, "InferenceSession"):
+            raise OnnxdbgError(
+                f"The onnxruntime in {self.python} has lost its files, as happens when one of two builds is "
+                f"uninstalled. Run `pip install --force-reinstall --no-deps {next(iter(builds), 'onnxruntime')}` there."
+            )
         onnxruntime.disable_telemetry_events()
-        version = onnxruntime.__version__
-        facts = {"version": version, "versions": {"onnxruntime": version}, **_ort_probes.limits()}
-        entries = [key for key in self._session_entries() if key in self.options and key[:3] != "ep."]
-        files = Path(onnxruntime.__file__).with_name("capi").glob("*onnxruntime*")
-        for key in _ort_probes.unheard_of(entries, files):
-            raise _options.unknown(self.name, key, (), "This onnxruntime has no such session entry.")
+        version, clash = onnxruntime.__version__, _ort_install.clash(self.python, builds)
+        facts: dict[str, Any] = {
+            "version": version,
+            "versions": {"onnxruntime": version},
+            **_ort_probes.limits(),
+        }
         if self.provider != CPU:
-            self._find_provider()
+            self._find_provider(clash)
+            _ort_providers.prepare(self.provider)
+        facts["notes"] = [
+            *filter(None, [clash]),
+            *self._doubtful_options(),
+            *_ort_providers.cache_note(self._caches),
+        ]
         if self.provider != CPU or self.options:
-            facts["precision"] = _ort_probes.try_provider(self.provider, self._open)
+            measured = _ort_probes.try_provider(self.provider, self._open)
+            permitted = _ort_providers.permitted_precision(self.provider, self.options)
+            facts["precision"] = max(measured, permitted, key=PRECISIONS.index)
+            facts["notes"] += [_ort_providers.tf32_note(self.provider)] * (facts["precision"] == "tf32")
+        facts["winograd"] = self.provider in _ort_providers.NVIDIA
         return facts
 
     def run(self, job: Job) -> Sequence[Any]:
-        from onnxdbg.graph.model import Model
-
-        with stage(job, "compile"), tempfile.TemporaryDirectory(dir=job.scratch) as folder:
-            if self.provider != CPU:
-                session = self._open_on_provider(job, Path(folder))
-            elif job.explain and self.optimize and Model(job.model).weight_bytes() < _MOST_BYTES_TO_EXPLAIN:
-                session, replaced = self._open_on_cpu(job, Path(folder), self.optimize)
-                job.lowered = _ort_graph.lowered(replaced)
-                session = session or self._open(job.model, job.weights)
-            else:
-                session = self._open(job.model, job.weights)
-        with stage(job, "run"):
-            return _ort_values.run_session(session, job.feeds)
+        try:
+            with stage(job, "compile"), tempfile.TemporaryDirectory(dir=job.scratch) as folder:
+                session = self._open_for(job, Path(folder))
+            with stage(job, "run"):
+                return _ort_values.run_session(session, job.feeds)
+        except Exception as error:
+            _ort_providers.refuse_if_lost(self.name, error)
+            raise
 
     def find_cause(self, experiments: Experiments) -> Cause | None:
         from onnxdbg.targets._cause_ort import find_cause
 
-        return find_cause(self, experiments)
+        return _ort_defaults.find_default(self, experiments) or find_cause(self, experiments)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         return self._script(model, "", repr(self.library), repr(self._provider_options()), [])
 
     def _provider_options(self) -> dict[str, str]:
-        return {key: value for key, value in self.options.items() if not key.startswith(_SESSION_PREFIXES)}
+        return {key: value for key, value in self.options.items() if not key.startswith(SESSION_PREFIXES)}
 
     def _session_entries(self) -> dict[str, str]:
         # Packing would copy every weight into memory, for the sake of a single run.
         entries = {} if self.optimize else {"session.disable_prepacking": "1"}
-        return entries | {k: v for k, v in self.options.items() if k.startswith(_SESSION_PREFIXES)}
+        return entries | {k: v for k, v in self.options.items() if k.startswith(SESSION_PREFIXES)}
 
-    def _find_provider(self) -> None:
+    def _doubtful_options(self) -> list[str]:
+        """onnxruntime and its plugins ignore unknown options. A search of their files can miss a known one."""
+        import onnxruntime
+
+        entries = [key for key in self._session_entries() if key in self.options and key[:3] != "ep."]
+        doubtful = _ort_probes.unheard_of(
+            entries, Path(onnxruntime.__file__).with_name("capi").glob("*onnxruntime*")
+        )
+        if self.library:
+            doubtful += _ort_probes.unheard_of(self._provider_options(), [Path(self.library)])
+        return [
+            f"The option {key!r} was not found in onnxruntime's files. Check its spelling: an unknown one is ignored."
+            for key in doubtful
+        ]
+
+    def _find_provider(self, clash: str | None) -> None:
         import onnxruntime
 
         if not hasattr(onnxruntime.InferenceSession, "get_provider_graph_assignment_info"):
@@ -128,11 +164,15 @@ class ORT(Target):
             offered = sorted({device.ep_name for device in onnxruntime.get_ep_devices()})
         else:
             offered = [name for name in onnxruntime.get_available_providers() if name not in _registered]
+        if self.provider not in offered and self.library:
+            raise OnnxdbgError(
+                f"The plugin {self.library} loads, but offers no device for {self.provider}; there are devices "
+                f"for {', '.join(offered)}. Check the provider's name, and that its hardware and driver are there."
+            )
         if self.provider not in offered:
             raise OnnxdbgError(
                 f"The onnxruntime in {self.python} has no {self.provider}, only {', '.join(offered)}. "
-                "Install a build that has it (onnxruntime-gpu for CUDA and TensorRT), give a plugin's "
-                "file as library=, or for Qualcomm use the target 'qnn'."
+                f"{clash or _ort_install.how_to_get(self.provider)}"
             )
 
     def _settings(self, weights: Path | None, optimize: bool | str) -> Any:
@@ -165,6 +205,17 @@ class ORT(Target):
             model.SerializeToString(), settings, providers, enable_fallback=False
         )
 
+    def _open_for(self, job: Job, folder: Path) -> Any:
+        from onnxdbg.graph.model import Model
+
+        if self.provider != CPU:
+            return self._open_on_provider(job, folder)
+        session = None
+        if job.explain and self.optimize and Model(job.model).weight_bytes() < _MOST_BYTES_TO_EXPLAIN:
+            session, replaced = self._open_on_cpu(job, folder, self.optimize)
+            job.lowered = _ort_graph.lowered(replaced)
+        return session or self._open(job.model, job.weights)
+
     def _open_on_cpu(self, job: Job, folder: Path, optimize: bool | str) -> tuple[Any, dict[str, list[Any]]]:
         """A session, and what the optimiser made of each node; neither if that graph cannot be saved."""
         import onnx
@@ -193,10 +244,24 @@ class ORT(Target):
             replaced |= self._open_on_cpu(job, folder, "basic" if self.optimize else False)[1]
         job.placement = _ort_graph.placement(graph, replaced, assigned, self.provider)
         job.fallback = {name for name, where in job.placement.items() if where == CPU}
+        if self.provider in job.placement.values():  # or nothing at all of the provider was tested
+            for what, nodes in self._meant_for_the_cpu(graph).items():
+                if nodes & job.fallback:
+                    job.notes.append(f"onnxruntime leaves {what} to the CPU on purpose. That is no fallback.")
+                job.fallback -= nodes
         if job.explain:
             job.lowered = _ort_graph.lowered(replaced)
             self._explain(job, folder, replaced)
         return session
+
+    def _meant_for_the_cpu(self, graph: onnx.GraphProto) -> dict[str, set[str]]:
+        meant = {"arithmetic on shapes": _ort_graph.shape_arithmetic(graph)}
+        if (
+            self.provider == "QNNExecutionProvider"
+            and self.options.get("offload_graph_io_quantization") != "0"
+        ):
+            meant["the quantization of inputs and outputs"] = _ort_graph.outer_quantization(graph)
+        return meant
 
     def _explain(self, job: Job, folder: Path, replaced: dict[str, list[Any]]) -> None:
         """Add to `job.lowered` what the provider tells."""
@@ -207,6 +272,7 @@ class ORT(Target):
         """`library` and `options` are expressions; `steps` are functions to call on the model first."""
         header = 'import os\n\nos.environ["ORT_DISABLE_TELEMETRY"] = "1"\nimport onnxruntime as ort\n'
         header += f"{imports}\nort.disable_telemetry_events()"
+        header += "\nort.preload_dlls()" * (self.provider in _ort_providers.NVIDIA)
         body = [f"{step.__name__}(model, feeds)" for step in steps] + ["settings = ort.SessionOptions()"]
         if self.optimize is not True:
             level = f"ort.GraphOptimizationLevel.ORT_{_LEVELS[self.optimize]}"

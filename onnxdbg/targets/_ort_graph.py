@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onnx import GraphProto, NodeProto
 
 FOLDED = "folded"
+_INT64 = 7
 _SHAPE_READERS = {"Shape", "Size"}
 _DROPPED_WHEN_IDLE = {"Identity", "Dropout", "Cast", "CastLike", "Expand"}
 _LAYOUT_GLUE = {"Transpose", "Squeeze", "Unsqueeze", "QuantizeLinear", "DequantizeLinear"}
@@ -111,6 +112,38 @@ def placement(
         used = set().union(*map(providers, walk(nodes)))
         placed[name] = CPU if CPU in used else provider if provider in used else min(used, default=FOLDED)
     return placed
+
+
+def shape_arithmetic(graph: GraphProto) -> set[str]:
+    """The nodes that read only shapes and constants, and so never see the model's data."""
+    from onnxdbg.graph.model import reads
+
+    constants = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    sizes = {name for name, kind in constants.items() if kind == _INT64}  # as a cut makes of a shape
+    found = set()
+    for node in graph.node:
+        operands = reads(node)
+        if node.op_type == "Constant" or (
+            operands and all(name in constants and name not in sizes for name in operands)
+        ):
+            constants.update(dict.fromkeys(node.output, 0))
+        elif node.op_type in _SHAPE_READERS or (
+            operands and all(n in sizes or n in constants for n in operands)
+        ):
+            sizes.update(node.output)
+            found.add(node.name)
+    return found
+
+
+def outer_quantization(graph: GraphProto) -> set[str]:
+    """The nodes that quantize an input or dequantize an output."""
+    inputs, outputs = ({value.name for value in values} for values in (graph.input, graph.output))
+    return {
+        node.name
+        for node in graph.node
+        if (node.op_type == "QuantizeLinear" and node.input[0] in inputs)
+        or (node.op_type == "DequantizeLinear" and node.output[0] in outputs)
+    }
 
 
 def lowered(replaced: dict[str, list[NodeProto]]) -> dict[str, str]:

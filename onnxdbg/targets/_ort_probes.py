@@ -25,7 +25,8 @@ CPU = "CPUExecutionProvider"
 _COMPLAINT = re.compile(
     r"\[E:[^\]]*\] ([^\x1b\n]+)|\[W:[^\]]*\] ([^\x1b\n]*(?:Unrecognized|not valid|Invalid)[^\x1b\n]*)"
 )
-# Relative error of a product of two matrices; TensorFloat-32 rounds as float16 does.
+# Relative error of a product of two matrices. TF32 rounds as float16 does, but has the range of float32.
+_BEYOND_FLOAT16 = np.float32(2**24)
 _PRECISIONS = ((1e-5, "float32"), (1.2e-3, "float16"), (np.inf, "bfloat16"))
 
 
@@ -63,7 +64,7 @@ def unheard_of(options: Iterable[str], libraries: Iterable[Path]) -> list[str]:
     for path in libraries:
         if left and path.is_file() and path.stat().st_size:
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as binary:
-                left = [option for option in left if binary.find(b"\0%b\0" % option.encode()) < 0]
+                left = [option for option in left if binary.find(b"%b\0" % option.encode()) < 0]
     return left
 
 
@@ -79,6 +80,7 @@ def try_provider(provider: str, open_session: Callable[[onnx.ModelProto], Any]) 
         with _captured_log() as log:
             session = open_session(model)
             (y,) = session.run(None, {"x": x})
+            (large,) = session.run(None, {"x": x * _BEYOND_FLOAT16})
     except Exception as error:
         raise OnnxdbgError(f"{provider} does not start: {one_line(error)}. {remedy}") from None
     complaint = _COMPLAINT.search(log[0])
@@ -86,7 +88,13 @@ def try_provider(provider: str, open_session: Callable[[onnx.ModelProto], Any]) 
         cause = complaint[complaint.lastindex or 0].rstrip(".") if complaint else "onnxruntime dropped it"
         raise OnnxdbgError(f"{provider} does not start as asked: {cause}. {remedy}")
     exact = x.astype(np.float64) @ weight
-    distance = np.linalg.norm(y - exact) / np.linalg.norm(exact)
+    precision = _precision_of(y, exact)
+    return "tf32" if precision == _precision_of(large / _BEYOND_FLOAT16, exact) == "float16" else precision
+
+
+def _precision_of(product: np.ndarray, exact: np.ndarray) -> str:
+    with np.errstate(all="ignore"):
+        distance = np.linalg.norm(product - exact) / np.linalg.norm(exact)
     return next((name for limit, name in _PRECISIONS if distance < limit), "float32")
 
 

@@ -139,7 +139,7 @@ def tiny_model(body: str, opset: int = 13, ir_version: int = 7) -> onnx.ModelPro
 
 def one_line(error: BaseException) -> str:
     """The last thing that a converter's long message says."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip().rstrip(".")
+    return (str(error).strip("; \n").splitlines() or [type(error).__name__])[-1].strip().rstrip(".")
 
 
 @contextlib.contextmanager

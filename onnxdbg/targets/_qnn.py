@@ -69,7 +69,10 @@ class QNN(ORT):
             raise _options.unknown(self.name, key, (*_COMMON, "optimize"), remedy)
         self._traces = _TRACE not in self.options and not unheard_of([_TRACE], library)
         facts = super().load()
-        if "htp" in Path(self.options["backend_path"]).name.lower() and facts["precision"] == "float32":
+        if "htp" in Path(self.options["backend_path"]).name.lower() and facts["precision"] in (
+            "float32",
+            "tf32",
+        ):
             facts["precision"] = "float16"
         facts["versions"]["onnxruntime-qnn"] = facts["version"] = onnxruntime_qnn.__version__
         return facts

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 import shlex
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,6 +33,19 @@ def default_reference() -> Target:
     from onnxdbg.targets._ort_reference import Reference
 
     return Reference()
+
+
+def split_off_dump(target: Target, reference: Target) -> tuple[targets.Recorded | None, Target, Target]:
+    """The dump, if either is one, and the two that really run. For a dump as the target, both are the reference."""
+    if isinstance(target, targets.Recorded) and isinstance(reference, targets.Recorded):
+        raise OnnxdbgError(
+            "The target and the reference are both dumps. Compare each with the model, in turn."
+        )
+    if isinstance(target, targets.Recorded):
+        return target, reference, reference
+    if isinstance(reference, targets.Recorded):
+        return reference, target, default_reference()
+    return None, target, reference
 
 
 def known_targets() -> dict[str, Any]:
@@ -120,7 +132,7 @@ def _construct(kind: type[Target], python: str | None, options: dict[str, Any]) 
         return kind(python=python, **options)
     target = kind(**options)
     if python is not None:
-        vars(target)["python"] = os.fspath(python)
+        vars(target)["python"] = Target(python).python
     return target
 
 

@@ -76,7 +76,7 @@ def test_types_that_numpy_lacks_go_in_and_come_out(kind, name, make, run, run_co
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("tensorflow", {}, "no target 'tensorflow'. Choose from evaluator, openvino"),
+        ("tensorflow", {}, "no target 'tensorflow'. Choose from command, evaluator, iree"),
         ("tvm", {"dynamc": True}, "Did you mean 'dynamic'"),
         ("tvm", {"dynamic": "maybe"}, "True, False"),
         ("tvm", {"pipeline": 3}, "functions and names"),
@@ -110,7 +110,6 @@ def test_a_bad_option_is_refused_at_once(name, options, message):
         ("QNN", {"backend_path": "absent.so"}, "absent.so"),
         ("ORT", {"provider": "CUDAExecutionProvider"}, "has no CUDAExecutionProvider, only"),
         ("ORT", {"provider": "Mine", "library": "absent.so"}, "does not load"),
-        ("ORT", {"session.disable_everything": 1}, "no such session entry"),
     ],
 )
 def test_what_the_converter_does_not_take_is_refused(kind, options, message, make, run):
@@ -127,7 +126,8 @@ def test_making_targets_and_listing_them_loads_no_converter():
     script = """
 import sys
 from onnxdbg.targets import _listing, _resolve
-[_resolve.resolve(row["name"]).code() for row in _listing.listing()], _resolve.resolve(None)
+names = {row["name"] for row in _listing.listing()} - {"command", "recorded"}
+[_resolve.resolve(name).code() for name in names], _resolve.resolve(None)
 print([name for name in ("onnx", "onnxruntime", "onnxruntime_qnn", "tvm", "openvino") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], encoding="utf-8").strip() == "[]"
@@ -135,7 +135,12 @@ print([name for name in ("onnx", "onnxruntime", "onnxruntime_qnn", "tvm", "openv
 
 def test_listing_tells_relay_from_relax():
     rows = {row["name"]: row for row in listing(support.python_with(support.HHB))}
-    assert {name for name, row in rows.items() if row["installed"]} == {"relay", "evaluator"}
+    assert {name for name, row in rows.items() if row["installed"]} == {
+        "relay",
+        "evaluator",
+        "command",
+        "recorded",
+    }
     assert rows["evaluator"]["version"] == "1.16.2"
     assert (rows["tvm"]["version"], rows["tvm"]["install"]) == (None, "pip install apache-tvm onnx")
     with pytest.raises(OnnxdbgError, match="Cannot ask the interpreter"):
