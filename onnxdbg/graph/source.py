@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ def add_sources(result: Result) -> None:
         nodes = sorted(finding.nodes, key=lambda node: node != writer)
         finding.source = finding.source or next((found[node] for node in nodes if node in found), None)
         if finding._case:
-            finding._case = partial(_case_without_paths, finding._case)
+            finding._case = functools.partial(_case_without_paths, finding._case)
 
 
 def sources(model: onnx.ModelProto) -> dict[str, SourceLine]:
@@ -132,6 +132,7 @@ def _dotted(scope: str) -> str:
     return ".".join(kept)
 
 
+@functools.cache
 def short_path(path: str) -> str:
     """The path inside an installed package, or else the file's name: nothing that tells of its owner's machine."""
     parsed = PureWindowsPath(path)  # which takes both separators
