@@ -18,6 +18,8 @@ from onnxdbg.graph.weights import locate_weights, move_weights_out
 
 def load_model(source: Any, scratch: Path, notes: list[str]) -> Model:
     """Read a path, bytes, a ModelProto or an onnx_ir.Model, and leave it as it is."""
+    if isinstance(source, Model):  # as a repair hands it to its check
+        return source
     proto, origin = read_source(source)
     if not proto.graph.output:
         raise OnnxdbgError(
