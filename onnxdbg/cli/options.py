@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from onnxdbg.runner.target import Target
 
 STATUSES = "Exit status: 0 match, 1 diverged, 2 refused, 3 inconclusive."
-TARGETS = "tvm, relay, openvino, qnn, ort or evaluator"
+TARGETS = "a name that `onnxdbg targets` lists, such as tvm, openvino or ort, or module:function"
 
 
 def add_command(

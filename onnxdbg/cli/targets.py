@@ -20,7 +20,9 @@ def run(arguments: Namespace) -> int:
 
     rows = listing(arguments.python)
     lines = [
-        f"{r['name']:10} {r['version'] if r['installed'] else 'not installed: ' + r['install']}" for r in rows
+        f"{r['name']:10} {(r['version'] or 'available') if r['installed'] else 'not installed: ' + r['install']}"
+        for r in rows
     ]
+    lines += [f"\nWarning: {row['warning']}" for row in rows if "warning" in row]
     output.print_text(json.dumps({"format": 1, "targets": rows}) if arguments.json else "\n".join(lines))
     return 0

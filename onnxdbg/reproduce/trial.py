@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import signal
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +40,7 @@ def try_script(python: str, script: Path, timeout: float) -> Trial:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.DEVNULL,
+                start_new_session=sys.platform != "win32",
             )
         except OSError:
             return Trial(None)
@@ -59,3 +63,6 @@ def _end(process: subprocess.Popen[bytes]) -> None:
                 child.kill()
         process.kill()
         process.wait()
+    if sys.platform != "win32":  # a compiler that hangs outlives the script that gave up on it
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
