@@ -70,9 +70,10 @@ def paths_in(*arguments: Any) -> list[str]:
 def is_read(path: Path, reads: Iterable[PathLike]) -> bool:
     """Whether the file is one of `reads` under any name, or an input in a folder that is."""
     real = Path(os.path.realpath(path))
+    folders = real.parents[: 2 if real.parent.name.startswith("test_data_set_") else 1]
     for read in map(expand, reads):
         with contextlib.suppress(OSError):
-            if real.samefile(read) or (real.suffix in INPUT_SUFFIXES and read.resolve() in real.parents):
+            if real.samefile(read) or (real.suffix in INPUT_SUFFIXES and read.resolve() in folders):
                 return True
     return False
 

@@ -30,7 +30,7 @@ def read_json(path: Path, declared: Sequence[Input]) -> list[Any]:
         raise OnnxdbgError(
             f"{path} does not name its values, and the model takes {len(fed)} inputs. {EXAMPLE}"
         )
-    return [{fed[0].name: data}]
+    return [_with_paths({fed[0].name: data}, path, declared)]
 
 
 def _read_object(pairs: list[tuple[str, Any]], path: Path) -> Any:
@@ -61,13 +61,22 @@ def _with_paths(sample: dict[str, Any], path: Path, declared: Sequence[Input]) -
     """A file's name stands for its tensor, unless the input takes text."""
     for value in declared:
         item = sample.get(value.name)
-        if isinstance(item, str) and value.dtype != object:
-            if not item.lower().endswith(TENSOR_SUFFIXES):
-                raise OnnxdbgError(
-                    f"{value.name!r} in {path} is the text {item[:40]!r}. Write numbers, without quotes."
-                )
+        if value.dtype == object or item is None:
+            continue
+        if isinstance(item, str) and item.lower().endswith(TENSOR_SUFFIXES):
             try:
                 sample[value.name] = find_listed(item, path.parent)
             except OnnxdbgError as error:
                 raise OnnxdbgError(f"{value.name!r} in {path}: {error}") from None
+        elif strays := _not_numbers(item):
+            raise OnnxdbgError(
+                f"{value.name!r} in {path} holds {json.dumps(strays[0], default=str)[:60]} where a number belongs. "
+                "Write nested lists of numbers, without quotes."
+            )
     return sample
+
+
+def _not_numbers(item: Any) -> list[Any]:
+    if isinstance(item, list):
+        return [stray for each in item if not isinstance(each, (int, float)) for stray in _not_numbers(each)]
+    return [item] if item is None or isinstance(item, (str, dict)) else []

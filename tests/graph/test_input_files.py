@@ -166,7 +166,7 @@ def test_json(folder):
     [
         ('{"x": [[1, 2, 3]],}', "not valid JSON.*line 1"),
         ('{"x": [[1, 2, 3]], "x": [[4, 5, 6]]}', "'x' twice"),
-        ('{"x": [[1, null, 3]]}', "Pass numbers"),
+        ('{"x": [[1, null, 3]]}', "holds null where a number belongs"),
         ('{"x": "1 2 3"}', "without quotes"),
         ('[{"x": {"tensor": "gAI=", "polygraphy_class": "Tensor"}}]', "pickles, which are never loaded"),
         (json.dumps({"x": as_polygraphy(np.array([{}]))}), "pickled objects, which are never loaded"),
