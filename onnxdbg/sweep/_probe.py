@@ -20,11 +20,10 @@ from onnxdbg.sweep.cases import Case, Fault
 from onnxdbg.sweep.faults import Suspect, Triage, specimen_of
 from onnxdbg.sweep.meter import Meter
 from onnxdbg.sweep.node_tests import operator
-from onnxdbg.sweep.refused_forms import RefusedForms
+from onnxdbg.sweep.refused_forms import RefusedForms, form_of
 from onnxdbg.sweep.result import Sweep
 from onnxdbg.sweep.variations.model_nodes import model_nodes
 from onnxdbg.sweep.variations.stream import Stream
-from onnxdbg.sweep.variations.traits import traits
 from onnxdbg.sweep.variations.variation import Variation
 from onnxdbg.sweep.variations.vetting import Vetted, Vetter
 
@@ -123,7 +122,7 @@ class _Search:
             self.bench.drive(self._tasks(itertools.islice(variations, size), drawn), self._deadline)
             for (order, vetted), column in itertools.product(drawn.items(), self.columns):
                 if case := self.cases.get((order, column)):
-                    self.refused[case.op_type, column].record(traits(vetted.variation), case)
+                    self.refused[case.op_type, column].record(form_of(vetted.variation), case)
             if len(drawn) < size:
                 return
 
@@ -146,7 +145,7 @@ class _Search:
                 if found is None or in_a_row[op_type] >= MOST_LEFT_OUT_IN_A_ROW:
                     del active[op_type]
                 elif all(
-                    self.refused[op_type, c].rules_out(traits(found[1].variation)) for c in self.columns
+                    self.refused[op_type, c].rules_out(form_of(found[1].variation)) for c in self.columns
                 ):
                     self.left_out += 1
                     in_a_row[op_type] += 1

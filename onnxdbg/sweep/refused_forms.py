@@ -6,11 +6,20 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from onnxdbg.sweep.cases import Case
+from onnxdbg.sweep.variations.traits import traits
+from onnxdbg.sweep.variations.variation import Variation
 
 Form = frozenset[str]  # traits that are refused together
 LEAST_REFUSALS = 3
-LEAST_FOR_THE_OPERATOR = 12  # before even a node with nothing unusual counts as refused
+LEAST_WITH_NO_SUCCESS = 12  # while nothing has converted, any trait at all could seem the cause
 RETRIED = (4, 16, 64, 256)  # of a form's repeats these are run anyway, since one that converts disproves it
+
+
+def form_of(variation: Variation) -> Form:
+    """Its traits name only the unusual, but converters also refuse the usual: an operand given at run time."""
+    operands = [(variation.formal(slot).name, operand) for slot, operand in variation.tensors()]
+    at_run_time = {f"{name} at run time" for name, operand in operands if not operand.constant}
+    return frozenset(traits(variation) | at_run_time)
 
 
 class RefusedForms:
@@ -26,17 +35,17 @@ class RefusedForms:
         self._forms: list[tuple[str, Form]] | None = []
         self._repeats: Counter[str] = Counter()
 
-    def record(self, traits: Collection[str], case: Case) -> None:
+    def record(self, present: Collection[str], case: Case) -> None:
         if case.outcome == "refused":
-            self._refused.setdefault(case._symptoms[0], []).append(frozenset(traits))
+            self._refused.setdefault(case._symptoms[0], []).append(frozenset(present))
         elif case.outcome in ("match", "wrong", "crashed"):
-            self._converted.add(frozenset(traits))
+            self._converted.add(frozenset(present))
         self._forms = None
 
-    def rules_out(self, traits: Collection[str]) -> bool:
+    def rules_out(self, present: Collection[str]) -> bool:
         if self._forms is None:
             self._forms = [(s, form) for s, refused in self._refused.items() for form in self._learn(refused)]
-        symptom = next((symptom for symptom, form in self._forms if form.issubset(traits)), None)
+        symptom = next((symptom for symptom, form in self._forms if form.issubset(present)), None)
         if symptom is None:
             return False
         self._repeats[symptom] += 1
@@ -47,18 +56,15 @@ class RefusedForms:
         while True:
             shared = sorted(frozenset().union(*refused))
             groups = [refused, *([each for each in refused if trait in each] for trait in shared)]
-            forms = map(self._form_of, sorted(groups, key=len, reverse=True))
+            forms = map(self._shared_form, sorted(groups, key=len, reverse=True))
             form = next((form for form in forms if form is not None), None)
             if form is None:
                 return
             yield form
             refused = [each for each in refused if not form <= each]
 
-    def _form_of(self, group: list[Form]) -> Form | None:
-        if len(group) < LEAST_REFUSALS:
+    def _shared_form(self, group: list[Form]) -> Form | None:
+        if len(group) < (LEAST_REFUSALS if self._converted else LEAST_WITH_NO_SUCCESS):
             return None
         form = frozenset.intersection(*group)
-        is_sure = (form or len(group) >= LEAST_FOR_THE_OPERATOR) and not any(
-            form <= c for c in self._converted
-        )
-        return form if is_sure else None
+        return None if any(form <= converted for converted in self._converted) else form

@@ -130,6 +130,7 @@ def test_a_form_is_ruled_out_only_while_nothing_like_it_has_converted():
         forms.record(traits, SimpleNamespace(outcome=outcome, _symptoms=["no"]))
 
     forms = RefusedForms()
+    record("match")
     for other in "abc":
         assert not forms.rules_out({"dynamic", "wrap"})
         record("refused", "dynamic", "wrap", other)
