@@ -42,13 +42,14 @@ def diff(
     names: Mapping[str, str] | None = None,
     metric: Callable[..., float] | None = None,
     max_error: float | None = None,
+    shapes: Mapping[str, Any] | None = None,
 ) -> Report:
     """Run a model on a target and on a reference, and find the nodes at which the target goes wrong.
 
     Args:
         model: A path (.onnx or .onnxtxt), bytes, a ModelProto or an onnx_ir.Model. It is never changed.
-        inputs: A mapping by name, arrays in graph order, an .npz or .npy file, a test_data_set folder,
-            or a list of mappings, which are samples. None generates inputs from a fixed seed.
+        inputs: A mapping of names to arrays or paths, arrays in graph order, a file (.npz, .npy, .pb, .raw, .json,
+            input_list.txt) or a folder. A list of mappings or files is several samples. None generates inputs.
         target: A name, one of `onnxdbg.targets`, an onnx.backend or a function `(ModelProto, dict) -> arrays`.
             None means "tvm" if it is installed, else "ort".
         converted: A rewritten copy of the model, to compare with it. Without a target it runs on the reference.
@@ -62,6 +63,7 @@ def diff(
         metric: A function `(expected, actual) -> float` of two dicts of final outputs, by which `max_error`
             is measured and the sites of a lossy rewrite are ranked.
         max_error: A limit on the final outputs' error. Beyond it there is a finding of kind "accuracy".
+        shapes: For generated inputs and .raw files: `{"ids": (2, 16)}` by input, or `{"batch": 2}` by dimension.
 
     Raises:
         OnnxdbgError: For a bad model, bad inputs or a missing converter. A fault of the target is a finding.
@@ -91,7 +93,7 @@ def diff(
                 from onnxdbg.engine.loading import load
                 from onnxdbg.locate import compare_with_target
 
-            loaded, samples = load(session, model, inputs)
+            loaded, samples = load(session, model, inputs, shapes)
             if converted is None:
                 result = compare_with_target(session, loaded, samples, checks)
             else:

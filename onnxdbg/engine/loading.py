@@ -12,9 +12,13 @@ from onnxdbg.graph.opset import fit_versions
 from onnxdbg.runner.store import Stored
 
 
-def load(session: Session, source: Any, inputs: Any) -> tuple[Model, list[dict[str, Stored]]]:
+def load(
+    session: Session, source: Any, inputs: Any, shapes: Any = None
+) -> tuple[Model, list[dict[str, Stored]]]:
     session.tell("loading the model")
     model = load_model(source, session.workspace.path, session.notes)
-    samples = [session.workspace.store(sample) for sample in prepare_samples(model, inputs, session.notes)]
+    samples = [
+        session.workspace.store(sample) for sample in prepare_samples(model, inputs, session.notes, shapes)
+    ]
     facts = session.reference.facts
     return fit_versions(model, facts.get("max_opset"), facts.get("max_ir_version"), session.notes), samples

@@ -9,6 +9,7 @@ from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.session import Session
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.generate import advice_on_generated
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.limits import check_disk
 from onnxdbg.graph.model import Model
@@ -74,9 +75,9 @@ def _refusal(
             nodes = first if run(first) else second
         if alone := run(nodes):
             where, failure = f"node {graph.label(nodes[0])}", alone
-    advice = "Check that the inputs suit the model."
+    advice = advice_on_generated(session.notes) or "Check that the inputs suit the model."
     return OnnxdbgError(
         f"The reference ({session.reference.target.name}) cannot run {where}: {failure.message}\n"
-        f"{advice} If they do, choose another reference, "
+        f"{advice} If the inputs are right, choose another reference, "
         'such as reference="evaluator" (--reference evaluator).'
     )

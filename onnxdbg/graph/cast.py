@@ -5,11 +5,11 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.signature import Input, type_text
-from onnxdbg.runner.store import numpy_dtype
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -77,7 +77,7 @@ def _detached(value: Any) -> Any:
     value = value.detach().cpu()
     name = str(value.dtype).removeprefix("torch.")
     return (
-        value.float().numpy().astype(numpy_dtype(name))
+        value.float().numpy().astype(getattr(ml_dtypes, name))
         if name.startswith(("bfloat", "float8"))
         else value.numpy()
     )
