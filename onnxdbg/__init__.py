@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from onnxdbg.api import diff
     from onnxdbg.errors import OnnxdbgError
     from onnxdbg.records import Finding, Step, Tensor
+    from onnxdbg.repairing.api import repair
+    from onnxdbg.repairing.result import Repair
     from onnxdbg.report import Report, load
     from onnxdbg.runner.environments import env
     from onnxdbg.sweep import conformance, probe
@@ -21,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Finding",
     "OnnxdbgError",
+    "Repair",
     "Report",
     "Step",
     "Tensor",
@@ -30,6 +33,7 @@ __all__ = [
     "inspectors",
     "load",
     "probe",
+    "repair",
     "targets",
     "testing",
 ]
@@ -37,6 +41,7 @@ __all__ = [
 _HOMES = {
     "Finding": "records",
     "OnnxdbgError": "errors",
+    "Repair": "repairing.result",
     "Report": "report",
     "Step": "records",
     "Tensor": "records",
@@ -45,6 +50,7 @@ _HOMES = {
     "env": "runner.environments",
     "load": "report",
     "probe": "sweep",
+    "repair": "repairing.api",
 }
 
 

@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from onnxdbg.errors import NotFoundError
+from onnxdbg.errors import NotFoundError, OnnxdbgError
 from onnxdbg.records import Finding, Result, Step, Tensor
 from onnxdbg.render.data import to_dict
 from onnxdbg.render.text import summary
+
+if TYPE_CHECKING:
+    from onnxdbg.repairing.request import Request
+    from onnxdbg.repairing.result import Repair
 
 T = TypeVar("T")
 
 
 class Report(Result):
     """The outcome of `diff`. Print it, leave it last in a notebook cell, or call `explore()`."""
+
+    _request: Request | None = None  # only on a report that `diff` has just made
+    _is_live = False  # rather than loaded
+    _resume: Callable[[float], Report] | None = None  # only where the budget ran out
 
     @classmethod
     def _of(cls, result: Result) -> Report:
@@ -43,6 +51,26 @@ class Report(Result):
     def exclusions(self, count: int | None = None) -> list[str]:
         """Nodes of the `count` costliest sites of a lossy rewrite, for `nodes_to_exclude` or `node_block_list`."""
         return list(dict.fromkeys(node for site in self.sites[:count] for node in site.nodes))
+
+    def resume(self, budget: float | None = 1200.0) -> Report:
+        """Go on where the budget ran out, for `budget` more seconds. A finished report is returned as it is."""
+        from onnxdbg.api import checked_budget
+
+        if not self._is_live:
+            raise OnnxdbgError("A loaded report cannot be resumed, since it holds no model. Run diff again.")
+        seconds = checked_budget(budget)
+        return self._resume(seconds) if self._resume else self
+
+    def repair(self, *, progress: bool | None = None) -> Repair:
+        """Work around each fault, and check the result. `progress` is as in the `diff`, unless it is given."""
+        from onnxdbg.repairing.loop import repair
+
+        return repair(self, progress)
+
+    @property
+    def _repairable(self) -> bool:
+        """Whether `repair()` may help."""
+        return self._request is not None and self._request.may_help(self)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the arrays, as strict JSON data."""

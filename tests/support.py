@@ -19,6 +19,7 @@ OTHER_RELEASES = {
     "apache-tvm==0.26.0": (("onnx",), None),
     "openvino==2026.1.0": (("onnx",), None),
     "onnxruntime==1.24.4": (("onnx",), None),
+    "onnxruntime-openvino==1.24.1": ((), None),
     "hhb-tvm==3.2.3": (RELAY, "3.10"),
 }
 TVM, OLD_TVM = "apache-tvm==0.27.0.post1", "apache-tvm==0.25.0.post1"

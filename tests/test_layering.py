@@ -10,7 +10,7 @@ import onnxdbg
 PACKAGE = Path(onnxdbg.__file__).parent
 LAYERS = [  # from the top; a module imports only from its own line and those below
     "__init__ __main__ cli testing sweep",
-    "api report repairing gate",
+    "api comparison report repairing gate",
     "ui render reproduce",
     "export tracing dumps causes",
     "locate rewrite",

@@ -11,6 +11,7 @@ from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import is_array, value_info
 from onnxdbg.records import Case
+from onnxdbg.targets._code import with_widening
 
 MOST_BYTES = 1900 << 20  # one protobuf holds 2 GB
 
@@ -24,6 +25,7 @@ def case_maker(runner: SubgraphRunner, nodes: Sequence[int], outputs: Sequence[s
         session.target.timeout,
     )
     limit, workspace = runner.trace.limit(nodes), session.workspace
+    narrows = session.target.facts["narrows"]
     names = [name for name in outputs if name in cutter.graph.producer]
 
     def make() -> Case:
@@ -38,7 +40,7 @@ def case_maker(runner: SubgraphRunner, nodes: Sequence[int], outputs: Sequence[s
             model=proto.SerializeToString(),
             inputs={name: workspace.keep(value) for name, value in piece.feeds.items()},
             expected={name: workspace.keep(expected[name]) for name in names},
-            code=target.code(proto),
+            code=with_widening(target.code(proto), proto, narrows),
             versions=versions,
             limit=limit,
             timeout=timeout,

@@ -42,6 +42,7 @@ def conclude(
         _inputs=merged.inputs,
         _unexplained=not merged.outputs_explained,
         _sample_outputs=[one.outputs for one in each],
+        _model_name=model.proto.graph.name,
         _graph=model.proto.SerializeToString(),
     )
 

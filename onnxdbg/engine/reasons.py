@@ -35,6 +35,7 @@ class Reason(Enum):
 
     AT_FAULT = "diverged", "{}"
     AT_FAULT_TOGETHER = "diverged", "At fault together with {}. {}"
+    IN_FAULTY_REGION = "diverged", "It or one of {} is at fault. {}"
 
     INPUT_DIFFERS = "inherited", 'right in itself, but its input "{}" differs'
     INPUT_OVERFLOWED = "inherited", 'its input "{}" has overflowed'
@@ -46,6 +47,12 @@ class Reason(Enum):
     OUT_OF_TIME = "unchecked", "the time budget ran out"
     FELL_BACK = "unchecked", "fell back to the CPU"
     KNOWN_CULPRIT = "unchecked", "at fault on another sample"
+    NOT_DUMPED = "unchecked", "no dumped tensor depends on it"
+    NOT_REPEATABLE = "unchecked", "it was dumped only after {}, whose result may differ from run to run"
+    REGION_TOO_LARGE = (
+        "unchecked",
+        "rounding may move {} by {:.2g}, which would hide a fault; dump more tensors",
+    )
     NO_OUTPUT = "unchecked", "it has no output"
     UNUSED = "unchecked", "no output depends on it"
     BRANCH_NOT_TAKEN = "unchecked", "its branch was not taken"

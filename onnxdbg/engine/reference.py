@@ -11,10 +11,11 @@ from typing import Any
 import onnx
 
 from onnxdbg.engine.session import Session
+from onnxdbg.graph import ops
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
 from onnxdbg.inspectors._compare import compare, expected_only
-from onnxdbg.inspectors._precision import Precision
+from onnxdbg.inspectors._precision import TF32, Precision
 from onnxdbg.records import Limit, Tensor
 from onnxdbg.runner.outcome import Outcome
 from onnxdbg.runner.store import Stored
@@ -78,8 +79,15 @@ class ReferenceTrace:
         return sum(self.expected[name].nbytes for name in self.graph.writes[at])
 
     def precision(self, nodes: Iterable[int]) -> Precision:
+        nodes = list(nodes)
         names = (name for at in nodes for name in (*self.graph.reads[at], *self.graph.writes[at]))
-        return self.fixed_precision or self.session.precision({self.dtype(name) for name in names})
+        precision = self.fixed_precision or self.session.precision({self.dtype(name) for name in names})
+        if "tf32" in (self.session.target.info.precision, self.session.reference.info.precision):
+            multiplies = any(
+                self.graph.ops[at] in ops.PRODUCTS or self.graph.is_container(at) for at in nodes
+            )
+            return max(precision, TF32) if multiplies else precision
+        return precision
 
     def limit(self, nodes: Iterable[int]) -> Limit:
         return self.precision(nodes).limit(self.session.tolerance)

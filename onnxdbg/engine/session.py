@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from types import TracebackType
+from typing import TYPE_CHECKING, Any
 
+from onnxdbg.engine.journal import Journal
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.inspectors._precision import Precision, coarsest
 from onnxdbg.records import Finding
 from onnxdbg.runner import worker
+from onnxdbg.runner.outcome import Outcome
 from onnxdbg.runner.runner import Runner
+from onnxdbg.runner.store import Stored
 from onnxdbg.runner.target import Target
 from onnxdbg.runner.workspace import Workspace
 from onnxdbg.targets import Evaluator
+
+if TYPE_CHECKING:
+    from onnxdbg.graph.model import Model
 
 SECOND_OPINION_SECONDS = 10
 LEAST_REFERENCE_SECONDS = 600
@@ -27,9 +34,17 @@ class Session:
     """
 
     def __init__(
-        self, tolerance: float | None, timeout: float, budget: float, show: Callable[[str, int], None]
+        self,
+        tolerance: float | None,
+        timeout: float,
+        budget: float,
+        show: Callable[[str, int], None],
+        workspace: Workspace | None = None,
+        journal: Journal | None = None,
     ) -> None:
-        self.workspace = Workspace()
+        self.workspace = workspace or Workspace()
+        self.journal = journal
+        self._owns_workspace = workspace is None
         self.tolerance = tolerance
         self.timeout = timeout
         self.budget = budget
@@ -57,7 +72,7 @@ class Session:
         return self.runner(Evaluator(), SECOND_OPINION_SECONDS)
 
     def runner(self, target: Target, timeout: float) -> Runner:
-        self._runners.append(Runner(target, self.workspace, timeout, self._tick))
+        self._runners.append(_JournalingRunner(target, self.workspace, timeout, self._tick, self.journal))
         return self._runners[-1]
 
     @property
@@ -92,5 +107,32 @@ class Session:
             runner.close() if error is None or isinstance(error, OnnxdbgError) else runner.abort()
         if isinstance(error, KeyboardInterrupt):
             worker.kill_idle()
-        if error is not None:
+        if error is not None and self._owns_workspace:
             self.workspace.remove()
+
+
+class _JournalingRunner(Runner):
+    """Takes a run from the journal where that has it, and adds every run to it."""
+
+    def __init__(
+        self,
+        target: Target,
+        workspace: Workspace,
+        timeout: float,
+        tick: Callable[[], None],
+        journal: Journal | None,
+    ) -> None:
+        super().__init__(target, workspace, timeout, tick)
+        self._journal = journal
+
+    def run(
+        self, model: Model, feeds: Mapping[str, Stored], *, until: str | None = None, **more: Any
+    ) -> Outcome:
+        if self._journal is None or more.get("experiment"):
+            return super().run(model, feeds, until=until, **more)
+        key = Journal.key(self.target, model, until)
+        outcome = self._journal.take(key, feeds) or super().run(model, feeds, until=until, **more)
+        if outcome.precision:
+            self.facts["precision"] = outcome.precision
+        self._journal.add(key, feeds, outcome)
+        return outcome

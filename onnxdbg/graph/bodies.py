@@ -14,7 +14,7 @@ from onnxdbg.graph.types import Value, is_array, value_info
 def bodies(graph: Graph, node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
     """Each body by the path that its nodes' names start with."""
     if function := graph.function(node):
-        return {f"{node.name}/": _instantiate(function, node)}
+        return {f"{node.name}/": instantiate(function, node)}
     return {f"{node.name}/{name}/": body for name, body in subgraphs(node).items()}
 
 
@@ -59,7 +59,7 @@ def standalone(
     return Model(proto, graph.model.weights), feeds
 
 
-def _instantiate(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.GraphProto:
+def instantiate(function: onnx.FunctionProto, call: onnx.NodeProto) -> onnx.GraphProto:
     body = onnx.GraphProto(name=function.name, node=function.node)
     body.output.extend(onnx.ValueInfoProto(name=name) for name in function.output)
     given = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)}

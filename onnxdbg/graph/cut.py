@@ -140,9 +140,11 @@ class Cutter(Generic[V]):
         if not is_array(value) or self.graph.ops[self.graph.producer[name]] == "Optional":
             return self._inferred.get(name) or value_info(name, value)
         # Sizes are the converter's to work out: telling it would hide its mistakes, or turn them into errors.
-        return value_info(
+        output = value_info(
             name, value, None if self.sized_outputs and not static else [None] * len(value.shape)
         )
+        output.doc_string = "intermediate"  # read by targets/_prepare.py's keep_intermediates
+        return output
 
     def _dims(self, name: str, value: V) -> list[int | str]:
         """Symbolic where the tensor takes its size from a symbolic input, as it does in the whole model."""

@@ -45,6 +45,10 @@ APPROXIMATED = _ops(
     """Sigmoid Tanh Erf Gelu Softplus Mish Swish Elu Selu Celu HardSigmoid HardSwish Log LogSoftmax Sin Cos
     Sinh Asinh Acosh Atanh Acos ReduceLogSumExp ReduceLogSum"""
 )
+PRODUCTS = _ops(
+    """MatMul Gemm Einsum Conv ConvTranspose DeformConv LSTM GRU RNN Attention MultiHeadAttention
+    GroupQueryAttention FusedMatMul FusedGemm FusedConv MatMulNBits"""
+)
 MULTI_STEP = _ops("LSTM GRU RNN Attention MultiHeadAttention DFT STFT Det")
 NORMALIZATIONS = _ops("LayerNormalization InstanceNormalization GroupNormalization MeanVarianceNormalization")
 SUMMING = _ops(

@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 
 from onnxdbg.records import Limit
-from onnxdbg.tolerance.thresholds import BFLOAT16_L2, FLOAT16_L2, FLOAT32_L2, PEAK_OVER_L2
+from onnxdbg.runner.store import numpy_dtype
+from onnxdbg.tolerance.thresholds import BFLOAT16_L2, FLOAT16_L2, FLOAT32_L2, PEAK_OVER_L2, TF32_L2
 
 
 @dataclass(frozen=True, order=True)
@@ -26,12 +27,20 @@ class Precision:
     def reduced(self) -> bool:
         return self.name != "float32"
 
+    def round(self, values: np.ndarray) -> np.ndarray:
+        """The nearest numbers that this precision holds, in the dtype of `values`."""
+        if self.name != "tf32":
+            return values.astype(numpy_dtype(self.name)).astype(values.dtype)
+        fraction, exponent = np.frexp(values)
+        return np.asarray(np.ldexp(np.rint(fraction / self.rounding) * self.rounding, exponent), values.dtype)
+
     def limit(self, tolerance: float | None = None) -> Limit:
         """A user's tolerance bounds the relative L2 error and nothing else."""
         return Limit(self.l2, PEAK_OVER_L2 * self.l2) if tolerance is None else Limit(tolerance, math.inf)
 
 
 FLOAT32 = Precision(FLOAT32_L2, 2.0**-21, 1.2e-38, "float32")  # a few ulps, as float32 kernels are not exact
+TF32 = Precision(TF32_L2, 2.0**-11, 1.2e-38, "tf32")  # for products and convolutions only
 FLOAT16 = Precision(FLOAT16_L2, 2.0**-11, 6.2e-5, "float16")
 BFLOAT16 = Precision(BFLOAT16_L2, 2.0**-8, 1.2e-38, "bfloat16")
 _REDUCED = {"float16": FLOAT16, "bfloat16": BFLOAT16, "sequence(float16)": FLOAT16}

@@ -12,7 +12,13 @@ from onnxdbg.graph import ops
 from onnxdbg.graph.types import is_array
 from onnxdbg.records import Limit
 from onnxdbg.runner.store import Stored
-from onnxdbg.tolerance.thresholds import MOST_SUM_ERROR, MULTI_STEP_FACTOR, PEAK_OVER_L2, SUM_ERROR_PER_TERM
+from onnxdbg.tolerance.thresholds import (
+    MOST_SUM_ERROR,
+    MULTI_STEP_FACTOR,
+    PEAK_OVER_L2,
+    SUM_ERROR_PER_TERM,
+    WINOGRAD_L2,
+)
 
 
 def error_bound(
@@ -26,6 +32,10 @@ def error_bound(
         if op in ops.MULTI_STEP or trace.graph.is_container(at):
             widest = max(
                 widest, (MULTI_STEP_FACTOR * precision.l2, f"rounding adds up over the steps inside {op}")
+            )
+        if op == "Conv" and _may_use_winograd(trace, at):
+            widest = max(
+                widest, (WINOGRAD_L2, "a fast convolution (Winograd's) rounds more than a plain one")
             )
         if (terms := _terms(trace, at)) > 1:
             # Adding one term at a time, as simple kernels do, loses up to half an ulp at each.
@@ -58,6 +68,13 @@ def _terms(trace: ReferenceTrace, at: int) -> int:
     if op == "CumSum":
         return shape[int(trace.array(inputs[1]).item())]
     return row_length(trace, at) if op in ops.NORMALIZATIONS else 1
+
+
+def _may_use_winograd(trace: ReferenceTrace, at: int) -> bool:
+    graph = trace.graph
+    is_dense = all(step == 1 for name in ("strides", "dilations") for step in graph.attribute(at, name, ()))
+    kernel = trace.shape(graph.nodes[at].input[1])[2:]
+    return bool(trace.session.target.facts.get("winograd")) and is_dense and math.prod(kernel) > 1
 
 
 def _normalizes(trace: ReferenceTrace, at: int, nodes: Sequence[int]) -> bool:

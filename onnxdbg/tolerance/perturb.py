@@ -14,7 +14,6 @@ from onnxdbg.graph import ops
 from onnxdbg.graph.index import Origin
 from onnxdbg.graph.model import Model
 from onnxdbg.inspectors._precision import Precision
-from onnxdbg.runner.store import numpy_dtype
 from onnxdbg.tolerance.mismatch import NodeMismatch
 
 FIRST_OPSET = 7  # Sin, and broadcasting
@@ -77,7 +76,7 @@ def is_round(values: np.ndarray, precision: Precision) -> np.ndarray:
     """Where a value is held exactly, with bits to spare if the precision is float32."""
     with np.errstate(all="ignore"):
         if precision.reduced:
-            return np.asarray(values.astype(numpy_dtype(precision.name)).astype(values.dtype) == values)
+            return np.asarray(precision.round(values) == values)
         return np.asarray(
             (values.astype(np.float16).astype(values.dtype) == values) | (values == np.rint(values))
         )
@@ -88,7 +87,7 @@ def perturb_inputs(node: NodeMismatch, draw: int, *, spare_round: bool) -> dict[
     precision, trace, changed = node.precision, node.trace, {}
     for name, values in node.float_inputs.items():
         if draw == 0:
-            moved = values.astype(numpy_dtype(precision.name)).astype(values.dtype)
+            moved = precision.round(values)
         elif spare_round and not _may_have_moved(node, name):
             continue
         else:

@@ -8,6 +8,7 @@ This module imports nothing, so any layer may read it.
 # Comparing two tensors
 
 FLOAT32_L2 = 1e-5  # measured: own errors reach 1.8e-6 on TVM and 1.2e-6 on OpenVINO
+TF32_L2 = 2e-3  # derived: cutting both operands to 10 bits gives 8e-4, and rounding them 3e-4
 FLOAT16_L2 = 5e-3  # measured: 1.3e-3 on QNN
 BFLOAT16_L2 = 1e-2  # measured: 3.7e-3 on OpenVINO
 PEAK_OVER_L2 = 8  # chosen: the limit on the largest difference, in limits on the L2 error
@@ -20,6 +21,7 @@ MASK_LEVEL_WIDTH = 0.01  # chosen: relative
 
 SUM_ERROR_PER_TERM = 2.0**-26  # derived: a quarter of the half ulp that each float32 addition can lose
 MOST_SUM_ERROR = 1e-2  # chosen
+WINOGRAD_L2 = 1e-4  # measured: 2.7e-5 on MNN, in ResNet-18
 MULTI_STEP_FACTOR = 4  # chosen: times the limit, for an operator that is many steps in one
 WIDEST_USEFUL_BOUND = 0.05  # chosen: a wider bound on the L2 error would pass real faults
 MOST_FLIPPED_SHARE = 0.02  # chosen: of the codes of an integer operator, in float32
