@@ -46,6 +46,8 @@ def read_source(source: Any) -> tuple[onnx.ModelProto, Origin | None]:
     if isinstance(source, (str, os.PathLike)):
         path = expand(source)
         return _read_file(path), Origin(path.absolute().parent, path.absolute())
+    if type(source).__name__ == "ONNXProgram":  # what torch.onnx.export returns
+        source = source.model
     if any(kind.__module__.partition(".")[0] == "onnx_ir" for kind in type(source).__mro__):
         import onnx_ir
 
