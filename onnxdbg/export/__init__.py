@@ -43,8 +43,6 @@ def compare_with_module(
     module = getattr(module, "_orig_mod", module)  # what torch.compile wrapped
     model = load_model(source, session.workspace.path, session.notes)
     samples = samples_for(module, model, inputs, session.notes, shapes)
-    facts = session.reference.facts
-    model = fit_versions(model, facts.get("max_opset"), facts.get("max_ir_version"), session.notes)
     if any(each.training for each in module.modules()):
         session.note(
             "The PyTorch module is in training mode. It was compared in evaluation mode, which is what an export "
@@ -53,9 +51,11 @@ def compare_with_module(
     feeds = [session.workspace.store(sample.feeds) for sample in samples]
     each: list[GraphResult] = []
     diagnoses: dict[str, Diagnosis] = {}
-    for sample, stored in zip(samples, feeds, strict=True):
-        session.tell("running PyTorch")
-        recording = record(module, sample.args, sample.kwargs, sample.fed, session.workspace.new_file(".bin"))
+    session.tell("running PyTorch")  # while the reference's worker loads
+    recordings = [record(module, s.args, s.kwargs, s.fed, session.workspace.new_file(".bin")) for s in samples]
+    facts = session.reference.facts
+    model = fit_versions(model, facts.get("max_opset"), facts.get("max_ir_version"), session.notes)
+    for recording, stored in zip(recordings, feeds, strict=True):
         graph = Graph(model, stored)
         outputs = output_values(model, recording, session.workspace)
         search = Search(session, graph, stored, recording, pair(graph, recording), outputs)

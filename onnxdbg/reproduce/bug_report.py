@@ -42,10 +42,16 @@ SPECS = {
 }
 
 
-def title(about: Result, finding: Finding) -> str:
+def title(about: Result, finding: Finding, case: Case | None = None) -> str:
     operators = " + ".join(dict.fromkeys(finding.op_types))
-    target = f"{about.target.name} {about.target.version}".strip()
-    return f"{operators[:120] or 'A model'} on {target}: {PHRASES.get(finding.kind, finding.kind)}"
+    where = f"on {about.target.name} {about.target.version}".strip()
+    if case and _is_of_export(about, case):
+        where = f"as exported by PyTorch {about.reference.version}"
+    return f"{operators[:120] or 'A model'} {where}: {PHRASES.get(finding.kind, finding.kind)}"
+
+
+def _is_of_export(about: Result, case: Case) -> bool:
+    return about.reference.name == "pytorch" and "torch" in case.versions
 
 
 def bug_report(
@@ -59,8 +65,10 @@ def bug_report(
     )
     output = f", output {_code(finding.tensor)}" if finding.tensor else ""
     reference = _plain(f"{about.reference.name} {about.reference.version}".strip())
+    if about.reference.name == "pytorch" and not _is_of_export(about, case):
+        reference = "onnxruntime with its optimiser off"  # a target is judged against the export
     sections = [
-        f"# {_plain(title(about, finding))}",
+        f"# {_plain(title(about, finding, case))}",
         f"At {nodes or 'no node in particular'}{output}:",
         scrubbed(finding.message),
         *_spec_links(finding, model),
