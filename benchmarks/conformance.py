@@ -1,6 +1,6 @@
 """Full conformance sweeps, timed, with each verdict set against a plain comparison of the final outputs.
 
-python -m benchmarks.conformance [tvm] [openvino] [qnn] [ort] [--op NAME]
+python -m benchmarks.conformance [tvm] [openvino] [qnn] [opencv] [mnn] [iree] [tract] [ort] [--op NAME]
 """
 
 from __future__ import annotations
@@ -21,6 +21,10 @@ TARGETS = {
     "tvm": lambda: onnxdbg.targets.TVM(),
     "openvino": lambda: onnxdbg.targets.OpenVINO(INFERENCE_PRECISION_HINT="f32"),
     "qnn": lambda: onnxdbg.targets.QNN(),
+    "opencv": lambda: onnxdbg.targets.OpenCV(),
+    "mnn": lambda: onnxdbg.targets.MNN(),
+    "iree": lambda: onnxdbg.targets.IREE(),
+    "tract": lambda: onnxdbg.targets.Tract(),
     "ort": lambda: onnxdbg.targets.ORT(),
 }
 

@@ -12,7 +12,7 @@ from onnxdbg.runner.store import Stored
 
 MOST_MESSAGE_CHARACTERS = 700
 _UNSUPPORTED = re.compile(
-    r"NotImplemented|Unimplemented|NOT_IMPLEMENTED|not (?:\w+ )?(?:supported|implemented)|unsupported"
+    r"NotImplemented|Unimplemented|NOT_IMPLEMENTED|not (?:\w+ )?(?:support|implemented)|unsupported"
     r"|(?:does not|doesn't) support|only supports?|no conversion rule|not find an implementation"
     r"|is not a registered function",
     re.IGNORECASE,

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import mmap
-import os
 import re
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.targets._log import captured_log
 from onnxdbg.targets._prepare import one_line, tiny_model
 
 if TYPE_CHECKING:
@@ -77,7 +75,7 @@ def try_provider(provider: str, open_session: Callable[[onnx.ModelProto], Any]) 
     model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
     remedy = "Check its options, and that its drivers and libraries are installed."
     try:
-        with _captured_log() as log:
+        with captured_log() as log:
             session = open_session(model)
             (y,) = session.run(None, {"x": x})
             (large,) = session.run(None, {"x": x * _BEYOND_FLOAT16})
@@ -96,18 +94,3 @@ def _precision_of(product: np.ndarray, exact: np.ndarray) -> str:
     with np.errstate(all="ignore"):
         distance = np.linalg.norm(product - exact) / np.linalg.norm(exact)
     return next((name for limit, name in _PRECISIONS if distance < limit), "float32")
-
-
-@contextlib.contextmanager
-def _captured_log() -> Iterator[list[str]]:
-    log: list[str] = []
-    saved = os.dup(2)
-    with tempfile.TemporaryFile() as file:
-        os.dup2(file.fileno(), 2)
-        try:
-            yield log
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-            file.seek(0)
-            log.append(file.read().decode("utf-8", "replace").replace("\0", ""))

@@ -12,6 +12,8 @@ from onnxdbg.runner.workspace import Workspace
 from onnxdbg.targets._resolve import resolve
 
 RELEASES = {"TVM": support.TVM, "Relay": support.HHB, "OpenVINO": support.OPENVINO, "QNN": support.QNN}
+RELEASES |= {"OpenCV": "opencv-python-headless==5.1.0.95", "MNN": "mnn==3.6.1", "Tract": "tract==0.23.9"}
+RELEASES |= {"IREE": "iree-base-compiler==3.14.0"}
 SCRIPT_END = """
 import pickle, sys, onnx
 assert "onnxdbg" not in sys.modules

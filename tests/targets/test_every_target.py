@@ -12,7 +12,7 @@ from onnxdbg import OnnxdbgError
 from onnxdbg.targets._listing import listing
 from onnxdbg.targets._resolve import by_name
 
-KINDS = ["ORT", "Evaluator", "TVM", "Relay", "OpenVINO", "QNN"]
+KINDS = ["ORT", "Evaluator", "TVM", "Relay", "OpenVINO", "QNN", "OpenCV", "MNN", "IREE", "Tract"]
 X = np.array([[1, -2], [3, 4]], np.float32)
 AWKWARD = """g (float[2] unused, float[n,2] x, float[2] w, float s)
     => (float[n,2] y, float t, int64[2] size) <float[2] w = {1, 1}>
