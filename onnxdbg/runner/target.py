@@ -27,7 +27,8 @@ class Target:
         precision: What float32 tensors are really computed in: "float32", "tf32", "float16" or "bfloat16".
         narrows: The dtypes that come back as another, such as `{"int64": "int32"}`. They are compared by value.
         whole_model_only: Whether it runs the user's own model and no other, so that no part can be tried.
-        one_at_a_time: Whether runs must not overlap, as on a board.
+        one_at_a_time: Whether runs must not overlap, as on a board. After a failure, a model that has worked is
+            then run again, and if that fails too the device counts as lost.
         external_weights: Whether `run` finds large weights under `job.weights`, instead of in `job.model`.
     """
 
