@@ -82,7 +82,10 @@ def write_case(about: Result, finding: Finding, folder: Path) -> Path:
 def _stage(about: Result, finding: Finding, case: Case, staging: Path) -> list[str]:
     model = onnx.ModelProto.FromString(case.model)
     data = DataSet(case, model.graph)
-    files = {"model.onnx": case.model, "reproduce.py": script(case, data, title(about, finding)).encode()}
+    files = {
+        "model.onnx": case.model,
+        "reproduce.py": script(case, data, title(about, finding, case)).encode(),
+    }
     if case.converted:
         files["converted.onnx"] = case.converted
     (staging / FOLDER).mkdir()
