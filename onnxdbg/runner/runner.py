@@ -17,6 +17,7 @@ from onnxdbg.runner.outcome import Failure, Outcome
 from onnxdbg.runner.store import Stored
 from onnxdbg.runner.target import Target
 from onnxdbg.runner.workspace import Workspace
+from onnxdbg.targets._device import DeviceWatch
 from onnxdbg.targets._execution import turn
 from onnxdbg.targets._packing import pack
 
@@ -52,6 +53,7 @@ class Runner:
         self.doubts_crashes = True  # whether a crash in a used worker is tried again in a new one
         self._spare: pool.Worker | None = None  # already loading, once the target has crashed
         self.log = ""
+        self._watch = DeviceWatch()
         self._load_request = {"do": "load", **pack(target)}
         self._facts: dict[str, Any] = {}
         self._worker: pool.Worker | None
@@ -119,6 +121,7 @@ class Runner:
         finally:
             path.unlink(missing_ok=True)
         outcome.file = path.with_suffix(".bin")
+        self._watch.see(self, model, feeds, outcome)
         return outcome
 
     def restart(self) -> None:
