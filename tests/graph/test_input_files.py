@@ -7,7 +7,7 @@ import json
 import numpy as np
 import pytest
 from onnx import numpy_helper
-from support import parse
+from support import missing, parse
 
 from onnxdbg import OnnxdbgError
 from onnxdbg.graph.inputs import prepare_samples
@@ -199,7 +199,10 @@ def test_names_that_contradict_positions_and_leave_a_choice_are_refused(tmp_path
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_torch_tensor_that_needs_a_gradient(dtype):
-    torch = pytest.importorskip("torch")
+    try:
+        import torch
+    except ImportError:
+        missing("needs torch")
     tensor = torch.tensor(X, dtype=getattr(torch, dtype), requires_grad=True)
     assert prepare("float[N,3] x", tensor) == prepare("float[N,3] x", {"x": list(tensor)}) == [sample()]
     assert tensor.requires_grad
