@@ -2,62 +2,55 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from onnxdbg.inspectors._measure import SMALLEST_MASK
+from onnxdbg.inspectors._statistics import FLOAT16_MAX, as_floats, chunks, is_text, largest_finite, mask_bound
 
-MASK = 1e30  # attention masks use values near float32's limit, which would flatten every scale
-_CHUNK = 1 << 18
-
-
-def is_text(array: np.ndarray) -> bool:
-    return array.dtype.kind in "OUS"
+_FAR_MASK = -1e8  # a mask this far out leaves nothing of the scores that it is added to
 
 
-def is_exact(array: np.ndarray) -> bool:
-    return is_text(array) or "int" in array.dtype.name or array.dtype == bool
+def differences(expected: np.ndarray, actual: np.ndarray, mask: float = -math.inf) -> np.ndarray:
+    """actual - expected, which is 0 where both hold NaN, one infinity, or a mask.
 
-
-def numbers(array: np.ndarray) -> np.ndarray:
-    """As float64: the magnitude of a complex number, and 0 for a string."""
-    if is_text(array):
-        return np.zeros(array.shape)
-    with np.errstate(invalid="ignore"):
-        return np.asarray(np.abs(array) if array.dtype.kind == "c" else array, np.float64)
-
-
-def differences(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """actual - expected: 0 where both hold NaN, one infinity or a mask; infinite where only one is finite."""
+    `mask` is the `mask_bound` of the whole tensor, of which these may be a part.
+    """
     if is_text(expected) or is_text(actual):
         return np.asarray(expected.astype(object) != actual.astype(object), np.float64)
-    left, right = numbers(expected), numbers(actual)
+    left, right = as_floats(expected), as_floats(actual)
     with np.errstate(invalid="ignore", over="ignore"):
-        gaps = numbers(actual - expected) if expected.dtype.kind == "c" else right - left
-        if expected.dtype.kind in "iu" and actual.dtype.kind in "iu":
-            # Neighbouring int64 values can be one float64.
-            return np.where((gaps == 0) & (expected != actual), np.where(actual > expected, 1.0, -1.0), gaps)
-        if not np.abs(gaps).max(initial=0) < MASK:
-            masked = np.isfinite(left) & (np.abs(left) >= MASK) & (right * np.sign(left) >= SMALLEST_MASK)
-            same = (left == right) | (np.isnan(left) & np.isnan(right)) | masked
-            gaps = np.where(same, 0.0, np.where(np.isnan(gaps), np.inf, gaps))
-    return gaps
+        gaps = as_floats(actual - expected) if expected.dtype.kind == "c" else right - left
+        if _are_integers(expected, actual):
+            # float64 cannot tell large integers apart, but their distance in uint64 is exact.
+            ours, theirs = expected.astype(np.uint64), actual.astype(np.uint64)
+            exact = np.where(actual > expected, 1.0 * (theirs - ours), -1.0 * (ours - theirs))
+            return np.where(np.abs(gaps) < 2.0**62, exact + 0.0, gaps)
+        same = (gaps != 0) & ((left == right) | (np.isnan(left) & np.isnan(right)))
+        far = np.isfinite(left) & (
+            (left <= min(mask, _FAR_MASK)) | (np.abs(left) == largest_finite(expected))
+        )
+        if far.any():
+            # Converters turn a mask, or a type's limit, into a value that their own type can hold.
+            for stand_in in (math.inf, 1e4, FLOAT16_MAX, np.abs(left)):
+                same |= far & np.isclose(right * np.sign(left), stand_in, rtol=0.01)
+        return np.where(same, 0.0, gaps)
 
 
-def chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """The flat array in pieces, so that float64 copies of it stay small."""
-    flat = array.reshape(-1)
-    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+def sizes(gaps: np.ndarray) -> np.ndarray:
+    """Absolute values, in which NaN counts as infinite."""
+    return np.where(np.isnan(gaps), np.inf, np.abs(gaps))
 
 
 def errors(expected: np.ndarray, actual: np.ndarray) -> Iterator[np.ndarray]:
-    return (np.abs(differences(*pair)) for pair in zip(chunks(expected), chunks(actual), strict=True))
+    mask = mask_bound(expected)
+    return (sizes(differences(*pair, mask)) for pair in zip(chunks(expected), chunks(actual), strict=True))
 
 
 class Worst:
-    """The largest errors among successive chunks."""
+    """The largest values above 0 among successive chunks."""
 
     def __init__(self, most: int) -> None:
         self._most, self._seen = most, 0
@@ -74,14 +67,19 @@ class Worst:
         ]
         self._seen += sizes.size
 
+    def indices(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [tuple(map(int, np.unravel_index(place, shape))) for _, place in self._found]
+
     def rows(self, expected: np.ndarray, actual: np.ndarray) -> list[dict[str, Any]]:
-        rows = []
-        for error, place in self._found:
-            index = tuple(map(int, np.unravel_index(place, expected.shape)))
-            left, right = (element_text(array[index]) for array in (expected, actual))
-            size = "differs" if is_text(expected) else f"{-error:.3g}"
-            rows.append({"index": index, "expected": left, "actual": right, "error": size})
-        return rows
+        return [
+            {
+                "index": index,
+                "expected": element_text(expected[index]),
+                "actual": element_text(actual[index]),
+                "error": _error_text(expected, actual, index, -size),
+            }
+            for (size, _), index in zip(self._found, self.indices(expected.shape), strict=True)
+        ]
 
 
 def element_text(value: Any, most: int = 200) -> str:
@@ -89,3 +87,16 @@ def element_text(value: Any, most: int = 200) -> str:
     if isinstance(value, str):
         return repr(str(value[:most])) + ("…" if len(value) > most else "")
     return str(value)
+
+
+def _error_text(expected: np.ndarray, actual: np.ndarray, index: tuple[int, ...], size: float) -> str:
+    if is_text(expected) or is_text(actual):
+        return "differs"
+    if _are_integers(expected, actual):
+        return str(abs(int(actual[index]) - int(expected[index])))
+    one_nan = any(np.isnan(as_floats(np.asarray(array[index]))) for array in (expected, actual))
+    return "NaN" if one_nan else f"{size:.3g}"
+
+
+def _are_integers(*arrays: np.ndarray) -> bool:
+    return all(array.dtype.kind in "iu" for array in arrays)

@@ -3,105 +3,148 @@
 from __future__ import annotations
 
 import base64
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, get_args
 
 import onnx
 
-from onnxdbg.records import Finding, Result, Step, Tensor
+from onnxdbg.records import Finding, Result, Site, Step, Tensor, Verdict
 from onnxdbg.render.data import plain
-from onnxdbg.render.summary import headline
+from onnxdbg.render.summary import further_notes, headline, may_repair, repeats, side_names, verdict_word
 from onnxdbg.ui import assets, netron_files
+from onnxdbg.ui.crossings import Scopes
+from onnxdbg.ui.survey import figures
 
 MOST_LOG = 50_000  # characters, from the end
 
 
 def opening_step(result: Result) -> str:
     """The node that most deserves a look."""
-    names = {step.node for step in result.steps}
+    steps = {step.node: step for step in result.steps}
     blamed = [node for finding in result.findings for node in finding.nodes]
-    blamed += [node for site in result.sites for node in site.nodes]
-    unchecked = [step.node for step in result.steps if step.verdict == "unchecked" and step._ran]
-    worst = sorted(result.steps, key=lambda step: -max((t.own_error or 0 for t in step.outputs), default=0))
-    return next((name for name in (*blamed, *unchecked, *(step.node for step in worst)) if name in names), "")
+    blamed += [_noisy_node(site, steps) for site in result.sites[:1]]
+    doubted = [step.node for step in result.steps if step.verdict == "unchecked" and step._ran]
+    doubted += [step.node for step in result.steps if step.verdict == "inherited" and result._traced]
+    worst = sorted(result.steps, key=lambda step: -_own_error(step))
+    return next((name for name in (*blamed, *doubted, *(step.node for step in worst)) if name in steps), "")
+
+
+def _noisy_node(site: Site, steps: dict[str, Step]) -> str:
+    """Of a site's nodes, the one at whose output its error is measured."""
+    known = [steps[node] for node in site.nodes if node in steps]
+    ranked = sorted(
+        known, key=lambda step: (all(t.name != site.tensor for t in step.outputs), -_own_error(step))
+    )
+    return ranked[0].node if ranked else ""
+
+
+def _own_error(step: Step) -> float:
+    return max((tensor.own_error or 0 for tensor in step.outputs), default=0)
 
 
 class Contents:
+    """Numbers the report's tensors, so that the browser can ask for one."""
+
     def __init__(self, result: Result) -> None:
         self.result = result
-        self.tensors = [*result._inputs, *(t for step in result.steps for t in step.outputs), *result.outputs]
-        self._places = {id(tensor): place for place, tensor in reversed(list(enumerate(self.tensors)))}
+        of_steps = [tensor for step in result.steps for tensor in (*step._operands, *step.outputs)]
+        self.tensors = list(dict.fromkeys([*result._inputs, *of_steps, *result.outputs]))
+        self._places = {tensor: place for place, tensor in enumerate(self.tensors)}
 
     def place(self, tensor: Tensor) -> int:
-        return self._places[id(tensor)]
+        return self._places[tensor]
 
-    def packed(self, with_log: bool) -> bytes:
+    def packed(self, with_log: bool, folders: Sequence[str | None] = ()) -> bytes:
+        """`folders` has, for each finding, where to offer to write its reproducer."""
         result = self.result
         graphs = [netron_files.drawable(g) for g in (result._graph, result._converted_graph) if g]
-        weights = netron_files.weight_types(graphs[0]) if graphs else {}
+        original = graphs[0] if graphs else onnx.ModelProto()
+        weights, scopes = netron_files.weight_types(original), Scopes(original, result.steps)
         texts: dict[str, int] = {}  # the nodes of a fused region share their lowered code
         known = {tensor.name: self.place(tensor) for tensor in result._inputs}
         steps = []
         for step in result.steps:
-            steps.append(self._step(step, known, weights, texts))
+            inputs = self._inputs(step, scopes.paths.get(step.node, ""), known, weights)
+            steps.append({**self._step(step, texts), "inputs": inputs})
             known.update((tensor.name, self.place(tensor)) for tensor in step.outputs)
+        reference, target = side_names(result)
+        by_name = {step.node: step for step in result.steps}
+        groups = {finding: rank for rank, group in enumerate(repeats(result)) for finding in group}
         return assets.pack(
             {
                 "status": result.status,
                 "headline": headline(result),
-                "reference": result.reference.name,
-                "target": "converted" if self._runs_on_reference() else result.target.name,
-                "notes": result.notes,
+                "warning": result._outputs_warning,
+                "model": result._model_name,
+                "traced": result._traced,
+                "words": {verdict: verdict_word(result, verdict) for verdict in get_args(Verdict)},
+                "repairable": may_repair(result),
+                "reference": reference,
+                "target": target,
+                "notes": further_notes(result),
                 "log": result.log[-MOST_LOG:] if with_log else "",
                 "steps": steps,
+                "crossings": scopes.crossings,
                 "texts": list(texts),
-                "tensors": [_tensor(tensor) for tensor in self.tensors],
+                "tensors": [_tensor(tensor, result._traced, weights) for tensor in self.tensors],
                 "inputs": [self.place(tensor) for tensor in result._inputs],
                 "outputs": [self.place(tensor) for tensor in result.outputs],
-                "findings": [_finding(finding) for finding in result.findings],
-                "sites": plain([asdict(site) for site in result.sites]),
+                "findings": [
+                    _finding(finding, groups[finding], folder)
+                    for finding, folder in zip_longest(result.findings, folders)
+                ],
+                "sites": [{**plain(site), "opens": _noisy_node(site, by_name)} for site in result.sites],
                 "graphs": [_graph(model, converted=place > 0) for place, model in enumerate(graphs)],
             }
         )
 
-    def _runs_on_reference(self) -> bool:
-        return self.result._converted_graph is not None and self.result.target == self.result.reference
+    def _inputs(self, step: Step, path: str, known: dict[str, int], weights: dict[str, Any]) -> list[Any]:
+        """For each input its tensor's place or, where the report has none, [name, dtype, shape]."""
+        operands = {tensor.name: self.place(tensor) for tensor in step._operands}
+        # In a body that did not run, an input's name lacks the path that its maker's output has.
+        return [
+            operands.get(name, known.get(path + name, known.get(name, [name, *weights.get(name, ())])))
+            for name in step.inputs
+            if name
+        ]
 
-    def _step(
-        self, step: Step, known: dict[str, int], weights: dict[str, Any], texts: dict[str, int]
-    ) -> dict[str, Any]:
-        return {
-            "node": step.node,
-            "op": step.op_type,
-            "verdict": step.verdict,
-            "reason": step.reason,
-            # A tensor's place or, for one that no step made, [name, dtype, shape].
-            "inputs": [known.get(name, [name, *weights.get(name, ())]) for name in step.inputs if name],
-            "outputs": [self.place(tensor) for tensor in step.outputs],
-            **_given(
-                attributes=list(step.attributes.items()) or None,
-                lowered=texts.setdefault(step.lowered, len(texts)) if step.lowered else None,
-                placement=step.placement,
-                fallback=step._fallback or None,
-                iteration=step.iteration,
-                replacedBy=step.replaced_by or None,
-            ),
-        }
+    def _step(self, step: Step, texts: dict[str, int]) -> dict[str, Any]:
+        return _given(
+            node=step.node,
+            op=step.op_type,
+            verdict=step.verdict,
+            reason=step.reason,
+            outputs=[self.place(tensor) for tensor in step.outputs],
+            attributes=list(step.attributes.items()) or None,
+            lowered=texts.setdefault(step.lowered, len(texts)) if step.lowered else None,
+            source=texts.setdefault(str(step.source), len(texts)) if step.source else None,
+            placement=step.placement,
+            fallback=step._fallback or None,
+            iteration=step.iteration,
+            replacedBy=step.replaced_by or None,
+        )
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
+def _tensor(tensor: Tensor, traced: bool, weights: dict[str, Any]) -> dict[str, Any]:
+    expected = tensor.expected_dtype and [tensor.expected_dtype, tensor.expected_shape]
+    actual = tensor.actual_dtype and [tensor.actual_dtype, tensor.actual_shape]
     return _given(
         name=tensor.name,
-        expected=tensor.expected_dtype and [tensor.expected_dtype, tensor.expected_shape],
-        actual=tensor.actual_dtype and [tensor.actual_dtype, tensor.actual_shape],
+        # A trace has one side, which the browser finds where it otherwise finds the expected one.
+        expected=actual if traced else expected,
+        actual=None if traced else actual,
         error=plain(tensor.error),
         own=plain(tensor.own_error),
         run=tensor.run,
+        statistics=tensor.statistics and figures(tensor.statistics),
+        weight=tensor.name in weights or None,
     )
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
-    return {**plain(finding), "reproducible": finding._case is not None}
+def _finding(finding: Finding, group: int, folder: str | None) -> dict[str, Any]:
+    lines = {"source": finding.source and str(finding.source), "cause": finding.cause and str(finding.cause)}
+    return {**plain(finding), **lines, "group": group, "folder": folder}
 
 
 def _graph(model: onnx.ModelProto, converted: bool) -> dict[str, Any]:

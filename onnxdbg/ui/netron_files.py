@@ -19,6 +19,7 @@ from onnxdbg.ui import assets
 # Not browser.js or index.js: our frame replaces them, and with them all that Netron does on the network.
 MODULES = "base dagre flatbuffers grapher json onnx onnx-proto protobuf text view zip"
 LARGEST_CONSTANT = 16  # elements: enough for shapes, axes and scalars, which explain a node
+LONGEST_TEXT = 200  # bytes of a string attribute; a compiled context or a vocabulary is longer
 _DATA_FIELDS = "raw_data float_data double_data int32_data int64_data uint64_data string_data"
 
 
@@ -38,26 +39,32 @@ def drawable(serialized: bytes) -> onnx.ModelProto:
     for tensor in all_tensors(model):
         if tensor.data_location == onnx.TensorProto.EXTERNAL or prod(tensor.dims) > LARGEST_CONSTANT:
             _clear(tensor, f"{_DATA_FIELDS} external_data data_location")
-    for node in _nodes(model):
-        _clear(node, "doc_string metadata_props")
-        for attribute in node.attribute:
-            # Constant and the classical operators also keep weights as lists, or as sparse tensors.
-            if max(len(attribute.floats), len(attribute.ints), len(attribute.strings)) > LARGEST_CONSTANT:
-                _clear(attribute, "floats ints strings")
-            if attribute.HasField("sparse_tensor"):
-                _clear(attribute.sparse_tensor.values, _DATA_FIELDS)
-                _clear(attribute.sparse_tensor.indices, _DATA_FIELDS)
-    for part in (model, model.graph, *model.functions):
+    attributes = [a for node in _nodes(model) for a in node.attribute]
+    attributes += [default for function in model.functions for default in function.attribute_proto]
+    for attribute in attributes:
+        # Constant and the classical operators also keep weights as lists, as sparse tensors or as text.
+        if max(len(attribute.floats), len(attribute.ints), len(attribute.strings)) > LARGEST_CONSTANT:
+            _clear(attribute, "floats ints strings")
+        if len(attribute.s) >= LONGEST_TEXT:
+            _clear(attribute, "s")
+        if attribute.HasField("t") and prod(attribute.t.dims) > LARGEST_CONSTANT:
+            _clear(attribute.t, _DATA_FIELDS)
+        if attribute.HasField("sparse_tensor"):
+            _clear(attribute.sparse_tensor.values, _DATA_FIELDS)
+            _clear(attribute.sparse_tensor.indices, _DATA_FIELDS)
+    graphs = _graphs(model)
+    values = [v for g in graphs for part in (g.input, g.output, g.value_info, g.initializer) for v in part]
+    for part in (model, *model.functions, *graphs, *_nodes(model), *values):
         _clear(part, "doc_string metadata_props")
+    _clear(model, "training_info")
     return model
 
 
 def weight_types(model: onnx.ModelProto) -> dict[str, tuple[str, list[int]]]:
     """The dtype and shape of each initializer."""
-    graphs = [model.graph, *(graph for node in _nodes(model) for graph in subgraphs(node).values())]
     return {
         tensor.name: (_dtype_name(tensor.data_type), list(tensor.dims))
-        for graph in graphs
+        for graph in _graphs(model)
         for tensor in graph.initializer
     }
 
@@ -85,6 +92,10 @@ def _dtype_name(element_type: int) -> str:
     if element_type == onnx.TensorProto.STRING:
         return "string"
     return onnx.helper.tensor_dtype_to_np_dtype(element_type).name
+
+
+def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [model.graph, *(graph for node in _nodes(model) for graph in subgraphs(node).values())]
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:

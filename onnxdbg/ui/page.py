@@ -10,9 +10,10 @@ from typing import Any
 
 from onnxdbg.records import Result
 from onnxdbg.render.html import summary_html
-from onnxdbg.render.summary import count, headline, repeats, some
+from onnxdbg.render.summary import count, headline, produced, repeats, some
 from onnxdbg.ui import assets, netron_files
 from onnxdbg.ui.contents import Contents, opening_step
+from onnxdbg.ui.redaction import without_constants
 from onnxdbg.ui.slices import Slicer
 from onnxdbg.writing import PAGE, expand, writing
 
@@ -24,6 +25,7 @@ _POLICY = (
 
 
 def write_page(result: Result, path: Path) -> Path:
+    reads, result = getattr(result, "_reads", ()), without_constants(result)
     contents = Contents(result)
     slices = _slices(contents)
     parts = {
@@ -34,6 +36,7 @@ def write_page(result: Result, path: Path) -> Path:
     }
     embedded = {name: base64.b64encode(part).decode() for name, part in parts.items()}
     data = json.dumps({**embedded, "selected": opening_step(result)}).replace("<", "\\u003c")
+    heading = f"<h1>{escape(result._model_name)}</h1>" if result._model_name else ""
     page = f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -41,15 +44,16 @@ def write_page(result: Result, path: Path) -> Path:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <link rel="icon" href="data:,">
-<title>{escape(headline(result))}</title>
+<title>{escape(" · ".join(filter(None, [result._model_name, headline(result)])))}</title>
 <style>{assets.read("style.css")}{assets.read("page.css")}</style>
 </head>
 <body>
-{summary_html(result)}
+{heading}
+{summary_html(result, on_page=True)}
 <noscript><p>The steps and the graph need JavaScript.</p></noscript>
 <main id="debugger"></main>
 <footer>
-<p><b>Tensor data in this file:</b> {_disclosure([contents.tensors[place].name for place in slices])}</p>
+<p><b>Tensor data in this file:</b> {_disclosure(result, [contents.tensors[place].name for place in slices])}</p>
 <details><summary>Written by onnxdbg. The graph is drawn by Netron, under the MIT licence.</summary>
 <pre>{escape(assets.read("netron-licence.txt"))}</pre></details>
 </footer>
@@ -58,7 +62,7 @@ def write_page(result: Result, path: Path) -> Path:
 </body>
 </html>
 """
-    with writing(path, PAGE, getattr(result, "_reads", ())) as file:
+    with writing(path, PAGE, reads) as file:
         file.write(page.encode("utf-8", "replace"))
     return expand(path)
 
@@ -66,26 +70,29 @@ def write_page(result: Result, path: Path) -> Path:
 def _slices(contents: Contents) -> dict[int, list[dict[str, Any]]]:
     """For each fault's tensor, the slice through its worst element, as a heat map and as numbers."""
     result = contents.result
-    produced = {tensor.name: tensor for step in result.steps for tensor in step.outputs}
-    blamed = [produced[name] for group in repeats(result) if (name := group[0].tensor) in produced]
+    tensors = produced(result)
+    blamed = [tensors[name] for group in repeats(result) if (name := group[0].tensor) in tensors]
     slices = {}
     for tensor in blamed[:MOST_TENSORS]:
-        slicer = Slicer(tensor)
+        slicer = Slicer(tensor, traced=result._traced)
         first = slicer.view()
         if first["planes"]:
             slices[contents.place(tensor)] = [first, slicer.view(numbers=not first["numbers"])]
     return slices
 
 
-def _disclosure(names: list[str]) -> str:
-    values = "no values that the model computed."
+def _disclosure(result: Result, names: list[str]) -> str:
+    values = "no slice of any tensor." if result._traced else "no values that the model computed."
     if names:
         values = (
             f"statistics, the worst elements and one slice of {count(len(names), 'tensor')} "
-            f"(<code>{escape(some(names, MOST_TENSORS))}</code>), on both sides."
+            f"(<code>{escape(some(names, MOST_TENSORS))}</code>){'' if result._traced else ', on both sides'}."
         )
+    measures = "smallest, largest and mean value, inputs and weights included" if result._traced else "error"
+    quotes = any(step.source for step in result.steps)
     return (
         f"{values} It also holds the graph with its names, attributes and constants of up to "
-        f"{netron_files.LARGEST_CONSTANT} elements, each tensor's type and error, and the "
+        f"{netron_files.LARGEST_CONSTANT} elements, each tensor's type and {measures}, "
+        f"{'the line of your source code that made each node, ' * quotes}and the "
         "converter's messages and lowered code, which can quote single values. It holds no other weights."
     )

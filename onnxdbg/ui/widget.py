@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -10,13 +9,15 @@ from typing import Any, Literal
 import anywidget
 import traitlets
 
-from onnxdbg.errors import NotFoundError
+from onnxdbg.errors import NotFoundError, OnnxdbgError
 from onnxdbg.records import Result
 from onnxdbg.render.html import steps_html
 from onnxdbg.render.summary import headline
 from onnxdbg.ui import assets, netron_files
+from onnxdbg.ui.actions import Actions
 from onnxdbg.ui.contents import Contents, opening_step
 from onnxdbg.ui.slices import Slicer
+from onnxdbg.ui.stored import display_with_stored_form
 
 
 class Explorer(anywidget.AnyWidget):
@@ -35,7 +36,8 @@ class Explorer(anywidget.AnyWidget):
         self._contents = Contents(result)
         self._names = {step.node for step in result.steps}
         self._slicer: Slicer | None = None
-        report = self._contents.packed(with_log=True)
+        self._actions = Actions(result)
+        report = self._contents.packed(with_log=True, folders=self._actions.folders())
         super().__init__(
             selected=opening_step(result), _mode=mode, _report=report, _viewer=netron_files.viewer()
         )
@@ -56,29 +58,38 @@ class Explorer(anywidget.AnyWidget):
 
     def _answer(self, request: dict[str, Any], buffers: Any) -> None:
         with self._errors_shown(request["id"]):
-            handler: Any = {"slice": self._slice, "reproduce": self._reproduce}[request["kind"]]
-            self.send({"id": request["id"], "answer": handler(**request["arguments"])})
+            handlers: dict[str, Any] = {
+                "slice": self._slice,
+                "reproduce": self._actions.reproduce,
+                "repair": self._actions.repair,
+                "save repair": self._actions.save_repair,
+            }
+            self.send({"id": request["id"], "answer": handlers[request["kind"]](**request["arguments"])})
 
     def _slice(self, tensor: int, item: int | None = None, **view: Any) -> dict[str, Any]:
         chosen = self._contents.tensors[tensor]
         if self._slicer is None or self._slicer.tensor is not chosen or item not in (None, self._slicer.item):
             self._slicer = None  # let go of one pair of arrays before reading the next
-            self._slicer = Slicer(chosen, item)
+            self._slicer = Slicer(chosen, item, traced=self._result._traced)
         return self._slicer.view(**view)
-
-    def _reproduce(self, finding: int, folder: str) -> str:
-        return os.fspath(self._result.findings[finding].reproduce(folder))
 
     @contextmanager
     def _errors_shown(self, request: str | None = None) -> Iterator[None]:
         """Jupyter sends a callback's error to a log that nobody has open, so put it under the widget."""
         try:
             yield
+        except KeyboardInterrupt:
+            self.send({"id": request, "error": "The kernel was interrupted."})
+        except OnnxdbgError as error:
+            self.send({"id": request, "error": str(error)})
         except Exception as error:
             self.send({"id": request, "error": f"{type(error).__name__}: {error}"})
 
     def __repr__(self) -> str:
         return f"<{self._mode} at {self.selected!r}. {headline(self._result)}>"
+
+    def _ipython_display_(self) -> None:
+        display_with_stored_form(self, steps_html(self._result, self.selected))
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         bundle = super()._repr_mimebundle_(**kwargs)

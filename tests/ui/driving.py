@@ -93,7 +93,7 @@ class Debugger:
 
 
 @contextlib.contextmanager
-def jupyterlab(folder):
+def jupyterlab(folder, application="jupyterlab"):
     """A server on a free local port, with none of the user's settings and no look-ups of its own."""
     folder = Path(folder)
     for plugin, values in SETTINGS.items():
@@ -122,7 +122,7 @@ def jupyterlab(folder):
     ]
     environment = {**os.environ, **{name: str(folder / home) for name, home in homes.items()}}
     with (folder / "server.log").open("wb") as log:
-        command = [sys.executable, "-m", "jupyterlab", *options]
+        command = [sys.executable, "-m", application, *options]
         server = psutil.Popen(command, cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT)
     try:
         yield Lab(folder, _announcement(server, folder))
@@ -147,12 +147,19 @@ class Lab:
     def __init__(self, folder, announcement):
         self.folder, self.url, self.token = folder, announcement["url"], announcement["token"]
 
-    def notebook(self, browser, **options):
+    def notebook(self, browser, *sources, **options):
         name = f"{secrets.token_hex(4)}.ipynb"
         kernel = {"name": "python3", "display_name": "Python 3"}
-        book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata={"kernelspec": kernel})
-        nbformat.write(book, self.folder / name)
-        return Notebook(browser, self.url, f"lab/tree/{name}?reset&token={self.token}", **options)
+        cells = [nbformat.v4.new_code_cell(source) for source in sources or [""]]
+        nbformat.write(
+            nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), self.folder / name
+        )
+        return self.open(browser, name, **options)
+
+    def open(self, browser, name, **options):
+        notebook = Notebook(browser, self.url, f"lab/tree/{name}?reset&token={self.token}", **options)
+        notebook.path = self.folder / name
+        return notebook
 
 
 class Notebook(Tab):
@@ -177,6 +184,16 @@ class Notebook(Tab):
         assert reply["status"] == "ok", "\n".join(reply["traceback"])
         return text.strip()
 
+    def command(self, name):
+        self.page.evaluate("name => jupyterapp.commands.execute(name).then(() => {})", name)
+
+    def kernel(self, method):
+        """Such as "restart", "interrupt" or "shutdown"."""
+        self.page.evaluate(f"{self._PANEL}.sessionContext.session.kernel.{method}()")
+
+    def debugger(self, place=0):
+        return Debugger(self.page.locator(".odbg").nth(place)).settled()
+
     def show(self, code):
         """Run code in the notebook's one cell, and return the debugger that it shows."""
         script = f"""async (code) => {{
@@ -190,6 +207,8 @@ class Notebook(Tab):
         return Debugger(output.locator(".odbg").first).settled()
 
     def theme(self, name):
-        self.page.evaluate("theme => jupyterapp.commands.execute('apputils:change-theme', { theme })", name)
+        self.page.locator(".lm-MenuBar").get_by_text("Settings", exact=True).click()
+        self.page.locator(".lm-Menu").get_by_text("Theme", exact=True).click()
+        self.page.locator(".lm-Menu").get_by_text(name, exact=True).click()
         self.page.locator(f"body[data-jp-theme-name='{name}']").wait_for(state="attached")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")

@@ -36,7 +36,7 @@ def _diff(model, inputs=None, **options):
     return onnxdbg.diff(model, inputs, progress=False, **options)
 
 
-def _attention():
+def attention():
     model = support.parse("""g (float[3,20,40] x) => (float[3,20,40] y, float[3,20,40] z) {
         [project] h = MatMul(x, w)
         [half] c = Constant<value = float {0.5}>()
@@ -52,12 +52,12 @@ def _attention():
 
 @functools.cache
 def two_faults():
-    return _diff(_attention(), target=careless)
+    return _diff(attention(), target=careless)
 
 
 @functools.cache
 def hostile():
-    model = _attention()
+    model = attention()
     softmax, squash = model.graph.node[3:5]
     softmax.name, softmax.doc_string = HOSTILE, HOSTILE
     softmax.output[0] = squash.input[0] = SCRIPT
@@ -122,3 +122,43 @@ def quantized(folder):
     onnx.save(model, folder / "float.onnx")
     quantize_dynamic(folder / "float.onnx", folder / "int8.onnx")
     return _diff(model, converted=folder / "int8.onnx")
+
+
+@functools.cache
+def traced():
+    """Scores that outgrow float16, and then float32."""
+    model = support.parse("""attention (float[3,20,40] x) => (float[3,20,40] y) <float gain = {30}, int64[1] last = {2}> {
+        [project] h = MatMul(x, w)
+        [scale] s = Mul(h, gain)
+        [square] q = Mul(s, s)
+        [boost] b = Mul(q, gain)
+        [exp] e = Exp(s)
+        [total] t = ReduceSum(e, last)
+        [share] y = Div(e, t)
+    }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "w"))
+    x = np.random.default_rng(0).normal(size=(3, 20, 40)).astype(np.float32)
+    return onnxdbg.trace(model, x, progress=False)
+
+
+@functools.cache
+def long_names():
+    model = attention()
+    softmax, squash = model.graph.node[3:5]
+    softmax.name, softmax.output[0] = "/block" * 50, "_tensor" * 43
+    squash.input[0] = softmax.output[0]
+    return _diff(model, target=careless)
+
+
+@functools.cache
+def looped():
+    model = support.parse("""g (float[2,3] x) => (float[2,3] y) <int64 three = {3}, bool yes = {1}> {
+        [before] a = Neg(x)
+        [loop] b = Loop(three, yes, a) <body = turn (int64 i, bool go, float[2,3] v) => (bool on, float[2,3] w) {
+            [keep] on = Identity(go)
+            [double] d = Add(v, v)
+            [floor] w = Floor(d)
+        }>
+        [after] y = Abs(b)
+    }""")
+    return _diff(model, np.full((2, 3), -0.3, np.float32), target=careless)

@@ -1,4 +1,4 @@
-"""The widgets in real JupyterLab. One kernel serves every test."""
+"""The widgets in real JupyterLab. One kernel serves every test that does not end it."""
 
 import re
 from pathlib import Path
@@ -7,13 +7,15 @@ import driving
 import pytest
 from playwright.sync_api import expect
 
+FOLDERS = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
+PRELUDE = f"import sys; sys.path[:0] = {FOLDERS!r}; import onnxdbg, reports; r = reports.two_faults()"
+
 
 @pytest.fixture(scope="module")
 def session(browser, tmp_path_factory):
     with driving.jupyterlab(tmp_path_factory.mktemp("lab")) as lab:
         notebook = lab.notebook(browser, width=1000, height=1600)
-        folders = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
-        notebook.python(f"import sys; sys.path[:0] = {folders!r}; import reports; r = reports.two_faults()")
+        notebook.python(PRELUDE)
         yield lab, notebook
 
 
@@ -79,6 +81,31 @@ def test_filters_narrow_the_list_and_the_stepping(notebook, debugger):
     expect(debugger.rows).to_have_count(1)
     notebook.page.keyboard.press("Enter")
     assert_at(notebook, debugger, "project")
+    notebook.page.keyboard.press("Escape")
+    expect(debugger.root.get_by_label("Search")).to_have_value("")
+    expect(debugger.rows).to_have_count(7)
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_the_notebooks_shortcuts_work_but_a_bare_key_cuts_no_cell(notebook, debugger, in_graph):
+    def press(key):
+        debugger.click_node("scale") if in_graph else debugger.rows.first.click()
+        notebook.page.keyboard.press(key)
+
+    notebook.page.evaluate(
+        "window.ran = []; jupyterapp.commands.commandExecuted.connect((_, c) => ran.push(c.id))"
+    )
+    press("Escape")
+    expect(notebook.page.locator(".jp-Cell")).to_be_focused()
+    press("x")
+    for key, command in [
+        ("Control+s", "docmanager:save"),
+        ("Shift+Enter", "notebook:run-cell-and-select-next"),
+    ]:
+        press(key)
+        notebook.page.wait_for_function("id => ran.includes(id)", arg=command, timeout=30_000)
+    assert "notebook:cut-cell" not in notebook.page.evaluate("ran")
+    notebook.command("notebook:delete-cell")  # the one that Shift+Enter added
 
 
 def test_netron_and_python_follow_each_other(notebook, debugger):
@@ -116,15 +143,34 @@ def test_values_come_from_the_kernel_slice_by_slice(notebook, debugger):
     expect(cell).to_have_attribute("title", notebook.python("print(str(p.expected[1, 0, 0]))"))
 
 
-def test_the_button_writes_a_reproducer_and_errors_show_under_the_widget(session, notebook, debugger):
-    folder = session[0].folder
-    debugger.button("Write reproducer").click()
-    expect(debugger(".odbg-outcome")).to_contain_text("Wrote")
-    assert (folder / "bug-1-softmax" / "model.onnx").is_file()
+def test_a_reproducer_replaces_no_other(session, notebook, debugger):
+    folder, outcome = session[0].folder, debugger(".odbg-outcome").first
+    field = debugger.root.get_by_label("Folder for the reproducer")
+    first = field.input_value()
     (folder / "taken").write_text("mine", encoding="utf-8")
-    debugger.root.get_by_label("Folder for the reproducer").fill("taken")
+    for name, answer in [(" ", "Name a folder"), ("taken", "taken is a file"), (first, f"Wrote {first}")]:
+        field.fill(name)
+        field.press("Enter")
+        expect(outcome).to_contain_text(answer)
+    expect(debugger.root).not_to_contain_text("taken")
+    assert not (folder / "model.onnx").exists()
+    written = (folder / first / "model.onnx").read_bytes()
+
+    notebook.show("reports.hostile().explore()")
+    assert field.input_value() != first
+    field.fill(first)
     debugger.button("Write reproducer").click()
-    expect(debugger(".odbg-error")).to_contain_text("taken")
+    expect(outcome).to_contain_text("already holds a reproducer")
+    assert (folder / first / "model.onnx").read_bytes() == written
+    debugger.button("Replace it").click()
+    expect(outcome).to_contain_text("Wrote")
+    assert (folder / first / "model.onnx").read_bytes() != written
+
+
+def test_an_interrupt_and_an_observers_error_are_shown(notebook, debugger):
+    notebook.python("def interrupt(*_, **__): raise KeyboardInterrupt\nw._actions.reproduce = interrupt")
+    debugger.button("Write reproducer").click()
+    expect(debugger(".odbg-outcome").first).to_have_text("Not written. The kernel was interrupted.")
     notebook.python("w.observe(lambda change: 1 / 0, 'selected')")
     debugger.button("Next node").click()
     expect(debugger(".odbg-error")).to_contain_text("ZeroDivisionError")
@@ -150,12 +196,50 @@ def test_a_widget_that_starts_hidden_draws_when_it_is_shown(notebook):
     expect(debugger(".odbg-row[aria-selected=true]")).to_contain_text("floor")
 
 
-def test_the_graph_stands_alone_and_follows_the_theme(notebook):
+def test_the_graph_stands_alone(notebook):
     graph = notebook.show("w = r.graph(); w")
     graph.click_node("scale")
     assert_at(notebook, graph, "scale")
     expect(graph.netron().locator("#sidebar")).to_contain_text("match")
-    expect(graph.root).to_have_attribute("data-theme", "light")
+
+
+def test_a_theme_chosen_in_the_menu_redraws_the_chart_and_the_graph(notebook, debugger):
+    ink = (
+        "c => c.width && c.getContext('2d').getImageData(0, 0, c.width, c.height).data.filter(Boolean).length"
+    )
+    light = debugger(".odbg-plot canvas").evaluate(ink)
     notebook.theme("JupyterLab Dark")
-    expect(graph.root).to_have_attribute("data-theme", "dark")
-    expect(graph.netron().locator("body")).to_have_css("background-color", "rgb(27, 29, 33)")
+    expect(debugger.root).to_have_attribute("data-theme", "dark")
+    expect(debugger.netron().locator("body")).to_have_css("background-color", "rgb(27, 29, 33)")
+    assert debugger(".odbg-plot canvas").evaluate(ink) > light / 2 > 0
+    notebook.theme("JupyterLab Light")
+
+
+def test_a_saved_notebook_outlives_its_kernel(session, browser):
+    slow = "onnxdbg.render.progress.QUIET_SECONDS = 0; r = onnxdbg.diff(reports.attention(), target=reports.careless)"
+    notebook = session[0].notebook(browser, PRELUDE, f"{slow}; r", "r.explore()", "r.graph()", height=2600)
+    notebook.command("notebook:run-all-cells")
+    debugger, stored = notebook.debugger(), notebook.page.get_by_text("Run this cell in Jupyter")
+    expect(stored).to_have_count(2)
+    expect(stored.filter(visible=True)).to_have_count(0)
+    notebook.command("docmanager:save")
+    message = notebook.python("print(r.first.message.splitlines()[0])")
+
+    notebook.kernel("restart")
+    expect(debugger(".odbg-kernel")).to_contain_text("has stopped")
+    debugger.button("Next node").click()
+    expect(debugger.title).to_have_text("squash")
+    debugger.button("Next divergence").click()
+    expect(debugger(".odbg-values")).to_contain_text("run the notebook's cells again")
+    expect(debugger(".odbg-error")).to_be_empty()
+    notebook.kernel("shutdown")
+    notebook.close()
+
+    reopened = session[0].open(browser, notebook.path.name, height=2600)
+    expect(reopened.page.get_by_text("model not found")).to_have_count(2)  # JupyterLab has given up on both
+    shown = reopened.page.locator(".jp-Notebook").inner_text()
+    assert (shown.count(message), shown.count("Run this cell in Jupyter")) == (3, 2)
+    assert "widget" not in shown
+    assert "conversion" not in shown
+    reopened.kernel("shutdown")
+    reopened.close()

@@ -13,6 +13,7 @@ import support
 from playwright.sync_api import expect
 
 import onnxdbg
+from onnxdbg.records import Cause, SourceLine
 
 
 def embedded(path, part):
@@ -53,8 +54,30 @@ def test_it_carries_the_licence_and_no_weights(tmp_path):
     assert len(embedded(path, "slices")) == 2
 
 
+def test_no_constant_above_16_elements_is_left_in_an_attribute(tmp_path):
+    secrets = 1234.25 + np.arange(30, dtype=np.float32)
+    make = onnx.helper.make_node
+    model = support.parse("g (float[1,30] x) => (float[1,1] y) { }")
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    nodes = [
+        make("Constant", [], ["a"], value=onnx.numpy_helper.from_array(secrets)),
+        make("Constant", [], ["b"], value_floats=secrets.tolist()),
+        make("Constant", [], ["small"], value_floats=[77.5]),
+        make("Sum", ["x", "a", "b", "small"], ["s"]),
+        make("LinearRegressor", ["s"], ["y"], domain="ai.onnx.ml", coefficients=secrets.tolist()),
+    ]
+    model.graph.node.extend(nodes)
+    report = onnxdbg.diff(model, target="ort", progress=False)
+    report.steps[0].lowered = f"const {secrets.reshape(5, 6).tolist()}"
+    contents = embedded(report.to_html(tmp_path / "page.html"), "report")
+    assert "77.5" in json.dumps(contents)
+    assert "1235.25" not in json.dumps(contents)
+    assert secrets[1].tobytes() not in base64.b64decode(contents["graphs"][0]["model"])
+    assert "1235.25" in report.steps[-1].attributes["coefficients"]
+
+
 def test_a_path_that_cannot_be_written_is_refused(tmp_path):
-    with pytest.raises(onnxdbg.OnnxdbgError, match="Cannot write"):
+    with pytest.raises(onnxdbg.OnnxdbgError, match="is a folder"):
         reports.two_faults().to_html(tmp_path)
 
 
@@ -94,8 +117,13 @@ def test_a_large_graph_gets_a_window_and_a_short_list(open_page):
 
 def test_a_rewrite_is_drawn_beside_the_original(open_page, tmp_path):
     report = reports.quantized(tmp_path)
-    debugger = open_page(report)
+    debugger = open_page(report, width=1020, height=900)  # a cell's width at 1440, beside the file browser
     expect(debugger.title).to_have_text(report.sites[0].nodes[0])
+    graph, sites = debugger("iframe").last.bounding_box(), debugger(".odbg-site-table").bounding_box()
+    assert graph["x"] + graph["width"] <= sites["x"]
+    assert debugger.root.bounding_box()["height"] < 770
+    debugger.root.get_by_label("Sites to exclude").fill("1")
+    expect(debugger.root.get_by_label("Nodes to exclude")).to_have_value(json.dumps(report.exclusions(1)))
     expect(debugger(".odbg-site-table tbody tr")).to_have_count(len(report.sites))
     expect(debugger.root.page.locator(".onnxdbg-summary")).to_contain_text(f"{report.sites[0].cost:.3g}")
     debugger(".odbg-site-table tbody tr").nth(1).click()
@@ -118,3 +146,69 @@ def test_cpu_fallbacks_are_marked(open_page):
     expect(debugger.node("bend")).not_to_contain_text("CPU")
     debugger("[data-filter=cpu]").click()
     expect(debugger.rows).to_have_count(1)
+
+
+def test_the_summary_names_the_model_and_links_to_each_faults_step(open_page):
+    debugger = open_page(reports.two_faults())
+    page = debugger.root.page
+    expect(page.locator("h1")).to_have_text("g")
+    for _ in range(2):  # the second time, the address stays as it is
+        page.get_by_role("link", name="Go to its step").nth(1).click()
+        expect(debugger.title).to_have_text("floor")
+        page.keyboard.press("k")
+        expect(debugger.title).to_have_text("flip")
+
+
+def test_links_cross_the_edge_of_a_loop_both_ways(open_page):
+    debugger = open_page(reports.looped())
+
+    def follow(row, goal):
+        debugger(".odbg-tensor-table tbody tr").nth(row).locator(f"[title='Go to {goal}']").click()
+        expect(debugger.title).to_have_text(goal)
+
+    follow(-1, "loop")  # out of the body
+    follow(-1, "loop/body/floor")  # to the node that makes the loop's output
+    follow(-1, "loop/body/double")  # into the next iteration
+    follow(0, "loop")  # to where the argument first comes from
+    follow(2, "loop/body/double")
+
+
+def test_search_finds_inputs_weights_sources_and_causes_and_repeats_are_one_row(open_page):
+    model = support.parse("""g (float[4] left, float[4] right) => (float[4] x, float[4] z) <float gain = {3}> {
+        [one] x = Floor(left)  [scale] y = Mul(right, gain)  [two] z = Floor(y) }""")
+    report = onnxdbg.diff(model, target=reports.careless, progress=False)
+    report.first.cause = Cause("optimize", ["CeilFusion"])
+    report.step("two").source = SourceLine("head.norm", "net.py", 7, "return y.floor()")
+    debugger = open_page(report)
+    expect(debugger(".odbg-finding")).to_contain_text("CeilFusion")
+    for word, node in {"left": "one", "gain": "scale", "ceilfusion": "one", "head.norm": "two"}.items():
+        debugger.root.get_by_label("Search").fill(word)
+        expect(debugger.rows).to_have_text([re.compile(node)])
+    debugger.root.get_by_role("tab", name="Findings (1)").click()
+    debugger(".odbg-finding-table").get_by_text("At 2 places").click()
+    debugger(".odbg-places").get_by_text("two").click()
+    expect(debugger(".odbg-verdict")).to_contain_text("net.py:7: return y.floor()")
+
+
+def test_neighbouring_numbers_read_apart(open_page):
+    def off_by_one(model, feeds):
+        return [value - 1 for value in feeds.values()]
+
+    model = support.parse("g (int64[2] x) => (int64[2] y) { y = Abs(x) }")
+    debugger = open_page(onnxdbg.diff(model, np.int64([16777217, 2**63 - 1]), off_by_one, progress=False))
+    debugger.button("Heat map").click()
+    for x, value in [(2, 16777217), (150, 2**63 - 1)]:
+        debugger(".odbg-map").first.hover(position={"x": x, "y": 2})
+        expect(debugger(".odbg-hover")).to_contain_text(
+            f"expected {value}  actual {value - 1}  difference -1"
+        )
+
+
+def test_long_names_leave_the_values_in_view_on_a_phone(open_page):
+    page = open_page(reports.long_names(), width=375, height=2600).root.page
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    boxes = page.locator(".onnxdbg-summary td > *").evaluate_all(
+        "all => all.map(each => [...each.getClientRects()].map(box => box.right))"
+    )
+    assert boxes
+    assert all(len(lines) == 1 and lines[0] <= 375 for lines in boxes)

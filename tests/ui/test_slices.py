@@ -46,6 +46,9 @@ PAIRS = {
     "sequences": ([np.ones(2), np.ones(3)], [np.ones(2)]),
     "empty sequence": ([], []),
     "one side": (np.ones((4, 500)), None),
+    "one side at float64's limits": (np.array([1.7e308, -1.7e308, 0]), None),
+    "one side of integers": (np.array([2**63 - 1, 2**63 - 3]), None),
+    "one side of booleans": (np.eye(3, dtype=bool), None),
     "neither": (None, None),
 }
 
@@ -95,3 +98,35 @@ def test_masks_hide_neither_the_scale_nor_a_fault(slicer, mask, stand_in):
 def test_a_sequence_opens_at_the_item_that_differs(slicer):
     view = slicer([np.ones(2), np.ones(3)], [np.ones(2), np.zeros(3)]).view()
     assert (view["item"], view["items"], view["marked"]) == (1, 2, 3)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_large_values_are_not_taken_for_masks(slicer, sign):
+    expected = sign * np.exp(np.float32([70, 75, 80, 85]))
+    view = slicer(expected, 2 * expected).view()
+    assert (view["unequal"], view["worst"][0]["index"], view["masks"]) == (4, (3,), {})
+    assert view["statistics"]["expected"]["max"] == expected.max()
+
+
+def test_a_mask_that_is_lost_is_a_difference(slicer):
+    assert slicer(np.float32([MASK, 1, 2]), np.float32([0, 1, 2])).view()["marked"] == 1
+
+
+@pytest.mark.parametrize("far", [np.int64(2**63 - 200), np.int64(-(2**63)), np.uint64(2**64 - 200)])
+def test_the_error_of_large_integers_is_exact(slicer, far):
+    view = slicer(np.array([far, far]), np.array([far, far + type(far)(100)])).view(numbers=False)
+    assert view["worst"][0]["error"] == "100"
+    assert decoded(view["planes"]["difference"]).tolist() == [0, 100]
+    assert view["statistics"]["actual"]["max"] == str(int(far) + 100)
+
+
+def test_nan_on_one_side_reads_nan(slicer):
+    view = slicer(np.float32([1, 2]), np.float32([np.nan, np.inf])).view(numbers=False)
+    assert [row["error"] for row in view["worst"]] == ["NaN", "inf"]
+    assert np.isnan(decoded(view["planes"]["difference"])[0])
+
+
+def test_one_side_gets_a_histogram_of_its_values_and_opens_on_its_nan(slicer):
+    view = slicer(np.float32([[MASK, 0, 0], [-np.inf, np.nan, 4]]), None).view()
+    assert (view["at"], [row["value"] for row in view["extremes"]]) == ([1, 1], ["nan", "-inf", "4.0"])
+    assert [count for _, _, count in view["spread"] if count] == [2, 1]

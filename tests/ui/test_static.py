@@ -4,6 +4,7 @@ import html
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ import reports
 import support
 
 import onnxdbg
+from onnxdbg.records import Cause, SourceLine
+from onnxdbg.render.summary import headline, title
+from onnxdbg.render.text import summary
 
 
 def words(markup):
@@ -60,3 +64,39 @@ def test_selected_is_checked_and_moves_the_stored_form():
 def test_the_summary_and_the_page_need_no_widget_library():
     code = "import sys, onnxdbg.render.html, onnxdbg.ui.page; sys.exit('ipywidgets' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_wrong_outputs_with_an_unfinished_search_are_never_called_no_fault():
+    done = reports.two_faults()
+    steps = [replace(step, verdict="unchecked") for step in done.steps]
+    cut_short = replace(
+        done, status="inconclusive", findings=[], steps=steps, _unexplained=True, _out_of_time=True
+    )
+    assert "the final outputs are wrong, and the search is unfinished" in headline(cut_short)
+    unrun = onnxdbg.diff(reports.attention(), target=reports.careless, budget=0, progress=False)
+    assert "not known to be right, and the search is unfinished" in headline(unrun)
+
+
+def test_cause_and_source_are_shown_and_a_fault_without_a_node_has_a_title():
+    done = reports.two_faults()
+    cause, source = Cause("optimize", ["<Fusion>"]), SourceLine("head", "net.py", 7, "return a < b")
+    report = replace(done, findings=[replace(done.first, cause=cause, source=source)])
+    for text in (str(report), words(report._repr_html_())):
+        assert f"Cause: {cause}" in text
+        assert f"Source: {source}" in text
+    assert (
+        title(replace(done.first, nodes=[], op_types=[], tensor=None, kind="error"))
+        == "The whole model: error"
+    )
+
+
+def test_hints_suit_the_place_where_they_are_read():
+    assert "report.explore()" in summary(reports.two_faults())
+    assert "report." not in summary(reports.two_faults(), shell=True)
+
+
+def test_a_rewrites_sides_are_named_apart():
+    text = "g (float[2] x) => (%s[2] y) { [cast] y = Cast<to = %d>(x) }"
+    original, converted = support.parse(text % ("int64", 7)), support.parse(text % ("int32", 6))
+    lines = str(onnxdbg.diff(original, converted=converted, progress=False)).splitlines()
+    assert {"    original   int64[2]", "    converted  int32[2]"} <= set(lines)

@@ -1,9 +1,10 @@
 // Puts the panes together, in a notebook or on a page of its own.
 import { errorChart } from "./chart.js";
 import { tensorTable, verdictPane } from "./details.js";
-import { fill, h } from "./dom.js";
+import { fill, h, nameLabel } from "./dom.js";
 import { sign } from "./format.js";
 import { graphPanes } from "./graphs.js";
+import { shareKeys } from "./keys.js";
 import { nodeList } from "./list.js";
 import { Session } from "./session.js";
 import { tabs } from "./tabs.js";
@@ -14,7 +15,8 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
   const session = new Session(report, host);
   const root = h("", { class: "odbg", tabindex: 0, "data-mode": mode, "data-graphs": report.graphs.length });
   const status = report.status === "inconclusive" ? "unchecked" : report.status;
-  const header = host.live && h(".header", { "data-verdict": status }, sign(status), report.headline);
+  const header =
+    host.live && h(".header", { "data-verdict": status }, sign(status), report.headline, nameLabel(report.model));
   parent.append(root);
   followTheme(session, root);
   if (!session.steps.length) {
@@ -26,6 +28,8 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
   fill(
     root,
     header,
+    host.live && h(".notice", {}, report.warning && `⚠ ${report.warning}`),
+    kernelStrip(session),
     toolbar(session),
     h(
       ".halves",
@@ -38,7 +42,7 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
       ),
       h(".details", {}, verdictPane(session), full && [tensorTable(session), tabs(session)]),
     ),
-    full && keyLegend(),
+    full && keyLegend(session),
     errorStrip(session),
   );
   takeKeys(session, root);
@@ -55,8 +59,7 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
 }
 
 function takeKeys(session, root) {
-  // JupyterLab would otherwise take these keys for its own commands.
-  root.dataset.lmSuppressShortcuts = "true";
+  session.on("close", shareKeys(root));
   root.addEventListener("keydown", (event) => {
     const { target, key } = event;
     const typing = target.matches("select, input:not([type=range])") || (target.matches("input") && key.length > 1);
@@ -73,6 +76,7 @@ function takeKeys(session, root) {
   );
   session.on("leave", () => root.querySelector(":is(.odbg-tensors, .odbg-verdict, .odbg-values) :focus") && focus());
   session.on("focus", focus);
+  session.on("key", (press) => (focus(), root.dispatchEvent(new KeyboardEvent("keydown", press))));
 }
 
 function followTheme(session, root) {
@@ -91,6 +95,13 @@ function followTheme(session, root) {
   preference.addEventListener("change", update);
   session.on("close", () => (watcher.disconnect(), preference.removeEventListener("change", update)));
   update();
+}
+
+function kernelStrip(session) {
+  const strip = h(".notice.kernel", { role: "status" });
+  const advice = "You can still step through the graph. For values and buttons, run the notebook's cells again.";
+  session.on("disconnect", () => fill(strip, `The kernel that made this view has stopped. ${advice}`));
+  return strip;
 }
 
 function errorStrip(session) {

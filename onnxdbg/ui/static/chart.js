@@ -1,30 +1,54 @@
-// Accumulated and own error along the graph, on a log scale.
+// Accumulated and own error along the graph or, in a trace, the size of the values. The scale is logarithmic.
 import { cssValue, h } from "./dom.js";
 import { number } from "./format.js";
 
 const CHART = { height: 100, left: 46, right: 12, top: 18, bottom: 8, zeroGap: 12, decades: 12 };
 
-export function errorChart(session) {
-  const { steps, tensors } = session;
-  const largest = (step, key) => {
-    const errors = step.outputs.map((place) => tensors[place][key]).filter((error) => error !== undefined);
-    return errors.length ? Math.max(...errors.map((e) => (typeof e === "number" ? e : Infinity))) : undefined;
-  };
-  const accumulated = steps.map((step) => largest(step, "error"));
-  const own = steps.map((step) => largest(step, "own"));
-  const powers = [...accumulated, ...own].filter((e) => e > 0 && e < Infinity).map(Math.log10);
-  const high = powers.length ? Math.ceil(powers.reduce((a, b) => Math.max(a, b))) : 0;
-  const lowest = powers.length ? Math.floor(powers.reduce((a, b) => Math.min(a, b))) : -8;
-  const low = Math.max(Math.min(lowest, high - 2), high - CHART.decades);
+const FLOAT16_MAX = 65504;
 
-  const canvas = h("canvas", { role: "img", "aria-label": "Error along the graph" });
+/** For each step, the largest that `measure` gives for any of its outputs. */
+function largestOfEach({ steps, tensors }, measure) {
+  return steps.map((step) => {
+    const sizes = step.outputs.map((place) => measure(tensors[place])).filter((size) => size !== undefined);
+    return sizes.length ? Math.max(...sizes.map((size) => (typeof size === "number" ? size : Infinity))) : undefined;
+  });
+}
+
+function errorSeries(session) {
+  const [line, dots] = ["error", "own"].map((key) => largestOfEach(session, (tensor) => tensor[key]));
+  const figures = (i) => Object.entries({ own: dots[i], accumulated: line[i] });
+  return { line, dots, figures, label: "Error along the graph", keys: ["accumulated error", "own error"] };
+}
+
+function magnitudeSeries(session) {
+  // Of floats only: a conversion to float16 leaves integers alone.
+  const line = largestOfEach(session, ({ expected, statistics }) =>
+    expected?.[0].includes("float") && statistics?.max !== undefined ? Math.max(-statistics.min, statistics.max) : undefined,
+  );
+  const dots = line.map((size) => (size > FLOAT16_MAX ? size : undefined));
+  const figures = (i) => [["largest magnitude", line[i]]];
+  const keys = ["largest magnitude", "too large for float16"];
+  return { line, dots, figures, label: "Magnitudes along the graph", keys, limit: FLOAT16_MAX };
+}
+
+export function errorChart(session) {
+  const { steps } = session;
+  const { line, dots, figures, label, keys, limit } = (session.report.traced ? magnitudeSeries : errorSeries)(session);
+  const powers = [...line, ...dots, limit].filter((e) => e > 0 && e < Infinity).map(Math.log10);
+  const highest = powers.length ? Math.ceil(powers.reduce((a, b) => Math.max(a, b))) : 0;
+  const high = limit ? Math.min(highest, 10) : highest; // one huge value must not flatten what lies near the limit
+  const lowest = powers.length ? Math.floor(powers.reduce((a, b) => Math.min(a, b))) : -8;
+  const low = Math.max(Math.min(lowest, high - 2), limit ? -4 : high - CHART.decades);
+
+  const canvas = h("canvas", { role: "img", "aria-label": label });
   const cursor = h(".cursor");
   const readout = h("span.readout");
   const legend = h(
     ".legend",
     {},
-    h("span.line-key", {}, "accumulated error"),
-    h("span.dot-key", {}, "own error"),
+    h("span.line-key", {}, keys[0]),
+    limit && h("span.limit-key", {}, "float16's limit"),
+    (!limit || dots.some(Boolean)) && h("span.dot-key", {}, keys[1]),
     readout,
   );
   const plot = h(".plot", {}, canvas, cursor);
@@ -38,7 +62,7 @@ export function errorChart(session) {
   };
 
   const draw = () => {
-    width = plot.clientWidth;
+    if (!width) return;
     Object.assign(canvas, { width: width * devicePixelRatio, height: CHART.height * devicePixelRatio });
     const pen = canvas.getContext("2d");
     const ink = (name) => (pen.fillStyle = pen.strokeStyle = cssValue(plot, name));
@@ -50,16 +74,18 @@ export function errorChart(session) {
       ink("faint");
       pen.fillText(power === -Infinity ? "0" : power ? `1e${power}` : "1", CHART.left - 6, y(10 ** power));
     }
+    ink("diverged");
+    for (let dash = 0; limit && dash < span(); dash += 8) pen.fillRect(CHART.left + dash, Math.round(y(limit)), 4, 1);
     ink("accent");
     pen.beginPath();
     // Among many nodes, the exact ones (shapes, constants) would pull the line to the floor at every other step.
     const sparse = steps.length <= 60;
-    accumulated.forEach((error, i) => (error || (sparse && error === 0)) && pen.lineTo(x(i), y(error)));
+    line.forEach((error, i) => (error || (sparse && error === 0)) && pen.lineTo(x(i), y(error)));
     Object.assign(pen, { lineWidth: 1.5, lineJoin: "round" }).stroke();
     ink("own");
     const radius = sparse ? 2.5 : 1.4;
     pen.beginPath();
-    own.forEach((error, i) => {
+    dots.forEach((error, i) => {
       if (!error && !(sparse && error === 0)) return;
       pen.moveTo(x(i) + radius, y(error));
       pen.arc(x(i), y(error), radius, 0, 2 * Math.PI);
@@ -76,7 +102,7 @@ export function errorChart(session) {
     const place = (event.clientX - plot.getBoundingClientRect().left - CHART.left) / span();
     const middle = Math.min(steps.length - 1, Math.max(0, Math.floor(place * steps.length)));
     const reach = Math.floor((3 * steps.length) / span());
-    const weight = (i) => (steps[i].verdict === "diverged" ? Infinity : own[i] || accumulated[i] || 0);
+    const weight = (i) => (steps[i].verdict === "diverged" ? Infinity : dots[i] || line[i] || 0);
     let best = middle;
     for (let i = Math.max(0, middle - reach); i <= Math.min(steps.length - 1, middle + reach); i++) {
       if (weight(i) > weight(best)) best = i;
@@ -84,11 +110,8 @@ export function errorChart(session) {
     return best;
   };
   const describe = (i) => {
-    const figures = [
-      ["own", own[i]],
-      ["accumulated", accumulated[i]],
-    ].filter(([, error]) => error !== undefined);
-    readout.textContent = [steps[i].op, ...figures.map(([name, error]) => `${name} ${number(error)}`)].join(" · ");
+    const known = figures(i).filter(([, size]) => size !== undefined);
+    readout.textContent = [steps[i].op, ...known.map(([name, size]) => `${name} ${number(size)}`)].join(" · ");
   };
   const moveCursor = () => {
     cursor.style.left = `${x(session.index)}px`;
@@ -98,7 +121,13 @@ export function errorChart(session) {
   plot.addEventListener("pointermove", (event) => describe(under(event)));
   plot.addEventListener("pointerleave", moveCursor);
   session.on("select", moveCursor);
-  session.on("resize", draw);
+  // Not measured when drawing: JupyterLab hides the page while it changes the theme.
+  const sizes = new ResizeObserver(([{ contentRect }]) => {
+    width = contentRect.width || width;
+    draw();
+  });
+  sizes.observe(plot);
+  session.on("close", () => sizes.disconnect());
   session.on("theme", draw);
   return h(".chart", {}, legend, plot);
 }

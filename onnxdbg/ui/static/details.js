@@ -1,6 +1,7 @@
-// The selected node: its verdict and why, its tensors on both sides, and the reproducer.
+// The selected node: its verdict and why, and its tensors on both sides.
+import { findingCard, labelledFact } from "./card.js";
 import { cells, fill, h, nameLabel, table } from "./dom.js";
-import { number, sign, typeLabel } from "./format.js";
+import { number, rangeText, sign, stepLink, typeLabel } from "./format.js";
 
 const MOST_LINKS = 3;
 
@@ -11,13 +12,15 @@ export function verdictPane(session) {
     const told = step.findings.some(
       (finding) => finding.message.includes(step.reason) || step.reason.includes(finding.message.split("\n")[0]),
     );
+    const source = session.report.texts[step.source];
+    const allWell = session.report.traced ? "It makes no NaN or infinity" : "Compared, and the same within rounding";
     pane.dataset.verdict = step.verdict;
     fill(
       pane,
       h(
         ".title",
         {},
-        h("span.pill", { "data-verdict": step.verdict }, sign(step.verdict), step.verdict),
+        h("span.pill", { "data-verdict": step.verdict }, sign(step.verdict), session.report.words[step.verdict]),
         h("b", {}, step.op),
         nameLabel(step.node),
         step.fallback
@@ -25,7 +28,8 @@ export function verdictPane(session) {
           : step.placement && h("span.tag", {}, `ran on ${step.placement}`),
         step.iteration !== undefined && h("span.tag", {}, `iteration ${step.iteration}`),
       ),
-      !told && h("p.reason", {}, step.reason || (step.verdict === "match" && "Compared, and the same within rounding")),
+      !told && h("p.reason", {}, step.reason || (step.verdict === "match" && allWell)),
+      source && !step.findings.some((finding) => finding.source) && labelledFact("Source", h("code", {}, source)),
       step.findings.map((finding) => findingCard(session, finding)),
       step.replacedBy && replacements(session, step),
     );
@@ -39,53 +43,6 @@ function replacements(session, step) {
   return h(".bar.wrap", {}, h("span.faint", {}, "Became"), step.replacedBy.map(label));
 }
 
-function findingCard(session, finding) {
-  const members = finding.nodes.map((node) => session.places.get(node));
-  return h(
-    ".finding",
-    {},
-    h(
-      "p.reason",
-      {},
-      h("b", {}, `${finding.kind}${finding.sample ? `, sample ${finding.sample}` : ""}: `),
-      finding.message,
-    ),
-    members.length > 1 &&
-      h(
-        ".bar.wrap",
-        {},
-        h("span.faint", {}, "Needs all of"),
-        members.map((i) => stepLink(session, i)),
-      ),
-    session.host.live && finding.reproducible && reproducer(session, finding),
-  );
-}
-
-function reproducer(session, finding) {
-  const suggestion = `bug-${finding.place + 1}-${finding.op_types[0].replace(/\W/g, "").toLowerCase()}`;
-  const folder = h("input", { type: "text", value: suggestion, "aria-label": "Folder for the reproducer" });
-  const outcome = h("span.outcome", { role: "status" });
-  const onclick = async () => {
-    outcome.textContent = "Writing…";
-    try {
-      outcome.textContent = `Wrote ${await session.host.ask("reproduce", { finding: finding.place, folder: folder.value })}`;
-    } catch (error) {
-      outcome.textContent = "Not written; the reason is below.";
-      session.emit("error", error);
-    }
-  };
-  return h(".bar.wrap", {}, h("button.primary", { onclick }, "Write reproducer"), "to", folder, outcome);
-}
-
-export function stepLink(session, index, arrow) {
-  const step = session.steps[index];
-  const onclick = (event) => {
-    event.stopPropagation();
-    session.select(index);
-  };
-  return step && h("button.link", { title: `Go to ${step.node}`, onclick }, arrow, sign(step.verdict), step.op);
-}
-
 /** Emits "tensor" with the place of the tensor whose values should be shown. */
 export function tensorTable(session) {
   const { tensors, report } = session;
@@ -96,47 +53,44 @@ export function tensorTable(session) {
     }
     session.emit("tensor", place);
   };
-  const producedBy = (place) => stepLink(session, tensors[place].producer, "←");
-  const links = (indices) => {
+  const links = (indices, arrow) => {
     const rest = indices.length - MOST_LINKS;
     return [
-      indices.slice(0, MOST_LINKS).map((i) => stepLink(session, i, "→")),
-      rest > 0 && moreLinks(session, indices, rest),
+      indices.slice(0, MOST_LINKS).map((i) => stepLink(session, i, arrow)),
+      rest > 0 && moreLinks(session, indices, rest, arrow),
     ];
   };
-  const row = (role, place, neighbours) => {
+  /** The steps that a tensor comes from and goes to, also across the edge of a subgraph. */
+  const neighbours = (name, from, to) => [
+    links([...from, ...session.across("from", name)], "←"),
+    links([...to, ...session.across("to", name)], "→"),
+  ];
+  const measures = (tensor, given) =>
+    report.traced
+      ? [typeLabel(tensor.expected), rangeText(tensor.statistics), number(tensor.statistics?.mean)]
+      : [
+          typeLabel(tensor.expected, tensor.actual),
+          given ? "" : typeLabel(tensor.actual, tensor.expected),
+          number(tensor.own),
+          number(tensor.error),
+        ];
+  const row = (role, place, last) => {
     const tensor = tensors[place];
-    const given = report.inputs.includes(place);
-    return h(
-      "tr",
-      { "data-tensor": place, onclick: () => choose(place) },
-      cells(
-        role,
-        h("button.plain", { title: "Show its values" }, nameLabel(tensor.name)),
-        typeLabel(tensor.expected, tensor.actual),
-        given ? "" : typeLabel(tensor.actual, tensor.expected),
-        number(tensor.own),
-        number(tensor.error),
-        given ? h("span.faint", {}, "model input") : neighbours,
-      ),
-    );
+    const label = h("button.plain", { title: "Show its values" }, nameLabel(tensor.name));
+    const given = role === "in" && tensor.producer === undefined;
+    return h("tr", { "data-tensor": place, onclick: () => choose(place) }, cells(role, label, ...measures(tensor, given), last));
   };
+  const origin = (text) => text && h("span.faint.origin", {}, text);
   const inputRow = (input) => {
-    if (!Array.isArray(input)) return row("in", input, producedBy(input));
-    const [name, ...type] = input;
-    return h(
-      "tr",
-      {},
-      cells(
-        "in",
-        nameLabel(name),
-        type.length ? typeLabel(type) : "",
-        "",
-        "",
-        "",
-        h("span.faint", {}, type.length ? "weight" : ""),
-      ),
-    );
+    if (Array.isArray(input)) {
+      const [name, ...type] = input;
+      const blanks = Array(report.traced ? 2 : 3).fill("");
+      const last = [origin(type.length > 0 && "weight"), neighbours(name, [], [])];
+      return h("tr", {}, cells("in", nameLabel(name), type.length ? typeLabel(type) : "", ...blanks, last));
+    }
+    const { name, producer = [], weight } = tensors[input];
+    const kind = report.inputs.includes(input) ? "model input" : weight && "weight";
+    return row("in", input, [origin(kind), neighbours(name, [producer].flat(), [])]);
   };
 
   session.on("select", () => {
@@ -148,21 +102,14 @@ export function tensorTable(session) {
     const blamed = step.findings.map((finding) => finding.shownBy).filter((place) => place !== undefined);
     const rows = [
       step.inputs.map(inputRow),
-      step.outputs.map((place) =>
-        row("out", place, tensors[place].consumers.length ? links(tensors[place].consumers) : ""),
-      ),
-      finals.map((place) => row("final", place, h("span.faint", {}, "model output"))),
-      blamed.filter((place) => !step.outputs.includes(place)).map((p) => row("fault", p, producedBy(p))),
+      step.outputs.map((place) => row("out", place, neighbours(tensors[place].name, [], tensors[place].consumers))),
+      finals.map((place) => row("final", place, origin("model output"))),
+      blamed
+        .filter((place) => !step.outputs.includes(place))
+        .map((place) => row("fault", place, stepLink(session, tensors[place].producer, "←"))),
     ];
-    const heads = [
-      "",
-      "Tensor",
-      `Expected (${report.reference})`,
-      `Actual (${report.target})`,
-      "Own error",
-      "Accumulated",
-      "From, to",
-    ];
+    const compared = [`Expected (${report.reference})`, `Actual (${report.target})`, "Own error", "Accumulated"];
+    const heads = ["", "Tensor", ...(report.traced ? ["Type", "Range", "Mean"] : compared), "From, to"];
     const attributes = step.attributes?.map(([name, value]) =>
       h("code.attribute", { title: value }, h("span.faint", {}, `${name}=`), value),
     );
@@ -172,11 +119,11 @@ export function tensorTable(session) {
   return pane;
 }
 
-function moreLinks(session, indices, rest) {
+function moreLinks(session, indices, rest, arrow) {
   const onclick = (event) => {
     event.stopPropagation();
     session.emit("focus");
-    button.replaceWith(...indices.slice(MOST_LINKS).map((i) => stepLink(session, i, "→")));
+    button.replaceWith(...indices.slice(MOST_LINKS).map((i) => stepLink(session, i, arrow)));
   };
   const button = h("button.link", { onclick }, `${rest} more`);
   return button;

@@ -12,12 +12,35 @@ export function sign(verdict) {
   );
 }
 
+export function stepLink(session, index, arrow) {
+  const step = session.steps[index];
+  const onclick = (event) => {
+    event.stopPropagation();
+    session.select(index);
+  };
+  return step && h("button.link", { title: `Go to ${step.node}`, onclick }, arrow, sign(step.verdict), step.op);
+}
+
 export function number(value, digits = 3) {
   if (typeof value !== "number") return value ?? "";
   if (value === 0 || !Number.isFinite(value)) return String(value).replace("Infinity", "inf");
   const size = Math.abs(value);
   if (size < 1e-3 || size >= 1e7) return Number(value.toPrecision(digits)).toExponential().replace("e+", "e");
   return String(size >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits)));
+}
+
+/** With as many digits as tell a value from its neighbours in `dtype`. */
+export function exactNumber(value, dtype) {
+  if (!Number.isFinite(value)) return number(value);
+  if (dtype === "float64" || (Number.isInteger(value) && Math.abs(value) < 1e15)) return String(value);
+  const digits = [1, 2, 3, 4, 5, 6, 7, 8].find((n) => Math.fround(value.toPrecision(n)) === value) ?? 9;
+  return String(Number(value.toPrecision(digits)));
+}
+
+export function rangeText({ min, max, nan, infinite, masked } = {}) {
+  const span = [...new Set([number(min), number(max)])].join(" to ");
+  const others = Object.entries({ NaN: nan, infinite, masked }).filter(([, amount]) => amount);
+  return [span, ...others.map(([label, amount]) => `${amount.toLocaleString("en")} ${label}`)].filter(Boolean).join(", ");
 }
 
 export function counted(amount, noun) {

@@ -1,6 +1,7 @@
 // Inside the sandboxed frame: Netron, with verdicts painted on and its selection linked. graphs.js is the other end.
 import { Atlas } from "./atlas.js";
 import { latestOnly } from "./dom.js";
+import { describeKey, isForNotebook } from "./keys.js";
 import { adoptPage, moduleLoader, netronHost, themeSwitch } from "./netron_host.js";
 
 const tell = (type, details) => parent.postMessage({ type, ...details }, "*");
@@ -22,6 +23,10 @@ function selectedEntries() {
   const known = (names) => names.map((name) => state.atlas.entries.get(name)).filter(Boolean);
   const direct = known(state.selection.names);
   return direct.length ? { entries: direct, direct: true } : { entries: known(state.selection.nearby).slice(0, 1) };
+}
+
+function sidebarIsOpen() {
+  return document.getElementById("sidebar").style.opacity === "1";
 }
 
 function svg(tag, attributes, ...children) {
@@ -105,8 +110,7 @@ const reveal = latestOnly(async (still) => {
   if (state.stale) await view.render(view.activeTarget, view.activeSignature);
   else highlight(still ? "never" : "far");
   // An open side panel must not go on describing the node that was left.
-  const open = document.getElementById("sidebar").style.opacity === "1";
-  if (entry && open && state.described && state.described !== entry.node) view.describe(entry.node);
+  if (entry && sidebarIsOpen() && state.described && state.described !== entry.node) view.describe(entry.node);
 });
 
 function paintedView(View) {
@@ -182,6 +186,13 @@ function visible() {
 
 function forwardKeys(keys) {
   const forward = (event) => {
+    // Netron keeps its own shortcuts, and the Escape that shuts its panel.
+    const wanted = ["s", "Enter"].includes(event.key) || (event.key === "Escape" && !sidebarIsOpen());
+    if (state.given.inNotebook && wanted && isForNotebook(event)) {
+      event.preventDefault();
+      event.stopPropagation();
+      return tell("shortcut", { press: describeKey(event) });
+    }
     const typing =
       event.target.matches("input, select, #menu *") ||
       event.ctrlKey ||

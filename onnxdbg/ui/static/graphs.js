@@ -28,7 +28,7 @@ function originalSide(session) {
     };
   };
   const about = (step) =>
-    [step.verdict, step.placement && ` on ${step.placement}`, step.reason && `: ${step.reason}`]
+    [session.report.words[step.verdict], step.placement && ` on ${step.placement}`, step.reason && `: ${step.reason}`]
       .filter(Boolean)
       .join("");
   return {
@@ -96,6 +96,7 @@ function graphPane(session, viewer, title, graph, side) {
         style: viewer.style,
         dark: session.dark,
         keys: STEPPING_KEYS,
+        inNotebook: session.host.live,
         withProperties,
         selection: selection(),
         ...model,
@@ -113,6 +114,7 @@ function graphPane(session, viewer, title, graph, side) {
     },
     click: ({ name }) => session.select(side.stepOf(name), pane),
     key: ({ key }) => pressKey(session, key),
+    shortcut: ({ press }) => session.emit("key", press),
     error: ({ message }) => {
       fill(status, "The graph could not be drawn.");
       session.emit("error", new Error(`Netron: ${message}`));

@@ -1,10 +1,11 @@
 // The nodes in graph order. Only the rows in view exist, so length costs nothing.
 import { fill, h, nameLabel } from "./dom.js";
-import { sign, typeLabel, typesDiffer } from "./format.js";
+import { rangeText, sign, typeLabel, typesDiffer } from "./format.js";
 
 const ROW_HEIGHT = 40;
 
-function bothTypes({ expected, actual }) {
+function bothTypes({ expected, actual, statistics }) {
+  if (statistics) return [typeLabel(expected), `  ${rangeText(statistics)}`];
   if (typesDiffer({ expected, actual })) return [typeLabel(expected, actual), " ≠ ", typeLabel(actual, expected)];
   return [typeLabel(expected), expected && (actual ? " on both sides" : " expected")];
 }

@@ -12,4 +12,16 @@ const host = {
   ask: async (_, { tensor, numbers }) =>
     slices[tensor]?.find((view) => numbers === undefined || view.numbers === numbers),
 };
-mount(document.getElementById("debugger"), { report, viewer, host, mode: "debugger", selected: embedded.selected });
+const main = document.getElementById("debugger");
+const session = mount(main, { report, viewer, host, mode: "debugger", selected: embedded.selected });
+const goTo = (hash) => {
+  const [, place] = hash.match(/^#step-(\d+)$/) ?? [];
+  if (place === undefined) return;
+  session.select(Number(place));
+  session.emit("focus");
+  main.scrollIntoView();
+};
+addEventListener("hashchange", () => goTo(location.hash));
+// A second click on one link changes no address.
+addEventListener("click", ({ target }) => target.hash === location.hash && goTo(location.hash));
+goTo(location.hash);

@@ -1,21 +1,22 @@
 // One plane of a tensor, as a heat map or as a table of numbers.
 import { cssValue, fromBase64, h } from "./dom.js";
-import { number } from "./format.js";
+import { exactNumber, number } from "./format.js";
 
 const MAP_HEIGHT = { least: 28, most: 190, perRow: 22 };
 
-/** Values from `far` outwards are masks, which get a colour of their own. */
-export function decodeMap(plane, far = Infinity) {
-  const places = plane.places && new Uint32Array(fromBase64(plane.places).buffer);
-  return { ...plane, places, far, values: new Float64Array(fromBase64(plane.values).buffer) };
+/** Values from `mask` downwards get a colour of their own. */
+export function decodeMap(plane, mask = -Infinity) {
+  const decoded = (Type, text) => text && new Type(fromBase64(text).buffer);
+  const values = decoded(Float64Array, plane.values) || [];
+  const integers = decoded(plane.dtype === "int64" ? BigInt64Array : BigUint64Array, plane.integers);
+  const text = (cell) => (integers ? String(integers[cell]) : exactNumber(values[cell], plane.dtype));
+  return { ...plane, places: decoded(Uint32Array, plane.places), mask, values, text };
 }
 
 /** The largest magnitude that is neither a mask nor infinite. */
 export function reachOf(maps) {
-  return Math.max(
-    0,
-    ...maps.map((map) => map.values.reduce((m, v) => (Math.abs(v) < map.far ? Math.max(m, Math.abs(v)) : m), 0)),
-  );
+  const reach = (map) => map.values.reduce((m, v) => (v > map.mask && v < Infinity ? Math.max(m, Math.abs(v)) : m), 0);
+  return Math.max(0, ...maps.map(reach));
 }
 
 /** Blue below zero and orange above. `events` hears hover(cell) and pick(cell). */
@@ -29,7 +30,7 @@ export function heatMap(map, reach, themed, events) {
   );
   const image = new ImageData(columns, rows);
   map.values.forEach((value, cell) => {
-    const special = !Number.isFinite(value) ? nonfinite : Math.abs(value) >= map.far ? huge : null;
+    const special = !Number.isFinite(value) ? nonfinite : value <= map.mask ? huge : null;
     const end = special ?? (value < 0 ? negative : positive);
     const share = special ? 1 : reach && Math.sqrt(Math.abs(value) / reach);
     for (let c = 0; c < 3; c++) image.data[4 * cell + c] = zero[c] + (end[c] - zero[c]) * share;
@@ -61,13 +62,17 @@ export function elementOf(map, cell) {
   return [Math.floor(place / map.size[1]), place % map.size[1]];
 }
 
-/** `rank` is how many of the plane's two axes the tensor really has. */
-export function numberTable(plane, rank, [focusRow, focusColumn]) {
+/** `rank` is how many of the plane's two axes the tensor really has. `other` is the other side's plane. */
+export function numberTable(plane, rank, [focusRow, focusColumn], other) {
   const { cells, marks, top, left } = plane;
   const brief = (text) => (/^-?\d+\.\d{5,}(e.\d+)?$/.test(text) ? number(Number(text), 5) : text);
   const cell = (text, r, c) => {
     const focused = top + r === focusRow && left + c === focusColumn;
-    return h("td", { title: text, "data-focus": focused }, marks?.[r][c] ? h("mark", {}, brief(text)) : brief(text));
+    // Two values that differ where it counts must not be rounded into one.
+    const twin = other?.cells[r]?.[c];
+    const confusable = twin !== undefined && twin !== text && brief(twin) === brief(text);
+    const shown = confusable && (marks?.[r][c] || Number.isInteger(Number(text))) ? text : brief(text);
+    return h("td", { title: text, "data-focus": focused }, marks?.[r][c] ? h("mark", {}, shown) : shown);
   };
   const head =
     rank > 0 &&

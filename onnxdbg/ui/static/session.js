@@ -18,13 +18,17 @@ export class Session {
     const byName = new Map();
     for (const tensor of this.tensors) tensor.consumers = [];
     this.steps.forEach((step, index) => {
-      step.findings = [];
+      Object.assign(step, { findings: [], from: [], to: [] });
       for (const place of step.outputs) {
         this.tensors[place].producer = index;
         byName.set(this.tensors[place].name, place);
       }
       for (const place of new Set(step.inputs.filter(Number.isInteger))) this.tensors[place].consumers.push(index);
     });
+    for (const [source, sourceTensor, sink, sinkTensor] of this.report.crossings) {
+      this.steps[source].to.push({ tensor: sourceTensor, index: sink });
+      this.steps[sink].from.push({ tensor: sinkTensor, index: source });
+    }
     this.report.findings.forEach((finding, place) => {
       const steps = finding.nodes.map((node) => this.steps[this.places.get(node)]).filter(Boolean);
       const own = steps.flatMap((step) => step.outputs).find((p) => this.tensors[p].name === finding.tensor);
@@ -81,9 +85,16 @@ export class Session {
     this.select(this.beside(this.stops, direction));
   }
 
+  /** The steps beyond a subgraph's edge that this one's tensors, or one of them, come "from" or go "to". */
+  across(direction, tensor) {
+    const crossings = this.step[direction].filter((crossing) => tensor === undefined || crossing.tensor === tensor);
+    return [...new Set(crossings.map(({ index }) => index))];
+  }
+
   /** The step that made this one's input, preferring one that differs and passing over constants. */
   producer() {
-    const made = this.step.inputs.filter(Number.isInteger).flatMap((place) => this.tensors[place].producer ?? []);
+    const direct = this.step.inputs.filter(Number.isInteger).flatMap((place) => this.tensors[place].producer ?? []);
+    const made = [...direct, ...this.across("from")].filter((i) => i !== this.index);
     const differs = (i) => ["diverged", "inherited"].includes(this.steps[i].verdict);
     return made.find(differs) ?? made.find((i) => this.steps[i].op !== "Constant") ?? made[0];
   }
@@ -95,14 +106,20 @@ export class Session {
   }
 
   consumers() {
-    return this.step.outputs.flatMap((place) => this.tensors[place].consumers);
+    const outputs = this.step.outputs.map((place) => this.tensors[place]);
+    return outputs.flatMap(({ name, consumers }) => [...consumers, ...this.across("to", name)]);
+  }
+
+  searchable(step) {
+    const tensors = [...step.inputs, ...step.outputs].map((t) => (Array.isArray(t) ? t[0] : this.tensors[t].name));
+    return [step.node, step.op, ...tensors, this.report.texts[step.source], ...step.findings.map((f) => f.cause)];
   }
 
   setFilter(changes) {
     const { text, op, verdicts } = Object.assign(this.filter, changes);
     const words = text.toLowerCase().split(/\s+/).filter(Boolean);
     const found = (step) => {
-      step.words ??= [step.node, step.op, ...step.outputs.map((p) => this.tensors[p].name)].join(" ").toLowerCase();
+      step.words ??= this.searchable(step).join(" ").toLowerCase();
       return words.every((word) => step.words.includes(word));
     };
     const wanted = (step) => !verdicts.size || verdicts.has(step.verdict) || (step.fallback && verdicts.has("cpu"));

@@ -1,6 +1,7 @@
 // Stepping, search and filters, by button and by key.
 import { h } from "./dom.js";
 import { SIGNS, sign } from "./format.js";
+import { isForNotebook } from "./keys.js";
 
 const KEYS = [
   [["ArrowDown", "ArrowRight", "j"], "↓ j", "next", (s) => s.move(1)],
@@ -22,12 +23,16 @@ export function pressKey(session, key) {
   return Boolean(entry);
 }
 
-export function keyLegend() {
+export function keyLegend(session) {
   return h(
     ".keys",
     {},
-    KEYS.map(([, label, meaning]) => h("span", {}, h("kbd", {}, label), ` ${meaning}`)),
+    KEYS.map(([, label, meaning]) => h("span", {}, h("kbd", {}, label), ` ${worded(session, meaning)}`)),
   );
+}
+
+function worded(session, text) {
+  return session.report.traced ? text.replace("divergence", "fault") : text;
 }
 
 export function toolbar(session) {
@@ -41,9 +46,10 @@ function stepper(session) {
     ["Next node", "↓", "Next ›", () => session.beside(session.visible, 1)],
     ["Next divergence", "n", [sign("diverged"), "»"], () => session.beside(session.stops, 1)],
   ];
-  const buttons = moves.map(([label, key, face, goal]) =>
-    h("button", { "aria-label": label, title: `${label} (${key})`, onclick: () => session.select(goal()) }, face),
-  );
+  const buttons = moves.map(([name, key, face, goal]) => {
+    const label = worded(session, name);
+    return h("button", { "aria-label": label, title: `${label} (${key})`, onclick: () => session.select(goal()) }, face);
+  });
   const oninput = () => session.select(session.visible[slider.valueAsNumber]);
   const slider = h("input.slider", { type: "range", min: 0, "aria-label": "Step", oninput });
   const position = h("span.position");
@@ -76,7 +82,9 @@ function filters(session) {
     return amount ? button : null;
   };
   const verdicts = tally("verdict");
-  const chips = Object.keys(SIGNS).map((verdict) => chip(verdict, [sign(verdict), verdict], verdicts.get(verdict)));
+  const chips = Object.keys(SIGNS).map((verdict) =>
+    chip(verdict, [sign(verdict), session.report.words[verdict]], verdicts.get(verdict)),
+  );
   chips.push(chip("cpu", [h("span.cpu", {}, "CPU"), "fallback"], tally("fallback").get(true)));
 
   const operators = h(
@@ -91,8 +99,13 @@ function filters(session) {
     "aria-label": "Search",
     oninput: () => session.setFilter({ text: search.value }),
     onkeydown: (event) => {
-      if (event.key === "Enter") session.select(session.beside(session.visible, 1) ?? session.visible[0]);
-      if (event.key === "Escape") session.emit("focus");
+      if (event.key === "Enter" && !isForNotebook(event))
+        session.select(session.beside(session.visible, 1) ?? session.visible[0]);
+      if (event.key !== "Escape") return;
+      event.preventDefault();
+      event.stopPropagation();
+      session.setFilter({ text: (search.value = "") });
+      session.emit("focus");
     },
   });
   session.on("search", () => search.focus());

@@ -1,7 +1,8 @@
-// The values of one tensor: expected, actual and their difference, a histogram and the worst elements.
-import { cells, fill, h, latestOnly, nameLabel, table } from "./dom.js";
+// The values of one tensor: expected, actual and their difference or, in a trace, its one side.
+import { fill, h, latestOnly, nameLabel } from "./dom.js";
 import { counted, number } from "./format.js";
 import { decodeMap, elementOf, heatMap, numberTable, reachOf } from "./planes.js";
+import { spreadOf } from "./spread.js";
 
 const RUNS = {
   untouched: "from the untouched run",
@@ -46,8 +47,8 @@ export function valuesPane(session) {
     try {
       view = request.tensor === undefined ? null : await slice(request);
     } catch (error) {
-      absence = "The values could not be read; the reason is below.";
-      session.emit("error", error);
+      absence = error.expected ? error.message : "The values could not be read; the reason is below.";
+      if (!error.expected) session.emit("error", error);
     }
     if (request.tensor !== wanted.tensor) return;
     shown = { view, absence, tensor: request.tensor };
@@ -95,18 +96,8 @@ export function valuesPane(session) {
     }
     for (const slider of controls.querySelectorAll("input[data-axis]"))
       slider.show((wanted.at ?? view.at)[slider.dataset.axis]);
-    const differs = view.worst?.length > 0;
-    fill(
-      body,
-      panels(session, view, pane, change),
-      differs &&
-        h(
-          ".spread",
-          {},
-          !view.text && tensor.expected?.[0] !== "bool" && histogram(view),
-          worstTable(session, view, change),
-        ),
-    );
+    const jump = session.host.live && ((at) => change({ at, numbers: true }));
+    fill(body, panels(session, view, pane, change), spreadOf(view, jump));
   };
 
   session.on("tensor", (tensor) => request({ tensor }));
@@ -118,12 +109,11 @@ function comparison(view, tensor) {
   const run = view.statistics.actual && RUNS[tensor.run] ? `; actual is ${RUNS[tensor.run]}` : "";
   if (view.size === undefined)
     return view.statistics.expected && view.statistics.actual ? `The shapes differ${run}` : "";
-  const by = view.threshold ? ` by more than ${number(view.threshold, 2)}` : "";
-  const total = counted(view.size, "element");
-  const outcome = view.marked
-    ? `${view.marked.toLocaleString("en")} of ${total} differ${view.marked > 1 ? "" : "s"}`
-    : `none of ${total} differs`;
-  return `${view.paired ? "" : "The shapes differ; in flat order, "}${outcome}${by}${run}`;
+  const some = (amount) => (amount ? amount.toLocaleString("en") : "none");
+  const outcome = `${some(view.unequal)} of ${counted(view.size, "element")} differ${view.unequal > 1 ? "" : "s"}`;
+  const limit = number(view.threshold, 2);
+  const beyond = view.marked < view.unequal ? `, ${some(view.marked)} by more than rounding (${limit})` : "";
+  return `${view.paired ? "" : "The shapes differ; in flat order, "}${outcome}${beyond}${run}`;
 }
 
 function modeSwitch(view, change) {
@@ -195,20 +185,22 @@ function panels(session, view, themed, change) {
     h(
       ".panel",
       { "data-side": side },
-      h("h4", {}, titles[side]),
+      titles[side] && h("h4", {}, titles[side]),
       content || h("p.empty", {}, "No elements here."),
-      statistics(view.statistics[side]),
+      statistics(view.statistics[side], view.masks[side]),
     );
   if (view.numbers) {
-    const focus = view.worst?.length ? [0, 0, ...view.axes.map((axis) => view.at[axis])].slice(-2) : [];
+    const focus = (view.worst ?? view.extremes)?.length ? [0, 0, ...view.axes.map((axis) => view.at[axis])].slice(-2) : [];
+    const other = (side) => (view.paired ? view.planes[sides.find((each) => each !== side)] : undefined);
+    const numbers = (side) => filled(side) && numberTable(view.planes[side], view.axes.length, focus, other(side));
     return h(
       ".panels.tables",
       {},
-      sides.map((side) => panel(side, filled(side) && numberTable(view.planes[side], view.axes.length, focus))),
+      sides.map((side) => panel(side, numbers(side))),
     );
   }
   const maps = Object.fromEntries(
-    sides.map((side) => [side, decodeMap(view.planes[side], view.statistics[side]?.far)]),
+    sides.map((side) => [side, decodeMap(view.planes[side], view.masks[side])]),
   );
   const sampled = sides.some((side) => maps[side].places)
     ? `Each cell shows the ${view.paired ? "worst" : "largest"} element of its block. `
@@ -221,7 +213,7 @@ function panels(session, view, themed, change) {
   };
   const events = (side) => ({
     hover: (cell) => {
-      const values = () => (view.paired ? sides : [side]).map((s) => `${s} ${number(maps[s].values[cell], 7)}`);
+      const values = () => (view.paired ? sides : [side]).map((s) => `${s} ${maps[s].text(cell)}`);
       fill(
         readout,
         cell === null ? hint : h("code", {}, `[${indexOf(side, cell).join(", ")}]  ${values().join("  ")}`),
@@ -229,7 +221,7 @@ function panels(session, view, themed, change) {
     },
     pick: (cell) => session.host.live && change({ at: indexOf(side, cell), numbers: true }),
   });
-  const shared = reachOf([maps.expected, maps.actual].filter(Boolean));
+  const shared = reachOf([maps.expected, maps.actual, maps.value].filter(Boolean));
   // Never finer than the threshold, so that rounding looks as faint as it is.
   const reach = (side) =>
     side === "difference" ? Math.max(reachOf([maps[side]]), Number(view.threshold) || 0) : shared;
@@ -243,63 +235,17 @@ function panels(session, view, themed, change) {
   ];
 }
 
-function statistics(figures) {
+function statistics(figures, mask) {
   if (!figures) return null;
   const range = ["min", "max", "mean"].filter((key) => key in figures).map((key) => `${key} ${number(figures[key])}`);
   const others = [
     ["nan", "NaN", "nonfinite"],
     ["infinite", "infinite", "nonfinite"],
-    ["huge", `beyond ±${number(figures.far, 2)}`, "huge"],
+    ["masked", `masked (${number(mask, 2)})`, "huge"],
   ];
   const counts = others.map(
     ([key, label, swatch]) =>
       figures[key] > 0 && h(`span.swatch.${swatch}`, {}, `${figures[key].toLocaleString("en")} ${label}`),
   );
   return h("p.statistics", {}, range.join(" · "), counts);
-}
-
-function histogram({ histogram: { equal, infinite, bars }, threshold }) {
-  const all = [
-    ["equal", equal, false],
-    ...bars.map(([from, to, amount]) => [`${number(from, 2)} to ${number(to, 2)}`, amount, to > Number(threshold)]),
-    ...(infinite ? [["NaN or infinite on one side", infinite, true]] : []),
-  ];
-  // Counts are on a log scale too: one bad element in a million must still show.
-  const tallest = Math.log1p(Math.max(...all.map(([, amount]) => amount)));
-  const columns = all.map(([label, amount, over]) =>
-    h(
-      ".column",
-      { title: `${label}: ${counted(amount, "element")}`, "data-over": over },
-      h("", { style: `height:${(100 * Math.log1p(amount)) / tallest}%` }),
-    ),
-  );
-  const ends = [
-    "0",
-    bars.length > 1 && number(bars[bars.length >> 1][0], 1),
-    infinite ? "not finite" : number(bars.at(-1)[1], 2),
-  ];
-  return h(
-    ".histogram",
-    {},
-    h("h4", {}, "Size of the errors ", h("span.faint", {}, "log scales")),
-    h(".columns", {}, columns),
-    h(
-      ".ends",
-      {},
-      ends.map((end) => end && h("span", {}, end)),
-    ),
-  );
-}
-
-function worstTable(session, view, change) {
-  const rows = view.worst.map(({ index, expected, actual, error }) => {
-    const label = `[${index.join(", ")}]`;
-    const jump = h(
-      "button.link",
-      { title: "Show the numbers around it", onclick: () => change({ at: index, numbers: true }) },
-      label,
-    );
-    return h("tr", {}, cells(session.host.live ? jump : label, expected, actual, error));
-  });
-  return h(".scroller", {}, table("worst", ["Worst elements", "Expected", "Actual", "Error"], rows));
 }

@@ -1,0 +1,112 @@
+// A finding's card: what is wrong and why, and the buttons that prove it and cure it.
+import { fill, h } from "./dom.js";
+import { counted, sign, stepLink } from "./format.js";
+
+const REPAIR_OUTCOMES = {
+  repaired: "Repaired.",
+  partial: "Partly repaired.",
+  failed: "No repair was found.",
+  unneeded: "Nothing needs repair: the fault did not show again.",
+};
+
+export function findingCard(session, finding) {
+  const members = finding.nodes.map((node) => session.places.get(node));
+  const kind = `${finding.kind}${finding.sample ? `, sample ${finding.sample}` : ""}: `;
+  const { live } = session.host;
+  // Kept, so that what was typed or is under way survives a step away and back.
+  if (live && finding.folder) finding.form ??= reproducerForm(session, finding);
+  if (live && session.report.repairable) session.repairPane ??= repairPane(session);
+  return h(
+    ".finding",
+    {},
+    h("p.reason", {}, h("b", {}, kind), unbrokenNumbers(finding.message)),
+    finding.cause && labelledFact("Cause", finding.cause),
+    finding.source && labelledFact("Source", h("code", {}, finding.source)),
+    members.length > 1 &&
+      h(
+        ".bar.wrap",
+        {},
+        h("span.faint", {}, "Needs all of"),
+        members.map((index) => stepLink(session, index)),
+      ),
+    finding.form,
+    session.repairPane,
+  );
+}
+
+/** A browser would break a line inside 1e-05. */
+function unbrokenNumbers(text) {
+  return text.split(/(\d[\d.]*e-\d+)/).map((part, place) => (place % 2 ? h("span.number", {}, part) : part));
+}
+
+export function labelledFact(label, content) {
+  return h("p.fact", {}, h("span.faint", {}, label), h("span", {}, content));
+}
+
+function reproducerForm(session, finding) {
+  const ask = (given) => session.host.ask("reproduce", { finding: finding.place, ...given });
+  return writingForm(session, "Write reproducer", "Folder for the reproducer", finding.folder, ask);
+}
+
+/** A button and a path. `ask` answers with what it `wrote`, or says that the place is `occupied`. */
+function writingForm(session, action, label, suggestion, ask) {
+  const outcome = h("span.outcome", { role: "status" });
+  const tell = (state, ...content) => {
+    outcome.dataset.state = state;
+    fill(outcome, content);
+  };
+  const write = async (path, replace) => {
+    if (outcome.dataset.state === "busy") return;
+    if (outcome.contains(document.activeElement)) session.emit("focus");
+    tell("busy", "Writing…");
+    try {
+      const { wrote, occupied } = await ask({ path, replace });
+      if (wrote) tell("done", `Wrote ${wrote}`);
+      else tell("asking", `${occupied} `, h("button", { onclick: () => write(path, true) }, "Replace it"));
+    } catch (error) {
+      tell("failed", `Not written. ${error.message}`);
+    }
+  };
+  const onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.ctrlKey && write(field.value, false);
+  const field = h("input", { type: "text", value: suggestion, "aria-label": label, onkeydown });
+  const button = h("button.primary", { onclick: () => write(field.value, false) }, action);
+  return h(".bar.wrap", {}, button, "to", field, outcome);
+}
+
+/** One for the whole report, since a repair treats every fault. */
+function repairPane(session) {
+  const outcome = h("span.outcome", { role: "status" });
+  const onclick = async () => {
+    if (outcome.dataset.state === "busy") return;
+    outcome.dataset.state = "busy";
+    fill(outcome, "Trying edits, and checking each on the target…");
+    try {
+      const repair = await session.host.ask("repair", {});
+      if (pane.contains(document.activeElement)) session.emit("focus");
+      fill(pane, repairResult(session, repair));
+    } catch (error) {
+      outcome.dataset.state = "failed";
+      fill(outcome, `Not repaired. ${error.message}`);
+    }
+  };
+  const title = "Edit a copy of the model so that it converts correctly, as report.repair() does";
+  const pane = h(".repair", {}, h(".bar.wrap", {}, h("button", { onclick, title }, "Try a repair"), outcome));
+  return pane;
+}
+
+function repairResult(session, { status, edits, options, remaining, notes, check, checked, path }) {
+  const edit = ({ nodes, description, assumes }) => [
+    labelledFact("Edit", [nodes.slice(0, 3).map((node) => stepLink(session, session.places.get(node))), description]),
+    assumes && labelledFact("Assumes", assumes),
+  ];
+  const ask = (given) => session.host.ask("save repair", given);
+  return [
+    h("b", {}, REPAIR_OUTCOMES[status]),
+    h(".edits", {}, edits.map(edit)),
+    options.length > 0 && labelledFact("Needs", ["the target's ", h("code", {}, options.join(", "))]),
+    labelledFact("Check", [sign(checked === "inconclusive" ? "unchecked" : checked), ` ${check}`]),
+    remaining.length > 0 && labelledFact("Left", `${counted(remaining.length, "finding")}, first ${remaining[0]}`),
+    notes.map((note) => labelledFact("Note", note)),
+    edits.length > 0 && writingForm(session, "Save the model", "File for the repaired model", path, ask),
+  ];
+}
