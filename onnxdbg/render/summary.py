@@ -152,7 +152,7 @@ def may_resume(result: Result) -> bool:
 
 def may_repair(result: Result) -> bool:
     """Whether `repair()` is worth suggesting. A report that was loaded from a file has no model to edit."""
-    return bool(result.findings) and getattr(result, "_repairable", False)
+    return getattr(result, "_repairable", False)
 
 
 def unchecked(result: Result) -> dict[str, list[Step]]:

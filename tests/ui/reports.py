@@ -127,7 +127,8 @@ def quantized(folder):
 @functools.cache
 def traced():
     """Scores that outgrow float16, and then float32."""
-    model = support.parse("""attention (float[3,20,40] x) => (float[3,20,40] y) <float gain = {30}, int64[1] last = {2}> {
+    model = support.parse("""attention (float[3,20,40] x) => (float[3,20,40] y)
+        <float gain = {30}, int64[1] last = {2}> {
         [project] h = MatMul(x, w)
         [scale] s = Mul(h, gain)
         [square] q = Mul(s, s)

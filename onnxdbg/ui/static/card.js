@@ -15,7 +15,6 @@ export function findingCard(session, finding) {
   const { live } = session.host;
   // Kept, so that what was typed or is under way survives a step away and back.
   if (live && finding.folder) finding.form ??= reproducerForm(session, finding);
-  if (live && session.report.repairable) session.repairPane ??= repairPane(session);
   return h(
     ".finding",
     {},
@@ -30,7 +29,7 @@ export function findingCard(session, finding) {
         members.map((index) => stepLink(session, index)),
       ),
     finding.form,
-    session.repairPane,
+    repairOffer(session),
   );
 }
 
@@ -73,7 +72,12 @@ function writingForm(session, action, label, suggestion, ask) {
   return h(".bar.wrap", {}, button, "to", field, outcome);
 }
 
-/** One for the whole report, since a repair treats every fault. */
+/** One pane for the whole report, since a repair treats every fault. */
+export function repairOffer(session) {
+  if (session.host.live && session.report.repairable) session.repairPane ??= repairPane(session);
+  return session.repairPane;
+}
+
 function repairPane(session) {
   const outcome = h("span.outcome", { role: "status" });
   const onclick = async () => {

@@ -1,5 +1,5 @@
 // The selected node: its verdict and why, and its tensors on both sides.
-import { findingCard, labelledFact } from "./card.js";
+import { findingCard, labelledFact, repairOffer } from "./card.js";
 import { cells, fill, h, nameLabel, table } from "./dom.js";
 import { number, rangeText, sign, stepLink, typeLabel } from "./format.js";
 
@@ -31,6 +31,7 @@ export function verdictPane(session) {
       !told && h("p.reason", {}, step.reason || (step.verdict === "match" && allWell)),
       source && !step.findings.some((finding) => finding.source) && labelledFact("Source", h("code", {}, source)),
       step.findings.map((finding) => findingCard(session, finding)),
+      step.fallback && !step.findings.length && repairOffer(session),
       step.replacedBy && replacements(session, step),
     );
   });
