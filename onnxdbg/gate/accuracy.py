@@ -22,7 +22,7 @@ def limit_error(result: Result, max_error: float | None, metric: Metric | None =
     if max_error is None:
         return result
     samples = result._sample_outputs or [result.outputs]
-    errors = [_final_error(outputs, metric) for outputs in samples]
+    errors = [final_error(outputs, metric) for outputs in samples]
     measured = {sample: error for sample, error in enumerate(errors) if error is not None}
     worst = max(measured, key=measured.__getitem__, default=None)
     if worst is not None and measured[worst] > max_error:
@@ -45,7 +45,7 @@ def output_error(tensor: Tensor) -> float | None:
     return math.inf if tensor.error is None or math.isnan(tensor.error) else tensor.error
 
 
-def _final_error(outputs: Sequence[Tensor], metric: Metric | None) -> float | None:
+def final_error(outputs: Sequence[Tensor], metric: Metric | None) -> float | None:
     errors = [error for error in map(output_error, outputs) if error is not None]
     if len(errors) < len(outputs):
         return None
