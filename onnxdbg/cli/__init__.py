@@ -17,6 +17,7 @@ from onnxdbg.errors import OnnxdbgError
 
 COMMANDS = (
     "diff",
+    "trace",
     "repair",
     "show",
     "conformance",

@@ -89,7 +89,13 @@ def write_each(*writers: Callable[[], Any]) -> None:
 
 def print_result(result: Any, options: Namespace) -> None:
     """Anything that has `to_dict()` and a text."""
-    print_text(json.dumps(result.to_dict(), allow_nan=False) if options.json else str(result))
+    from onnxdbg.records import Result
+    from onnxdbg.render.text import summary
+
+    if options.json:
+        print_text(json.dumps(result.to_dict(), allow_nan=False))
+    else:
+        print_text(summary(result, shell=True) if isinstance(result, Result) else str(result))
 
 
 def print_text(text: str) -> None:

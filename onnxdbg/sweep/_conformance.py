@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from concurrent.futures import Executor
-from contextlib import closing
 from typing import Any
 
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.render.progress import Progress
 from onnxdbg.sweep.bench import Bench, Task
 from onnxdbg.sweep.cases import Case, Specimen
-from onnxdbg.sweep.meter import Meter
 from onnxdbg.sweep.node_tests import NodeTest, node_tests, operator
 from onnxdbg.sweep.result import Sweep
 
@@ -51,7 +50,7 @@ def conformance(
             cases[test.name, column] = yield specimen, column
             meter.advance(len(cases) / total, f"{len(cases):,} of {total:,} node tests")
 
-        with closing(Meter(progress)) as meter:
+        with Progress(progress) as meter:
             bench.drive(run(test, column) for column in columns for test in tests)
     ordered = [cases[test.name, column] for test in tests for column in columns]
     return Sweep(bench.columns, ordered, None, notes)

@@ -8,17 +8,16 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.render.progress import Progress
 from onnxdbg.render.summary import count, some
 from onnxdbg.sweep.bench import Bench, Task, seconds
 from onnxdbg.sweep.cases import Case, Fault
 from onnxdbg.sweep.faults import Suspect, Triage, specimen_of
-from onnxdbg.sweep.meter import Meter
 from onnxdbg.sweep.node_tests import operator
 from onnxdbg.sweep.refused_forms import RefusedForms, form_of
 from onnxdbg.sweep.result import Sweep
@@ -77,14 +76,14 @@ def probe(
         vetter.load()
         # Loading counts, but must not use up a short budget.
         began = max(began, time.monotonic() - budget / 5)
-        with closing(Meter(progress)) as meter:
+        with Progress(progress) as meter:
             return _Search(bench, vetter, meter, began, budget).run(nodes, int(seed or 0), notes)
 
 
 class _Search:
     """Tries variations, then reduces the faults that they show, each within its share of the budget."""
 
-    def __init__(self, bench: Bench, vetter: Vetter, meter: Meter, began: float, budget: float) -> None:
+    def __init__(self, bench: Bench, vetter: Vetter, meter: Progress, began: float, budget: float) -> None:
         self.bench, self.vetter, self.meter = bench, vetter, meter
         self.began, self.budget = began, budget
         self.cases: dict[tuple[int, int], Case] = {}

@@ -12,6 +12,7 @@ import ipywidgets as widgets
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.sweep.cases import OUTCOMES, Case
 from onnxdbg.sweep.views import grid, html
+from onnxdbg.ui.stored import display_with_stored_form
 
 if TYPE_CHECKING:
     from onnxdbg.sweep.result import Sweep
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 class Table(widgets.VBox):
     def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
         self._cases: Sequence[Case] = ()
         self._picker = widgets.Dropdown(description="Case", layout={"width": "auto"})
         self._about = widgets.HTML()
@@ -43,6 +45,9 @@ class Table(widgets.VBox):
         self._picker.observe(self._show, "value")
         if rows:
             self._open(min(next(iter(rows.values())), key=grid.severity))
+
+    def _ipython_display_(self) -> None:
+        display_with_stored_form(self, html.table(self._sweep))
 
     def _button(self, cases: Sequence[Case]) -> widgets.Button:
         style = {"button_color": grid.TINTS[OUTCOMES[grid.severity(cases)]]}
