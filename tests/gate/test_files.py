@@ -11,6 +11,7 @@ from planting import Planted, X, chain
 from support import case, parse
 
 import onnxdbg
+from onnxdbg.render.text import summary
 from onnxdbg.reproduce import write_cases
 
 MODEL, INPUTS = case("ort-div-mul-integer")
@@ -116,7 +117,7 @@ def test_a_late_refusal_costs_neither_the_report_nor_the_other_files(command, re
 
     monkeypatch.setattr(onnxdbg, "diff", search, raising=False)
     status, printed, said = command("diff", MODEL, "--save", "r.onnxdbg", "--html", "r.html")
-    assert (status, printed) == (2, f"{report}\n") and "another kind" in said
+    assert (status, printed) == (2, summary(report, shell=True) + "\n") and "another kind" in said
     assert (tmp_path / "r.html").is_file()
 
 
