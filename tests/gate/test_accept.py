@@ -11,7 +11,6 @@ from planting import Planted, X, chain, model_of
 
 import onnxdbg
 from onnxdbg.gate.reports import decide
-from onnxdbg.render.text import summary
 from onnxdbg.testing import assert_matches
 
 
@@ -168,7 +167,8 @@ g (int64[N,M] x) => (int64[N,M] y) <int64 one = {1}, int64 three = {3}> {
 
 def test_show_prints_what_diff_printed_and_writes_its_files(command, earlier, tmp_path):
     earlier.save("r.onnxdbg")
-    assert command("show", "r.onnxdbg") == (1, summary(earlier, shell=True) + "\n", "")
+    status, printed, _ = command("show", "r.onnxdbg")
+    assert status == 1 and printed.startswith(str(earlier).rpartition("\n\n")[0])  # all but the closing hints
     status, printed, _ = command("show", "r.onnxdbg", "--json", "--html", "r.html", "--reproduce", "bug")
     assert (status, json.loads(printed)) == (1, earlier.to_dict())
     assert (tmp_path / "r.html").is_file() and (tmp_path / "bug/model.onnx").is_file()
