@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onnxdbg import inspectors, targets, testing
-    from onnxdbg.api import diff
+    from onnxdbg.api import diff, trace
     from onnxdbg.errors import OnnxdbgError
     from onnxdbg.records import Finding, Step, Tensor
     from onnxdbg.repairing.api import repair
@@ -36,6 +36,7 @@ __all__ = [
     "repair",
     "targets",
     "testing",
+    "trace",
 ]
 
 _HOMES = {
@@ -50,6 +51,7 @@ _HOMES = {
     "env": "runner.environments",
     "load": "report",
     "probe": "sweep",
+    "trace": "api",
     "repair": "repairing.api",
 }
 

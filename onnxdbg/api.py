@@ -1,19 +1,27 @@
-"""`diff`: checks its arguments, and makes a Comparison of them."""
+"""`diff`, which checks its arguments and makes a Comparison of them, and `trace`."""
 
 from __future__ import annotations
 
 import copy
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from onnxdbg.comparison import Comparison
+from onnxdbg.engine.session import Session
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.interrupts import uninterrupted
 from onnxdbg.records import Step, Tensor
+from onnxdbg.render.progress import Progress
+from onnxdbg.render.refusals import is_full
 from onnxdbg.report import Report
+from onnxdbg.runner.runner import exhausted
 from onnxdbg.targets._resolve import default_reference, resolve, split_off_dump
+from onnxdbg.writing import paths_in
 
 TIMEOUT_SECONDS = 300.0
 BUDGET_SECONDS = 1200.0
@@ -52,7 +60,7 @@ def diff(
         inspectors: Functions `(Step, Tensor) -> str | None`, each message of which is a finding.
         timeout: Seconds for one run on the target, after which it is a finding. None means no limit.
         budget: Seconds for the whole search, after which the rest is unchecked. None means no limit.
-        progress: Whether long work shows a progress bar.
+        progress: Whether long work shows what it is doing, and each fault as it is confirmed.
         names: With `converted`, the name there of each tensor that the rewrite renamed.
         metric: A function `(expected, actual) -> float` of two dicts of final outputs, by which `max_error`
             is measured and the sites of a lossy rewrite are ranked.
@@ -94,6 +102,44 @@ def diff(
         max_error=None if max_error is None else _amount("max_error", max_error),
         shapes=shapes,
     ).run()
+
+
+def trace(
+    model: Any,
+    inputs: Any = None,
+    target: Any = None,
+    *,
+    shapes: Mapping[str, Any] | None = None,
+    timeout: float | None = TIMEOUT_SECONDS,
+    progress: bool = True,
+) -> Report:
+    """Run one model and keep every tensor, with nothing to compare.
+
+    A finding is a node that fails, or that first makes NaN or infinity. A tensor's value is its `actual`, and
+    its range is in `statistics`. `target=None` means the reference; the other arguments are those of `diff`.
+
+    Raises:
+        OnnxdbgError: For a bad model, bad inputs or a missing converter.
+    """
+    seconds = math.inf if timeout is None else _amount("timeout", timeout, positive=True)
+    runs_on = default_reference() if target is None else copy.copy(resolve(target))
+    with Progress(progress) as bar, Session(None, seconds, math.inf, bar.show) as session:
+        try:
+            session.target = session.reference = session.runner(runs_on, seconds)
+            with uninterrupted():
+                from onnxdbg.engine.loading import load
+                from onnxdbg.tracing import trace_model
+
+            loaded, samples = load(session, model, inputs, shapes)
+            result = trace_model(session, loaded, samples, on_reference=target is None)
+        except OSError as error:
+            if is_full(error):
+                raise exhausted("disk", session.workspace.path) from None
+            raise
+    if isinstance(model, (str, os.PathLike)):
+        result._model_name = Path(model).name
+    result._reads = paths_in(model, inputs)
+    return Report._of(result)
 
 
 def checked_budget(budget: Any) -> float:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,11 +55,12 @@ class Comparison:
 
     def run(self) -> Report:
         with (
-            closing(Progress(self.progress)) as bar,
+            Progress(self.progress) as bar,
             Session(
                 self.tolerance, self.timeout, self.budget, bar.show, self.workspace, self.journal
             ) as session,
         ):
+            session.on_finding = bar.found
             try:
                 session.start(self.target, self.reference)
                 return self._report(session, self._compare(session))

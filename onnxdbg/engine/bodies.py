@@ -17,6 +17,7 @@ from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph import ops
 from onnxdbg.graph.bodies import bodies, standalone
 from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model
 from onnxdbg.records import Finding
 from onnxdbg.runner.store import Stored
 
@@ -42,6 +43,9 @@ class Container:
     def review(self, inner: list[NodeResult]) -> None:
         """Decide on the container again, now that its bodies are compared."""
         raise NotImplementedError
+
+    def run_body(self, model: Model, feeds: Mapping[str, Stored]) -> ReferenceTrace:
+        return run_reference(self.trace.session, model, feeds)
 
     def open(self) -> list[NodeResult]:
         """The nodes inside. The container's own finding gives way to those that explain it."""
@@ -69,7 +73,7 @@ class Container:
         while given is not None:
             stored = session.workspace.store(given)
             model, feeds = standalone(self.graph, self.node, body, stored, self.trace.expected)
-            trace = replace(run_reference(session, model, cast("dict[str, Stored]", feeds)), in_body=True)
+            trace = replace(self.run_body(model, cast("dict[str, Stored]", feeds)), in_body=True)
             one = compare(trace, given)
             records: list[NodeResult | Finding] = [*one.nodes, *one.findings]
             for record in records:

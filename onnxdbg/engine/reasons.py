@@ -71,6 +71,13 @@ class Reason(Enum):
     BESIDE_RANDOM = "unchecked", "it is fused with a random node, whose values have no counterpart"
     UNKNOWN_QUANTIZATION = "unchecked", "the rewrite quantizes it in a way whose ordinary loss is not known"
 
+    # In a trace, where "match" means that the node ran and made no NaN or infinity.
+    CARRIES_MASK = "match", "its infinite values are a mask, or were in its inputs on purpose"
+    CONSTANT_NOT_FINITE = "match", "it is a constant that holds NaN or infinity"
+    FINITE_AGAIN = "match", 'its input "{}" holds NaN or infinity, but its output is finite'
+    INPUT_NOT_FINITE = "inherited", 'its input "{}" already holds NaN or infinity'
+    AFTER_STOP = "unchecked", "the run stopped at {}"
+
     def __call__(self, *details: object, verdict: Verdict | None = None) -> Decision:
         return Decision(verdict or self.value[0], self, details)
 

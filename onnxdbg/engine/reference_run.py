@@ -40,7 +40,7 @@ def _every_value(graph: Graph, feeds: Mapping[str, Stored], session: Session) ->
         values.update(outcome.values)
         return outcome.failure
 
-    sizes = _estimate_sizes(graph, feeds)
+    sizes = estimate_sizes(graph, feeds)
     check_disk(2 * sum(sizes), reference.workspace.path)
     for part in parts([at for at in range(len(graph)) if graph.writes[at]], sizes.__getitem__):
         if failure := run(part):
@@ -50,7 +50,7 @@ def _every_value(graph: Graph, feeds: Mapping[str, Stored], session: Session) ->
     return values
 
 
-def _estimate_sizes(graph: Graph, feeds: Mapping[str, Stored]) -> list[int]:
+def estimate_sizes(graph: Graph, feeds: Mapping[str, Stored]) -> list[int]:
     """Bytes that each node writes. Where inference cannot tell, as many as its largest input has."""
     types = inferred_types(graph.model.proto, feeds)
     size = {name: value.nbytes for name, value in feeds.items()}
