@@ -130,7 +130,7 @@ class Comparison:
         self.workspace = session.workspace
         report._resume = self.resume if result._out_of_time else None
         report._is_live = True
-        if self.loaded and not self.dump:
+        if self.loaded and not self.dump and self.module is None:  # no edit cures a fault of the export
             same = (
                 "tolerance",
                 "inspectors",

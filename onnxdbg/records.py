@@ -186,7 +186,9 @@ class Site:
     tensor: str
     replaced_by: list[str]
     cost: float  # what this site alone costs the final outputs, by the metric
-    remaining: float | None = None  # the final error once this site and all worse ones are restored
+    remaining: float | None = (
+        None  # the final error with this site and all worse ones restored; for the first 10
+    )
     snr_db: float | None = None
     clipped: float | None = None  # the share of values outside the range that the rewrite can hold
 
@@ -226,6 +228,7 @@ class Result:
     _outputs_warning: str = ""  # with no finding: that the final outputs are far apart or not finite, and why
     final_error: float | None = None  # only with max_error: of the worst sample, or NaN if it is not known
     _sample_outputs: list[list[Tensor]] = field(default_factory=list)  # `outputs` for each sample
+    _mixer: Any = None  # with `converted`: a rewrite.Mixer, which puts the original's nodes back
     _reads: list[str] = field(default_factory=list)  # the user's files, which nothing may overwrite
 
     @property

@@ -50,7 +50,9 @@ class Report(Result):
 
     def exclusions(self, count: int | None = None) -> list[str]:
         """Nodes of the `count` costliest sites of a lossy rewrite, for `nodes_to_exclude` or `node_block_list`."""
-        return list(dict.fromkeys(node for site in self.sites[:count] for node in site.nodes))
+        from onnxdbg.rewrite import exclusions
+
+        return exclusions(self.sites[:count], self._converted_graph)
 
     def resume(self, budget: float | None = 1200.0) -> Report:
         """Go on where the budget ran out, for `budget` more seconds. A finished report is returned as it is."""

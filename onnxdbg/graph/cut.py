@@ -66,7 +66,7 @@ class Cutter(Generic[V]):
         ]
         aliases = {name: self._alias(name) for name in needed if name in produced} if apart else {}
         if aliases:
-            _rename_reads(body.node, aliases)
+            rename_reads(body.node, aliases)
         feeds: dict[str, V] = {}
         for name in needed:
             if name in aliases or name not in produced:
@@ -190,13 +190,13 @@ class Cutter(Generic[V]):
         return [function for function in self.graph.functions.values() if id(function) in used]
 
 
-def _rename_reads(nodes: Collection[onnx.NodeProto], aliases: Mapping[str, str]) -> None:
+def rename_reads(nodes: Collection[onnx.NodeProto], aliases: Mapping[str, str]) -> None:
     for node in nodes:
         node.input[:] = [aliases.get(name, name) for name in node.input]
         for graph in subgraphs(node).values():
             local = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
             local.update(name for child in graph.node for name in child.output)
             visible = {old: new for old, new in aliases.items() if old not in local}
-            _rename_reads(graph.node, visible)
+            rename_reads(graph.node, visible)
             for value in graph.output:
                 value.name = visible.get(value.name, value.name)

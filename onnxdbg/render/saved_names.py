@@ -39,5 +39,5 @@ SAVED_NAMES: dict[type, dict[str, str]] = {
 NEVER_SAVED: dict[type, set[str]] = {
     records.Case: {"python"},  # it leads to running code
     records.Finding: {"_write_case"},  # and so does this
-    records.Result: {"_reads", "_sample_outputs"},  # of use only during the run
+    records.Result: {"_reads", "_mixer", "_sample_outputs"},  # of use only during the run
 }

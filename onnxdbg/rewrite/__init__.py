@@ -14,13 +14,17 @@ from onnxdbg.graph.model import Model
 from onnxdbg.records import Result
 from onnxdbg.rewrite.bodies import compare_bodies
 from onnxdbg.rewrite.calibration import clips_heavily, unsuitable_scales
+from onnxdbg.rewrite.exclusions import exclusions
 from onnxdbg.rewrite.load import Rewrite, load_rewrite
+from onnxdbg.rewrite.mixing import Mixer
 from onnxdbg.rewrite.on_target import add_target, search_target
 from onnxdbg.rewrite.results import RewriteResults
 from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.rewrite.search import Comparison
 from onnxdbg.rewrite.sites import Metric, Ranking
 from onnxdbg.runner.store import Stored
+
+__all__ = ["Mixer", "compare_with_rewrite", "exclusions"]
 
 
 def compare_with_rewrite(
@@ -52,6 +56,7 @@ def compare_with_rewrite(
     sites = Ranking(session, comparisons, metric).run()
     report = conclude(session, model, each, inspectors)
     report.sites, report._converted_graph = sites, rewrite.model.proto.SerializeToString()
+    report._mixer = Mixer(comparisons)
     return report
 
 
