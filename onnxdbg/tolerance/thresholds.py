@@ -21,7 +21,7 @@ MASK_LEVEL_WIDTH = 0.01  # chosen: relative
 
 SUM_ERROR_PER_TERM = 2.0**-26  # derived: a quarter of the half ulp that each float32 addition can lose
 MOST_SUM_ERROR = 1e-2  # chosen
-WINOGRAD_L2 = 1e-4  # measured: 2.7e-5 on MNN, in ResNet-18
+WINOGRAD_L2 = 5e-4  # measured on MNN: 2.7e-5 in ResNet-18, and 1.5e-4 on white noise
 MULTI_STEP_FACTOR = 4  # chosen: times the limit, for an operator that is many steps in one
 WIDEST_USEFUL_BOUND = 0.05  # chosen: a wider bound on the L2 error would pass real faults
 MOST_FLIPPED_SHARE = 0.02  # chosen: of the codes of an integer operator, in float32
