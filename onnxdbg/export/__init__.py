@@ -52,7 +52,9 @@ def compare_with_module(
     each: list[GraphResult] = []
     diagnoses: dict[str, Diagnosis] = {}
     session.tell("running PyTorch")  # while the reference's worker loads
-    recordings = [record(module, s.args, s.kwargs, s.fed, session.workspace.new_file(".bin")) for s in samples]
+    recordings = [
+        record(module, s.args, s.kwargs, s.fed, session.workspace.new_file(".bin")) for s in samples
+    ]
     facts = session.reference.facts
     model = fit_versions(model, facts.get("max_opset"), facts.get("max_ir_version"), session.notes)
     for recording, stored in zip(recordings, feeds, strict=True):

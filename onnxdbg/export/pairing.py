@@ -21,6 +21,7 @@ from onnxdbg.graph.source import frames, legacy_scope, metadata, name_scopes, so
 
 FX_NODE = "pkg.torch.onnx.fx_node"
 _FX_CALL = re.compile(r"%(\w+) : .*?call_function\[target=([\w.]+)\]\(args = (.*), kwargs = .*\)", re.DOTALL)
+_PROMOTION = "convert_element_type"  # the exporter puts these casts before an operation that mixes dtypes
 # Operations that the exported program spells otherwise than the module, with the same first argument and result.
 _SPELLINGS = {
     **dict.fromkeys(("reshape", "reshape_as", "view_as", "flatten", "unflatten", "_unsafe_view"), "view"),
@@ -165,7 +166,7 @@ def _agreement(operation: _Operation, call: Call, known: Mapping[str, Value]) ->
 
 
 def _argument_values(names: Any, given: Any) -> Iterable[tuple[str, Value]]:
-    if isinstance(names, str) and isinstance(given, Value):
+    if isinstance(names, str) and isinstance(given, Value) and not names.startswith(_PROMOTION):
         yield names, given
     elif isinstance(names, list) and isinstance(given, (list, tuple)):
         for name, item in zip(names, given, strict=False):

@@ -118,7 +118,7 @@ def record(
 ) -> Recording:
     """The run is in evaluation mode, and leaves the module as it was. `fed` names the tensors among the arguments."""
     failure = None
-    # Some operations, such as torch.cond, refuse to be watched. The boundaries of modules can still be.
+    # Some modules do not run in inference mode, or while watched. Their boundaries can still be seen.
     for watch_operations in (True, False):
         copies = {id(tensor): tensor.clone() for tensor in fed.values() if isinstance(tensor, torch.Tensor)}
         given = pytree.tree_map(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))  # noqa: B023
@@ -192,7 +192,7 @@ def _restored(module: torch.nn.Module) -> Iterator[None]:
         for each, _ in training:
             each.training = False
         torch.backends.mha.set_fastpath_enabled(False)  # one opaque kernel, which no export uses
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
@@ -208,6 +208,8 @@ def _restored(module: torch.nn.Module) -> Iterator[None]:
 
 class _Recorder(TorchDispatchMode):
     """In inference mode it sees operations whole, such as `linear`, as the exporter does."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, module: torch.nn.Module, stream: BinaryIO) -> None:
         super().__init__()
@@ -267,7 +269,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._busy:
+        if self._busy or not hasattr(op, "_schema"):  # control flow has none, and its results count as given
             return op(*args, **kwargs)
         given = pytree.tree_map_only(torch.Tensor, self.value, (args, kwargs))
         call = Call(op, *given, self._open[-1].name if self._open else "", _user_stack(), len(self.calls))

@@ -16,8 +16,9 @@ from onnxdbg.engine.session import Session
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.model import Model
-from onnxdbg.graph.types import value_info
+from onnxdbg.graph.types import is_array, value_info
 from onnxdbg.inspectors._compare import Mismatch, compare, mismatch
+from onnxdbg.inspectors._precision import is_float
 from onnxdbg.records import Tensor
 from onnxdbg.runner.outcome import Failure, Outcome
 from onnxdbg.runner.store import Stored
@@ -131,14 +132,26 @@ class Regions:
             check.mismatch, check.allowance = None, Reason.BY_RULE("PyTorch gives equal values in any order")
             return
         values = {**{n: self.values[n] for n in graph.writes[last]}, name: self._pytorch[check.name]}
-        alone = check_alone(runner, last, values)
-        if not alone.mismatch:
+        alone = None if self._makes_own_nonfinite(check) else check_alone(runner, last, values)
+        if alone and not alone.mismatch:
             check.mismatch = None
             check.allowance = alone.decision if alone.decision.verdict != "match" else None
         elif len(nodes := [at for at in check.nodes if graph.ops[at] != "Constant"]) > 1:
             run = SubgraphRun(tuple(nodes), (name,), Outcome(values={name: values[name]}))
             if not unexplained(runner, run):
                 check.mismatch = None
+
+    def _makes_own_nonfinite(self, check: Check) -> bool:
+        """What the last node may make of a NaN excuses nothing if the region made that NaN and PyTorch did not."""
+
+        def has_nonfinite(value: Stored) -> bool:
+            return is_array(value) and is_float(value.dtype) and not np.isfinite(value.read()).all()
+
+        graph = self._trace.graph
+        inner = [name for name in graph.reads[self._source.producer[check.name]] if name in graph.producer]
+        return any(has_nonfinite(self.values[name]) for name in inner) and not has_nonfinite(
+            self._pytorch[check.name]
+        )
 
     def _picks_equal_values(self, name: str, at: int) -> bool:
         graph, theirs = self._trace.graph, self._pytorch[name].read()

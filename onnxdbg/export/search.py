@@ -119,33 +119,43 @@ class Search:
 
         Such a tensor looks wrong, yet the regions around it are right when they run as one.
         """
+        confirmed: set[str] = set()
+        while doubtful := self._doubtful() - confirmed:
+            # The first of each chain on its own, so that a true fault further on does not vouch for it.
+            first = {name for name in doubtful if doubtful.isdisjoint(self.checks[name].reads)}
+            second = {name for name in doubtful if first.intersection(self.checks[name].reads)}
+            if dropped := self._refuted(first) or (second and self._refuted(first | second)):
+                self._check_regions([name for name in self.checks if name not in dropped])
+            else:
+                confirmed |= first
+
+    def _doubtful(self) -> set[str]:
         wrong = [check for check in self.checks.values() if check.wrong]
-        doubtful = {
+        read = {name for check in wrong for name in check.reads}
+        return {
             check.name
             for check in wrong
             if check.name not in self.graph.outputs
             and (
                 check.failure
+                or check.name in read
                 or check.name in self.pairs.by_module
                 or (check.mismatch and check.mismatch.kind in ("dtype", "shape"))
-                or any(check.name in other.reads for other in wrong)
             )
         }
-        if not doubtful:
-            return
-        joined = self._cut_at([name for name in self.checks if name not in doubtful])
-        holders = {name: set(joined.nodes(name)) for name in self.checks if name not in doubtful}
-        doubted = {self.graph.producer[name] for name in doubtful}
-        holders = {name: nodes for name, nodes in holders.items() if nodes & doubted}
+
+    def _refuted(self, doubtful: set[str]) -> set[str]:
+        kept = [name for name in self.checks if name not in doubtful]
+        joined, writers = self._cut_at(kept), {self.graph.producer[name] for name in doubtful}
+        holders = {name: nodes for name in kept if writers & (nodes := set(joined.nodes(name)))}
         joined.run(holders)
-        dropped = set()
+        refuted = set()
         for name in doubtful:
             readers = [other for other, nodes in holders.items() if self.graph.producer[name] in nodes]
             right = [other for other in readers if not joined.check(other).wrong]
             if right == readers or any(self.checks[other].wrong for other in right):
-                dropped.add(name)
-        if dropped:
-            self._check_regions([name for name in self.checks if name not in dropped])
+                refuted.add(name)
+        return refuted
 
     def _is_unstable_translation(self, check: Check) -> bool:
         """Rounding inside a region is no excuse for a large error where PyTorch has none: exp(x) - 1 for expm1."""
