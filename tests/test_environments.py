@@ -106,7 +106,11 @@ def index_by_variables(tmp_path, monkeypatch):
     """With UV_CONFIG_FILE set, uv would look for no project's settings."""
     monkeypatch.delenv("UV_CONFIG_FILE")
     monkeypatch.setenv("UV_FIND_LINKS", str(tmp_path / "wheels"))
-    monkeypatch.setenv("UV_OFFLINE", "1")
+    (tmp_path / "index").mkdir()
+    for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL"):
+        monkeypatch.setenv(name, (tmp_path / "index").as_uri())
+    for name in ("UV_INDEX", "UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.mark.parametrize("requirement", ["converter==1.0", "converter"])

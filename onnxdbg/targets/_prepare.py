@@ -67,10 +67,11 @@ def keep_intermediates(model: onnx.ModelProto, feeds: Any) -> None:
     for output in model.graph.output:
         if output.doc_string == "intermediate" and output.name in read:
             # MNN drops an Identity before it fuses, but not a Cast.
-            op, attributes = (
-                ("Cast", {"to": 1}) if output.type.tensor_type.elem_type == 1 else ("Identity", {})
+            ends = [output.name], [f"{output.name}/kept"]
+            is_float = output.type.tensor_type.elem_type == 1
+            model.graph.node.append(
+                make_node("Cast", *ends, to=1) if is_float else make_node("Identity", *ends)
             )
-            model.graph.node.append(make_node(op, [output.name], [f"{output.name}/kept"], **attributes))
             output.name += "/kept"
 
 
