@@ -17,6 +17,10 @@ if habit == "slow":
     Path("busy").mkdir()  # fails if another run has not ended
     time.sleep(0.3)
     Path("busy").rmdir()
+if habit == "breaks":
+    if Path("used").exists():
+        sys.exit("E0x17")
+    Path("used").touch()
 if habit == "refuses" and "Tanh" in ops:
     sys.exit("E/compiler: Tanh is not supported")
 if habit == "crashes" and "Tanh" in ops:

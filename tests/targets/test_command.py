@@ -117,6 +117,11 @@ def test_a_lost_device_is_a_refusal(printed, status):
         onnxdbg.diff(FAULTY, [X], python(f"print({printed!r}); raise SystemExit({status})"))
 
 
+def test_a_device_that_stops_working_in_its_own_words_is_a_refusal():
+    with pytest.raises(OnnxdbgError, match=r"a model that ran before now fails.*E0x17"):
+        onnxdbg.diff(FAULTY, [X], tool("breaks"))
+
+
 @pytest.mark.parametrize(
     ("code", "message"),
     [
