@@ -20,6 +20,10 @@ def check(
     keywords = dict(
         given, reference=runs.reference, progress=False, converted=None if repaired is original else repaired
     )
+    if keywords["names"]:  # a restored tensor has its old name again
+        graph = repaired.proto.graph
+        kept = {value.name for value in graph.input} | {name for node in graph.node for name in node.output}
+        keywords["names"] = {old: new for old, new in keywords["names"].items() if new in kept}
     target = None if runs.target is runs.reference else runs.target
     arrays = [{name: value.read() for name, value in feeds.items()} for feeds in samples]
     report = onnxdbg.diff(original, arrays, target, **keywords)

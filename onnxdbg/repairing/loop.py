@@ -18,6 +18,7 @@ from onnxdbg.repairing.check import check, clear_corrected
 from onnxdbg.repairing.facts import Facts
 from onnxdbg.repairing.problems import Problem, problems_in
 from onnxdbg.repairing.request import Request
+from onnxdbg.repairing.restoring import Restoration
 from onnxdbg.repairing.result import Repair, Status
 from onnxdbg.repairing.rounds import History, Round
 from onnxdbg.repairing.runs import Runs, Values
@@ -37,8 +38,8 @@ def repair(report: Report, progress: bool | None) -> Repair:
     request = report._request
     if request is None:
         raise OnnxdbgError(
-            "Only a report that diff() has just made can be repaired: this one holds neither the weights nor the "
-            "target. Call onnxdbg.repair(model, inputs, target)."
+            "This report cannot be repaired. That takes the weights, a target that converts, and an ONNX model that "
+            "is taken to be right. Call onnxdbg.repair(model, inputs, target) with the .onnx file."
         )
     with (
         closing(Progress(request.progress if progress is None else progress)) as bar,
@@ -59,27 +60,31 @@ class _Loop:
         self.request = request
         self.runs = runs
         self.first = self.report = report
-        self.model = self.start = request.model  # `start` is what the edits must be equivalent to
-        self.samples: list[Values] = list(request.samples)
+        self.unchanged: Model = report._mixer.theirs.model if report._mixer else request.model
+        self.model = self.start = self.unchanged  # `start` is what the edits must be equivalent to
+        self.samples: list[Values] = list(report._mixer.feeds if report._mixer else request.samples)
         self.history = History()
         self.notes: list[str] = []
+        self._fresh_fault: str | None = None
         self._fresh_run: tuple[Model, object, Outcome] | None = None
 
     def run(self) -> Repair:
-        if self.request.keywords["converted"] is not None:
-            self._restore()
         if self.first.ok:
+            if self.first.sites and self.request.keywords["max_error"] is None:
+                self.notes.append("The rewrite is lossy. Give max_error= to restore its costliest sites.")
             return self._result("unneeded")
-        if self.runs.target.whole_model_only:
+        if self.runs.target.whole_model_only or self.runs.reference.whole_model_only:
             raise OnnxdbgError(
                 f"The target {self.runs.target.name!r} runs only the model as it is, so no repair can be tried on it. "
                 "Give a target that converts any model."
             )
+        if self.first._mixer:
+            self._restore()
         for _ in range(MOST_ROUNDS):
             if problems := self._problems():
                 if not self._improve(problems):
                     break
-            elif not self._has_changed or not self._fails_on_fresh_values():
+            elif self.report.findings or not self._has_changed or not self._fails_on_fresh_values():
                 break
             self._check()
         return self._conclude()
@@ -89,9 +94,26 @@ class _Loop:
         return bool(self.history.edits or self.history.settings)
 
     def _restore(self) -> None:
-        raise OnnxdbgError("A model given as converted= cannot be repaired yet.")
+        """A rewrite's own faults and losses come first. What the target gets wrong is then repaired as usual."""
+        restoration = Restoration(self.runs, self.request, self.first)
+        for _ in range(MOST_ROUNDS):
+            count = len(restoration.edits)
+            restoration.restore_faults(self.report._mixer)
+            restoration.meet_goal()
+            if len(restoration.edits) == count:
+                break
+            self.model = self.start = restoration.model
+            self._check()
+            if not self.report.findings:
+                break
+        self.history.edits += restoration.edits
+        self.notes += dict.fromkeys(restoration.notes)
 
     def _problems(self) -> list[Problem]:
+        """Those of the target. There are none to work on while the reference cannot run a rewrite."""
+        mixer = self.report._mixer
+        if self.runs.target is self.runs.reference or (mixer and not mixer.runs):
+            return []
         return problems_in(self.report, Graph(self.model, self.samples[0]), self.history.left_to_cpu)
 
     def _facts(self) -> Facts:
@@ -161,12 +183,18 @@ class _Loop:
             self._is_close(one) for one in self.runs.compared(expected, actual, limit)
         ):
             return False
+        if _types(feeds) != _types(self.request.samples[0]):  # the original does not take a rewrite's inputs
+            self._fresh_fault = (
+                "On other input values, the target and the reference disagree on the repaired model."
+            )
+            return False
         self.samples.append(feeds)
         self.notes.append(f"Sample {len(self.samples) - 1} of the check holds values that the repair drew.")
         return True
 
     def _check(self) -> None:
-        self.report = check(self.runs, self.request.model, self.model, self.samples, self.request.keywords)
+        samples = [*self.request.samples, *self.samples[len(self.request.samples) :]]
+        self.report = check(self.runs, self.request.model, self.model, samples, self.request.keywords)
         self.report._reads, self.report._model_name = self.first._reads, self.first._model_name
         clear_corrected(self.report, self.history.corrected)
 
@@ -185,7 +213,21 @@ class _Loop:
             self.notes.append(f"The target still leaves {some(self.history.original(fallen))} to the CPU.")
         if problems:
             self.notes += where_to_cut(self.runs, self._facts(), problems, self.history)
+        if self._has_changed and not self._has_cured_any():
+            self.notes.append(
+                "The edits that worked on a minimal case did not cure the model, and were dropped."
+            )
+            self.history.edits, self.history.settings = [], []
+            self.model, self.report = self.unchanged, self.first
         return self._result("partial" if self._has_changed else "failed")
+
+    def _has_cured_any(self) -> bool:
+        def blamed(report: Report) -> set[tuple[str, ...]]:
+            return {tuple(one.nodes) for one in report.findings} | {
+                (s.node,) for s in report.steps if s._fallback
+            }
+
+        return not blamed(self.first) or not blamed(self.first) <= blamed(self.report)
 
     def _doubt(self) -> str | None:
         """What keeps a model without findings from being called repaired."""
@@ -195,6 +237,8 @@ class _Loop:
             return f"No fault was found, but not everything was compared: {reasons}."
         if failure := self._run_fresh(self.model).failure:
             return f"The repaired model fails as a whole on the target: {failure.message}"
+        if self._fresh_fault:
+            return self._fresh_fault
         if report._unexplained:
             return "The check could not account for the final outputs. Its notes say why."
         if Graph(self.model, self.samples[0]).random:
@@ -239,3 +283,7 @@ class _Loop:
             self.first._reads,
             (self.request.workspace, self.runs.workspace),
         )
+
+
+def _types(feeds: Values) -> dict[str, str]:
+    return {name: value.dtype for name, value in feeds.items()}

@@ -53,8 +53,10 @@ class Case:
 
 def problems_in(report: Result, graph: Graph, left_to_cpu: Collection[str]) -> list[Problem]:
     rewritten, found = report._converted_graph is not None, []
+    groups = [*report._mixer.faults, *report._mixer.overflows] if report._mixer else []
+    of_rewrite = {name for nodes in groups for name in nodes}  # no fault of the target's
     for one in report.findings:
-        if one.kind in KINDS:
+        if one.kind in KINDS and of_rewrite.isdisjoint(one.nodes):
             nodes = tuple(one.replaced_by if rewritten else one.nodes)
             key = one._repeat_key or f"{one.kind} {nodes}"
             found.append(Problem(nodes, one.kind, one.message, key, one.sample, one))

@@ -23,6 +23,7 @@ from onnxdbg.repairing.rules.whole_model import DROP_VALUE_INFO, ModelRule, othe
 from onnxdbg.repairing.runs import Runs
 from onnxdbg.repairing.search import Search, symptom_of
 
+MOST_EDITS = 4  # of one of the user's nodes
 OPENING_RULES = ("inline-function", "inline-if", "unroll")
 FOLDED_ALL = "Replaces all arithmetic on the fixed sizes with its values."
 
@@ -140,7 +141,12 @@ class Round:
         case = self._case(problem, path, culprits)
         if problem.kind == "accuracy":
             return self._try_options(problem, None, [], attempts)
-        if case is None or (problem.kind == "fallback" and not symptom_of(self.runs, case, case.model)):
+        edits = [self.history.applied[name] for name in self.history.original(problem.nodes)]
+        if case is None or any(len(earlier) >= MOST_EDITS for earlier in edits):
+            return False
+        # Any form passes on a case that does not show the fault. The case of a new finding has just shown it.
+        is_new = problem.finding and problem.finding._case and not any(edits)
+        if not is_new and not symptom_of(self.runs, case, case.model):
             return False
         ops = list(dict.fromkeys(node.op_type for node in body.node if node.name in culprits))
         is_refusal = problem.kind in ("error", "unsupported", "shape", "dtype")
@@ -175,7 +181,7 @@ class Round:
         attempts: list[Attempt],
     ) -> bool:
         search = Search(self.prover, problem, case, scope, self.history.assumed)
-        banned = {description for name in problem.nodes for description in self.history.applied[name]}
+        banned = {one for name in self.history.original(problem.nodes) for one in self.history.applied[name]}
         patch = search.run(culprits, banned, self._cures.get(problem.key))
         attempts += [Attempt(tried.rule, tried.description, outcome) for tried, outcome in search.tried]
         if (
@@ -262,7 +268,7 @@ class Round:
         self.patches.append((path, patch))
         self.history.assumed |= patch.assumptions
         self.history.corrected |= {(_prefix(path) + name, kind) for name, kind in patch.corrects}
-        for name in problem.nodes:
+        for name in self.history.original(problem.nodes):
             self.history.applied[name].add(patch.description)
 
     def _edit(self, path: Path, patch: Patch, dropped: dict[str, str]) -> Edit:

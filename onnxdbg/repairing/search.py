@@ -17,7 +17,7 @@ from onnxdbg.repairing.facts import Assumption
 from onnxdbg.repairing.patch import Patch, patched
 from onnxdbg.repairing.problems import Case, Path, Problem, cut_case, lifted
 from onnxdbg.repairing.proof import Prover
-from onnxdbg.repairing.rules import ORDERED, Place
+from onnxdbg.repairing.rules import ORDERED, Place, Rule
 from onnxdbg.repairing.rules.folding import fold, settled
 from onnxdbg.repairing.rules.table import Level
 from onnxdbg.repairing.runs import Runs, Values
@@ -130,7 +130,8 @@ class Search:
             if symptom is None:
                 return patch
             self.tried.append((patch, symptom.text))
-            if steps < MOST_STEPS and symptom.kind not in ("crash", "timeout"):
+            is_stuck = steps > 1 and symptom.text == before.text
+            if steps < MOST_STEPS and not is_stuck and symptom.kind not in ("crash", "timeout"):
                 self._drafts.append(_Draft(patch, case, model, symptom, before, steps))
         return None
 
@@ -147,7 +148,17 @@ class Search:
         elif place.alike and place.kind not in ("error", "unsupported"):
             rules = [rule for rule in rules if rule.level != Level.BARRIER]
         for _, stage in itertools.groupby(rules, lambda rule: rule.level == Level.TABULATE):
-            yield from sorted((patch for rule in stage for patch in rule.patches(place)), key=new_assumptions)
+            yield from sorted(
+                (patch for rule in stage for patch in self._built(rule, place)), key=new_assumptions
+            )
+
+    def _built(self, rule: Rule, place: Place) -> list[Patch]:
+        try:
+            return list(rule.patches(place))
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            # One rule that trips over an unusual node must not cost the user all others.
+            self.tried.append((Patch(rule.name, f"The rule {rule.name}.", {}), f"it raised {error!r}"))
+            return []
 
     def _place(
         self,

@@ -21,6 +21,7 @@ from onnxdbg.inspectors._precision import is_float
 from onnxdbg.records import Site
 from onnxdbg.rewrite.alignment import Region
 from onnxdbg.rewrite.inject import Outputs, injected
+from onnxdbg.rewrite.mixing import Mixer
 from onnxdbg.rewrite.search import Comparison
 from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
@@ -30,6 +31,9 @@ Metric = Callable[[Outputs, Outputs], float]
 TIER = 64  # sites are measured this many at a time, those with the largest own error first
 TOGETHER = 16
 MOST_SECONDS = 60
+SHOWN = 10  # sites in a summary
+MOST_SECONDS_UNSHOWN = 15
+MOST_PROTOBUF_BYTES = 1900 << 20
 
 
 @dataclass(eq=False)
@@ -55,6 +59,7 @@ class Ranking:
     """Measures what each site costs the final outputs."""
 
     def __init__(self, session: Session, comparisons: Sequence[Comparison], metric: Metric | None) -> None:
+        self.mixer = Mixer(comparisons)
         self.session = session
         self.comparisons = comparisons
         self.metric = metric or largest_error
@@ -74,66 +79,83 @@ class Ranking:
                     for place, cost in zip(some, self._costs(some, np.eye(len(some))), strict=True):
                         place.site.cost = cost
                     done += some
-            done.sort(key=lambda place: -place.site.cost)
-            if done:
-                self._restore(done, [place for place in places if math.isnan(place.site.cost)])
         if len(done) < len(places):
             self.session.note(
                 f"There was time to rank only the noisiest {len(done)} of the {len(places)} sites."
             )
-        return sorted((place.site for place in done), key=lambda site: -site.cost)
+        overflows = [self._overflow(nodes) for nodes in self.mixer.overflows]
+        inside = {node for site in overflows for node in site.nodes}
+        ranked = sorted((place.site for place in done), key=lambda site: -site.cost)
+        sites = overflows + [site for site in ranked if not inside.issuperset(site.nodes)]
+        with contextlib.suppress(OutOfTimeError):
+            self._restore(sites)
+        if any("#" in node for site in sites for node in site.nodes):
+            self.session.note(
+                "Some nodes have no name of their own. Name them, to exclude them from a quantizer."
+            )
+        return sites
 
-    def _restore(self, ranked: list[_MeasuredSite], rest: list[_MeasuredSite]) -> None:
+    def _overflow(self, nodes: list[str]) -> Site:
+        """No finite error stands for it, so it comes first."""
+        ours, alignment = self.mixer.ours, self.comparisons[0].alignment
+        places = [ours.position[name] for name in nodes]
+        regions = [
+            region for region in self.comparisons[0].regions if not set(region.nodes).isdisjoint(places)
+        ]
+        replaced_by = list(
+            dict.fromkeys(name for region in regions for name in alignment.replacements(region))
+        )
+        return Site(nodes, [ours.ops[at] for at in places], ours.writes[places[0]][0], replaced_by, math.inf)
+
+    def _restore(self, sites: list[Site]) -> None:
+        """Run the real model with the original's nodes back at the first site, at the first two, and so on."""
         self.session.tell("restoring the costliest sites")
-        places, count = [*ranked, *rest], min(len(ranked), TIER)
-        total, *remaining = self._costs(places, np.triu(np.ones((count + 1, len(places)))))
-        for place, error in zip(ranked, remaining, strict=False):
-            place.site.remaining = error
-        if len(places) == 1 or not 0 < total < math.inf:
+        restored: list[str] = []
+        began = time.monotonic()
+        for rank, site in enumerate(sites[:TIER]):
+            restored += site.nodes
+            if time.monotonic() - began < (MOST_SECONDS if rank < SHOWN else MOST_SECONDS_UNSHOWN):
+                site.remaining = self._whole_error(restored)
+        remaining = [site.remaining for site in sites if site.remaining is not None]
+        total = self._whole_error([]) if len(sites) > 1 and sites[0].remaining is not None else None
+        if total is None or not 0 < total < math.inf:
             return
-        first, after = ", ".join(ranked[0].site.nodes[:3]), f"from about {total:.3g} to {remaining[0]:.3g}"
+        first, after = ", ".join(sites[0].nodes[:3]), f"from {total:.3g} to {remaining[0]:.3g}"
         if remaining[0] <= total / 2:
             self.session.note(
                 f"Most of the loss comes from one site: restoring {first} takes the error {after}."
             )
-        else:
-            half = next(
-                (f"{n}" for n, error in enumerate(remaining, 1) if error <= total / 2), f"over {count}"
-            )
-            self.session.note(
-                f"No single site is the cause of the loss: restoring the costliest, {first}, takes the error "
-                f"{after}, and halving it takes {half} of the {len(places)} sites."
-            )
-        halved = any(v.dtype == "float16" for one in self.comparisons for v in one.runner.seen.values())
-        if halved and (whole := self._whole_error()) < total / 2:
-            self.session.note(
-                f"Run as a whole on the reference, the rewrite's error is only {whole:.3g}. The sites' "
-                "figures are for rounding after every node, which a CPU skips by keeping float32 in between."
-            )
-        if any("#" in node for place in ranked for node in place.site.nodes):
-            self.session.note(
-                "Some nodes have no name of their own. Name them, to exclude them from a quantizer."
-            )
+            return
+        half = next(
+            (f"{n}" for n, error in enumerate(remaining, 1) if error <= total / 2), f"over {len(remaining)}"
+        )
+        self.session.note(
+            f"No single site is the cause of the loss: restoring the costliest, {first}, takes the error "
+            f"{after}, and halving it takes {half} of the {len(sites)} sites."
+        )
 
-    def _whole_error(self) -> float:
-        errors = []
-        for comparison in self.comparisons:
-            runner, pairs, values = comparison.runner, comparison.alignment.pairs, comparison.untouched.values
-            expected = {name: runner.trace.expected[name].read() for name in runner.ours.outputs}
-            if (
-                runner.theirs.random
-                or comparison.faulty
-                or any(n not in pairs or pairs[n].name not in values for n in expected)
-            ):
-                return math.nan
-            actual = {n: runner.decoded(n, pairs[n], values[pairs[n].name]).read() for n in expected}
-            if any(
-                np.shape(actual[n]) != value.shape
-                for n, value in expected.items()
+    def _whole_error(self, restored: list[str]) -> float | None:
+        """The mean over the samples. None where the mixed model cannot be compared, as when it is random."""
+        mixer, errors = self.mixer, []
+        model = None if mixer.theirs.random else mixer.mixed(restored)
+        if model is None or model.proto.ByteSize() > MOST_PROTOBUF_BYTES:
+            return None
+        for comparison, feeds in zip(self.comparisons, mixer.feeds, strict=True):
+            runner = comparison.runner
+            outcome = comparison.untouched
+            if restored:
+                with runner.limited(runner.worker):
+                    outcome = runner.worker.run(model, feeds)
+            actual = None if outcome.failure else mixer.outputs(outcome.values)
+            expected = {name: comparison.expected[name].read() for name in mixer.ours.outputs}
+            if actual is None or any(
+                np.shape(actual[name]) != value.shape
+                for name, value in expected.items()
                 if isinstance(value, np.ndarray)
             ):
-                return math.nan
-            errors.append(abs(self._ask(expected, actual) - self._ask(expected, expected)))
+                return None
+            error = abs(self._ask(expected, actual) - self._ask(expected, expected))
+            errors.append(math.inf if math.isnan(error) else error)
         return statistics.fmean(errors)
 
     def _costs(self, places: Sequence[_MeasuredSite], settings: np.ndarray) -> list[float]:

@@ -31,6 +31,8 @@ def break_fusion(place: Place) -> Iterator[Patch]:
         for name in dict.fromkeys(node.input)
         if name and name in makers and blamed & {node.name, makers[name]}
     ]
+    # Arithmetic on sizes is not fused, and `fold` deals with it.
+    edges = [edge for edge in edges if place.facts.knows(edge[1]) and not place.facts.value_needs[edge[1]]]
     edges.sort(key=lambda edge: not blamed >= {edge[0].name, makers[edge[1]]})
     for barrier in BARRIERS:
         for chosen in [*([edge] for edge in edges[:MOST_SINGLE_EDGES]), *([edges] if len(edges) > 1 else [])]:
