@@ -1,4 +1,4 @@
-"""onnxruntime as the default reference: no optimiser, and integer products that are exact on every CPU."""
+"""onnxruntime as the default reference: no optimiser, exact integer products, and real float16."""
 
 from __future__ import annotations
 
@@ -31,10 +31,13 @@ class Reference(ORT):
     def run(self, job: Job) -> Sequence[Any]:
         if _multiplies_integers(job.model) and _saturates():
             make_products_unsigned(job.model, job.feeds)
+        if _has_float16(job.model):
+            round_after_each_node(job.model, job.feeds)
         return super().run(job)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         steps = [make_products_unsigned] if model is None or _multiplies_integers(model) else []
+        steps += [round_after_each_node] if model is None or _has_float16(model) else []
         return self._script(model, "", "None", "{}", steps)
 
 
@@ -42,6 +45,50 @@ def _multiplies_integers(model: onnx.ModelProto) -> bool:
     from onnxdbg.graph.model import walk
 
     return any(node.op_type in _INTEGER_PRODUCTS for node in walk(model.graph.node))
+
+
+def _has_float16(model: onnx.ModelProto) -> bool:
+    from onnx import TensorProto
+
+    from onnxdbg.graph.model import subgraphs, walk
+
+    nodes = list(walk([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+    graphs = [model.graph, *(body for node in nodes for body in subgraphs(node).values())]
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    types = {tensor.data_type for graph in graphs for tensor in graph.initializer}
+    for value in model.graph.input:
+        types |= {value.type.tensor_type.elem_type, value.type.sequence_type.elem_type.tensor_type.elem_type}
+    types |= {a.i if a.name.endswith(("to", "dtype")) else a.t.data_type for a in attributes}
+    return TensorProto.FLOAT16 in types
+
+
+def round_after_each_node(model: onnx.ModelProto, feeds: Any) -> None:
+    # onnxruntime computes float16 nodes in float32, and drops the casts between them. A pair of Identity nodes
+    # stays in float16, so each node then reads its input as rounded.
+    from onnx import TensorProto, helper, shape_inference
+
+    def rewrite(graph, typed, values):  # type: ignore[no-untyped-def]
+        known = {v.name: v.type for v in values if v.type.WhichOneof("value")}
+        for at, node in reversed(list(enumerate(graph.node))):
+            for attribute, twin in zip(node.attribute, typed.node[at].attribute, strict=True):
+                if attribute.HasField("g"):
+                    rewrite(attribute.g, twin.g, [*twin.g.value_info, *twin.g.output])
+            for slot, name in enumerate(node.output):
+                unknown = name not in known and not any(
+                    word in node.op_type for word in ("Sequence", "Optional")
+                )
+                half = name in known and known[name].tensor_type.elem_type == TensorProto.FLOAT16
+                if name and node.op_type != "Constant" and (half or unknown):
+                    node.output[slot] = f"{name}/computed"
+                    graph.node.insert(at + 1, helper.make_node("Identity", [f"{name}/rounded"], [name]))
+                    graph.node.insert(
+                        at + 1, helper.make_node("Identity", [f"{name}/computed"], [f"{name}/rounded"])
+                    )
+
+    typed = shape_inference.infer_shapes(model).graph
+    rewrite(model.graph, typed, [*typed.value_info, *typed.output])
+    for function in model.functions:
+        rewrite(function, function, [])
 
 
 @functools.cache
