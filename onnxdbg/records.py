@@ -37,6 +37,9 @@ class Limit:
 
     l2: float
     peak: float
+    masks: bool = (
+        True  # whether very negative values may be an attention mask, which only has to stay far out
+    )
 
 
 @dataclass(frozen=True)
@@ -166,6 +169,7 @@ class Finding:
     replaced_by: list[str] = field(default_factory=list, repr=False)
     source: SourceLine | None = field(default=None, repr=False, kw_only=True)
     cause: Cause | None = field(default=None, repr=False, kw_only=True)
+    _doubtful: bool = field(default=False, repr=False, kw_only=True)  # the evidence is against the reference
     _repeat_key: str = field(default="", repr=False)  # equal for repeats of one fault
     _case: Callable[[], Case] | None = field(default=None, repr=False)
     _write_case: Callable[[Finding, Path], Path] | None = field(default=None, repr=False)

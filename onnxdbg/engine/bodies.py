@@ -69,11 +69,13 @@ class Container:
         if arguments is None:
             raise OnnxdbgError(f"cannot follow the body of {self.node.op_type}")
         looping = self.node.op_type in ops.LOOPS and not self.graph.function(self.node)
+        masks = not self.trace.masks.isdisjoint(self.node.output)
         given, number = next(arguments, None), 0
         while given is not None:
             stored = session.workspace.store(given)
             model, feeds = standalone(self.graph, self.node, body, stored, self.trace.expected)
-            trace = replace(self.run_body(model, cast("dict[str, Stored]", feeds)), in_body=True)
+            trace = self.run_body(model, cast("dict[str, Stored]", feeds))
+            trace = replace(trace, in_body=True, outputs_may_be_masks=masks)
             one = compare(trace, given)
             records: list[NodeResult | Finding] = [*one.nodes, *one.findings]
             for record in records:

@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import onnx
 
 from onnxdbg.engine.subgraphs import SubgraphRunner
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import is_array, value_info
-from onnxdbg.records import Case
+from onnxdbg.records import Case, Limit
+from onnxdbg.runner.store import Stored
 from onnxdbg.targets._code import with_widening
 
 MOST_BYTES = 1900 << 20  # one protobuf holds 2 GB
 
 
-def case_maker(runner: SubgraphRunner, nodes: Sequence[int], outputs: Sequence[str]) -> Callable[[], Case]:
+def case_maker(
+    runner: SubgraphRunner,
+    nodes: Sequence[int],
+    outputs: Sequence[str],
+    cutter: Cutter[Stored] | None = None,
+    limit: Limit | None = None,
+) -> Callable[[], Case]:
     """The case is built on demand, since it copies weights. The function holds no worker."""
-    cutter, expected, session = runner.cutter, runner.trace.expected, runner.session
+    cutter = cutter or runner.cutter
+    expected, session = cutter.known, runner.session
     target, versions, timeout = (
         session.target.target,
         session.target.facts["versions"],
         session.target.timeout,
     )
-    limit, workspace = runner.trace.limit(nodes), session.workspace
     narrows = session.target.facts["narrows"]
+    workspace = session.workspace
+    limit = replace(limit or runner.trace.limit(nodes), masks=not runner.trace.masks.isdisjoint(outputs))
     names = [name for name in outputs if name in cutter.graph.producer]
 
     def make() -> Case:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from onnxdbg.engine.final_outputs import outputs_warning
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.results import GraphResult, make_finding, merge
 from onnxdbg.engine.session import Session
@@ -28,6 +29,10 @@ def conclude(
     ran = [node for node in merged.nodes if node.ran and node.op_type != "Constant"]
     checked = sum(node.verdict != "unchecked" for node in ran)
     status: Status = "match" if checked == len(ran) and merged.outputs_explained else "inconclusive"
+    warning = outputs_warning(each) if status == "match" and not findings else ""
+    notes = (
+        [warning] if warning else [one.outputs_note for one in each if one.outputs_note and not findings][:1]
+    )
     return Result(
         status="diverged" if findings else status,
         target=session.target.info,
@@ -36,9 +41,10 @@ def conclude(
         findings=findings,
         steps=[node.step() for node in merged.nodes],
         outputs=merged.outputs,
-        notes=session.notes,
+        notes=[*notes, *session.notes],
         log=session.log,
         _out_of_time=session.out_of_time,
+        _outputs_warning=warning,
         _inputs=merged.inputs,
         _unexplained=not merged.outputs_explained,
         _sample_outputs=[one.outputs for one in each],

@@ -29,7 +29,8 @@ def in_float64(
     given: Mapping[str, Stored] | None = None,
     also: Collection[str] = (),
 ) -> np.ndarray | None:
-    """One output of these nodes, with their float inputs and `also` widened."""
+    """One output of these nodes, with all floats and `also` widened."""
+    nodes = [at for at in nodes if trace.graph.ops[at] != "Constant" or name in trace.graph.writes[at]]
     inside = set(trace.graph.all_writes(nodes))
     arrays = {n: trace.array(n, given) for at in nodes for n in trace.graph.reads[at] if n not in inside}
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
@@ -39,6 +40,13 @@ def in_float64(
     }
     model = trace.cutter.cut(nodes, [], static=True).model
     body = model.proto.graph
+    for cast in (attribute for node in body.node if node.op_type == "Cast" for attribute in node.attribute):
+        if (
+            cast.name == "to"
+            and len(nodes) > 1
+            and cast.i in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
+        ):
+            cast.i = onnx.TensorProto.DOUBLE
     del body.initializer[:], body.input[:]
     body.input.extend(onnx.ValueInfoProto(name=read) for read in arrays)
     body.output.add(name=name)

@@ -39,10 +39,19 @@ class Reason(Enum):
 
     INPUT_DIFFERS = "inherited", 'right in itself, but its input "{}" differs'
     INPUT_OVERFLOWED = "inherited", 'its input "{}" has overflowed'
-    VICTIM = "inherited", "it only trips over what {} produced"
+    VICTIM = "inherited", "it goes wrong only because of what {} produced"
     DIFFERS_INSIDE = "inherited", "it differs because {} inside it does"
     FAULT_INSIDE = "inherited", "a node inside it is at fault"
 
+    NO_USEFUL_BOUND = (
+        "unchecked",
+        "{}; that allows so much that it could hide a fault, and no retest was possible",
+    )
+    RANDOM_INSIDE = (
+        "unchecked",
+        "it draws random values that cannot be pinned, so only the nodes in it were compared",
+    )
+    WHOLE_MODEL_ONLY = "unchecked", "the target runs only the whole model"
     NOT_REACHED = "unchecked", "the search ended before it was compared"
     OUT_OF_TIME = "unchecked", "the time budget ran out"
     FELL_BACK = "unchecked", "fell back to the CPU"
@@ -56,7 +65,7 @@ class Reason(Enum):
     NO_OUTPUT = "unchecked", "it has no output"
     UNUSED = "unchecked", "no output depends on it"
     BRANCH_NOT_TAKEN = "unchecked", "its branch was not taken"
-    NO_ITERATION = "unchecked", "the loop made no pass"
+    NO_ITERATION = "unchecked", "the loop ran no iteration"
     CANNOT_REPLAY = "unchecked", "the reference cannot replay it on the target's inputs"
     CANNOT_EXPOSE = "unchecked", "the target runs it only as part of a larger graph, with its output hidden"
     CANNOT_RUN_APART = "unchecked", "it cannot be run apart from {}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,10 @@ import onnx
 
 from onnxdbg.engine.session import Session
 from onnxdbg.graph import ops
+from onnxdbg.graph.bodies import bodies
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import walk
 from onnxdbg.inspectors._compare import compare, expected_only
 from onnxdbg.inspectors._precision import TF32, Precision
 from onnxdbg.records import Limit, Tensor
@@ -30,6 +32,8 @@ class ReferenceTrace:
     feeds: Mapping[str, Stored]
     expected: Mapping[str, Stored]  # every input and every node's outputs
     in_body: bool = False  # whether the graph is the body of a node of the user's model
+    outputs_may_be_masks: bool = False  # of such a body
+    pinned: frozenset[int] = frozenset()  # nodes that look random, and were made not to be
     fixed_precision: Precision | None = None  # for all nodes, where it is not that of their own tensors
 
     @cached_property
@@ -38,13 +42,31 @@ class ReferenceTrace:
 
     @cached_property
     def random(self) -> set[int]:
-        """Dropout is random only while its training_mode is on."""
-        nodes = self.graph.nodes
-        return {
-            at
-            for at in self.graph.random
-            if nodes[at].op_type != "Dropout" or self.array(nodes[at].input[2]).any()
-        }
+        """The nodes that are random on this sample."""
+        return set(filter(self._draws, self.graph.random)) - self.pinned
+
+    @cached_property
+    def masks(self) -> set[str]:
+        """The tensors that could hold an attention mask, since they lead to a Softmax or its like."""
+        graph, found = self.graph, set(self.graph.outputs if self.outputs_may_be_masks else ())
+        for at in reversed(range(len(graph))):
+            inner = [*bodies(graph, graph.nodes[at]).values()] if graph.is_container(at) else []
+            all_ops = {graph.ops[at], *(node.op_type for body in inner for node in walk(body.node))}
+            carries = (inner or graph.ops[at] in ops.CARRIES_MASK) and not found.isdisjoint(graph.writes[at])
+            if carries or all_ops & ops.EXPONENTIALS:
+                found.update(graph.reads[at])
+        return found
+
+    def _draws(self, at: int) -> bool:
+        node = self.graph.nodes[at]
+        if node.op_type == "Dropout":
+            return bool(self.array(node.input[2]).any())
+        if node.op_type == "If" and not self.graph.function(node):
+            taken = self.graph.attribute(
+                at, "then_branch" if self.array(node.input[0]).item() else "else_branch"
+            )
+            return any(map(self.graph.is_random, taken.node))
+        return True
 
     def replay(
         self,
@@ -100,6 +122,7 @@ class ReferenceTrace:
     def compare(
         self, name: str, actual: Stored, limit: Limit, run: str = "isolated", expected: Stored | None = None
     ) -> Tensor:
+        limit = replace(limit, masks=name in self.masks)
         return compare(name, expected or self.expected[name], actual, limit, run, self.session.workspace)
 
     def uncompared(self, name: str) -> Tensor:

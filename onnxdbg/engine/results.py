@@ -84,6 +84,7 @@ class GraphResult:
     outputs_explained: bool
     inputs: list[Tensor] = field(default_factory=list)
     case_of: Callable[[str], Callable[[], Case] | None] = lambda node: None  # that node alone
+    outputs_note: str = ""  # with no finding: how far the final outputs differ, and the measured cause
 
 
 def merge(each: Sequence[GraphResult]) -> GraphResult:

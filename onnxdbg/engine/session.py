@@ -13,7 +13,7 @@ from onnxdbg.errors import OnnxdbgError
 from onnxdbg.inspectors._precision import Precision, coarsest
 from onnxdbg.records import Finding
 from onnxdbg.runner import worker
-from onnxdbg.runner.outcome import Outcome
+from onnxdbg.runner.outcome import Failure, Outcome
 from onnxdbg.runner.runner import Runner
 from onnxdbg.runner.store import Stored
 from onnxdbg.runner.target import Target
@@ -51,6 +51,7 @@ class Session:
         self.deadline = time.monotonic() + budget
         self.notes: list[str] = []
         self.out_of_time = False
+        self.lasting_errors: list[tuple[Failure, bool]] = []  # and whether each leaves the worker broken
         self.on_finding: Callable[[Finding], None] = lambda finding: None  # told as soon as one is confirmed
         self._show = show
         self._activity = "starting"
@@ -89,7 +90,7 @@ class Session:
 
     def note_out_of_time(self) -> None:
         self.out_of_time = True
-        self.note("The time budget ran out before the search was over. A larger budget= checks the rest.")
+        self.note("The time budget ran out before the search was over.")
 
     def precision(self, dtypes: Iterable[str]) -> Precision:
         return coarsest([self.target.info.precision, self.reference.info.precision, *dtypes])

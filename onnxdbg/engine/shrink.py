@@ -36,7 +36,11 @@ def grow(
         if size >= len(near):
             return None
         size = min(len(near), 2 * size + 1)
-    return sorted([anchor, *_prune([anchor], near[:size], shows)])
+    kept = near[:size]
+    # Dropping one node can make another needless, so prune until each that is left was tried and is needed.
+    while len(fewer := _prune([anchor], list(kept), shows)[::-1]) < len(kept):
+        kept = fewer
+    return sorted([anchor, *kept])
 
 
 def _prune(fixed: list[int], optional: list[int], shows: Shows) -> list[int]:

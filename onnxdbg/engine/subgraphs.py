@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxdbg.engine.probes import recover
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph.cut import Cutter, Piece
 from onnxdbg.graph.types import is_array
@@ -31,6 +33,7 @@ class SubgraphRun:
     is_untouched: bool = False
     apart: bool = False
     until: str | None = None
+    cutter: Cutter[Stored] | None = None  # as it was set up then, to make the same subgraph again
     memo: dict[str, Any] = field(default_factory=dict)  # what has been worked out from it
 
     @property
@@ -53,16 +56,27 @@ class SubgraphRunner:
             False  # the target's answer was seen to change, so a subgraph is run until it goes wrong
         )
         self.lowered: dict[str, str] = {}
+        self.memo: dict[object, Any] = {}  # the results of experiments that are not to be repeated
         self._explained: set[int] = set()
         self._runs: dict[tuple[tuple[int, ...], tuple[str, ...], bool], SubgraphRun] = {}
 
     @property
     def adaptations(self) -> int:
         """How many things it has learnt about the target that change how it runs a subgraph. It only grows."""
-        return len(self.unexposable) + self.cutter.sized_outputs + self.unstable
+        return (
+            len(self.unexposable)
+            + self.cutter.sized_outputs
+            + (not self.cutter.keeps_value_info)
+            + self.unstable
+        )
 
     def declare_output_sizes(self) -> None:
         self.cutter.sized_outputs = True
+        self._runs.clear()
+
+    def drop_value_info(self) -> None:
+        self.cutter = copy.copy(self.cutter)
+        self.cutter.keeps_value_info = False
         self._runs.clear()
 
     def expect_instability(self) -> None:
@@ -85,7 +99,10 @@ class SubgraphRunner:
         With `until`, the converter stops after that stage, which is enough to see whether it fails there.
         """
         ordered = sorted(nodes)
-        boundary = [name for name in self.graph.boundary(ordered) if name not in self.unexposable]
+        # A node that takes only its shape from a tensor and draws the values must not cause it to be exposed.
+        draws = [at for at in self.trace.random if self.graph.ops[at].endswith("Like") and at not in ordered]
+        hidden = self.unexposable.union(self.graph.all_writes(draws))
+        boundary = [name for name in self.graph.boundary([*ordered, *draws]) if name not in hidden]
         return self._cached(ordered, [*boundary, *also], until=until)
 
     def expose(
@@ -113,12 +130,14 @@ class SubgraphRunner:
         until: str | None = None,
         worker: Runner | None = None,
     ) -> SubgraphRun:
-        run = SubgraphRun(tuple(nodes), tuple(outputs), Outcome())
+        run = SubgraphRun(tuple(nodes), tuple(outputs), Outcome(), cutter=self.cutter)
         if run.outputs:
             explain = worker is None and not self._explained.issuperset(run.nodes)
             run.outcome = (worker or self.session.target).run(
                 piece.model, piece.feeds, explain=explain, until=until
             )
+            if run.failure:
+                recover(self.trace, worker or self.session.target, run.failure)
             for name, text in run.outcome.lowered.items():
                 self.lowered.setdefault(name, text)
             if explain and run.values:

@@ -33,6 +33,7 @@ class Cutter(Generic[V]):
         self.graph = graph
         self.known = known
         self.sized_outputs = False  # for a converter that refuses outputs without sizes
+        self.keeps_value_info = True
 
     def cut(
         self,
@@ -73,7 +74,7 @@ class Cutter(Generic[V]):
                 self._supply(body, feeds, name, aliases.get(name, name), values, static)
         wanted = dict.fromkeys(outputs)
         body.output.extend(self._output(name, static) for name in wanted)
-        if graph.value_info and not static:
+        if graph.value_info and self.keeps_value_info and not static:
             inner = (name for name in graph.all_writes(nodes) if name not in wanted)
             body.value_info.extend(graph.value_info[name] for name in inner if name in graph.value_info)
         return Piece(Model(proto, graph.model.weights), feeds)

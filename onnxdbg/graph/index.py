@@ -48,7 +48,7 @@ class Graph:
         for at, names in enumerate(self.reads):
             for name in names:
                 self.consumers[name].append(at)
-        self.random = [at for at, node in enumerate(self.nodes) if self._is_random(node)]
+        self.random = [at for at, node in enumerate(self.nodes) if self.is_random(node)]
         self.origin = self._origins(fed)
 
     def __len__(self) -> int:
@@ -178,13 +178,13 @@ class Graph:
             origin.update(dict.fromkeys(self.writes[at], source))
         return origin
 
-    def _is_random(self, node: onnx.NodeProto) -> bool:
+    def is_random(self, node: onnx.NodeProto) -> bool:
         if node.op_type == "Dropout":
             return len(node.input) > 2 and bool(node.input[2]) and self._may_be_true(node.input[2])
         if function := self.function(node):
-            return any(map(self._is_random, function.node))
+            return any(map(self.is_random, function.node))
         inner = (child for graph in subgraphs(node).values() for child in graph.node)
-        return node.op_type in ops.RANDOM or any(map(self._is_random, inner))
+        return node.op_type in ops.RANDOM or any(map(self.is_random, inner))
 
     def _may_be_true(self, name: str) -> bool:
         if name in self.initializers:

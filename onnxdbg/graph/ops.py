@@ -1,6 +1,10 @@
-"""Classes of operators, each defined once."""
+"""Facts about operators, each defined once."""
 
 from __future__ import annotations
+
+import functools
+
+import onnx
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -20,11 +24,20 @@ FIRST_PARAMETER = dict.fromkeys(("Range", "ConstantOfShape"), 0) | dict.fromkeys
     CenterCropPad AffineGrid DFT STFT""".split(),
     1,
 )
+SIZE_ATTRIBUTES = _ops(
+    """axis batch_axis time_axis batch_dims start end group num_groups num_outputs hidden_size blocksize block_size size
+    k num_scan_inputs num_heads q_num_heads kv_num_heads output_height output_width"""
+)
 # These assemble a parameter, such as the ends of a Slice.
 PACKING = _ops("Unsqueeze Squeeze Concat Reshape Identity Cast")
 
 # Rounding
 
+# Each element of the output is a copy of one of the inputs' (for a scatter, without a reduction).
+MOVES_DATA = _ops(
+    """Identity Reshape Transpose Squeeze Unsqueeze Flatten Expand Tile Slice Concat Split Gather GatherElements
+    GatherND Scatter ScatterElements ScatterND Pad Where Compress Trilu DepthToSpace SpaceToDepth ReverseSequence"""
+)
 # Floats come out of these as they went in, but for their place and sign.
 KEEPS_MAGNITUDES = _ops(
     "Reshape Transpose Squeeze Unsqueeze Flatten Identity Expand Slice Concat Split Neg Abs Relu"
@@ -56,8 +69,15 @@ SUMMING = _ops(
     GlobalAveragePool GlobalLpPool AveragePool"""
 )
 
+# Attention masks
+
+# To these, one very negative number is as good as another.
+EXPONENTIALS = _ops("Softmax LogSoftmax Exp Sigmoid ReduceLogSumExp Attention MultiHeadAttention QAttention")
+CARRIES_MASK = MOVES_DATA | CASTS | _ops("Add Sub Mul Div Sum Min Max Clip ReduceMax")
+
 # What the specification leaves open
 
+SCATTERS = _ops("Scatter ScatterElements ScatterND")
 # Defined by comparisons, and silent on what a NaN does to them.
 SILENT_ON_NAN = _ops(
     """Relu LeakyRelu PRelu ThresholdedRelu Clip HardSigmoid HardSwish Shrink Sign Max Min ReduceMax ReduceMin
@@ -74,3 +94,12 @@ CONVERSIONS = QUANTIZE_PAIR | {"Cast"}
 REQUANTIZING = _ops(
     "DynamicQuantizeLinear QuantizeLinear QLinearConv QLinearMatMul QLinearAdd QLinearMul QGemm"
 )
+
+
+@functools.cache
+def default_attributes(op_type: str, opset: int) -> dict[str, onnx.AttributeProto]:
+    try:
+        attributes = onnx.defs.get_schema(op_type, opset).attributes
+    except onnx.defs.SchemaError:
+        return {}
+    return {name: value.default_value for name, value in attributes.items() if value.default_value.type}

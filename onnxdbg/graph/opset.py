@@ -31,7 +31,10 @@ def fit_versions(model: Model, max_opset: int | None, max_ir_version: int | None
     if new_ir_version < ir_version:
         proto.ir_version = new_ir_version
         changes.append(f"IR version {ir_version} to {new_ir_version}")
-    notes.append(f"The model was lowered from {' and from '.join(changes)} for the reference.")
+    notes.append(
+        f"The model was lowered from {' and from '.join(changes)}, since the reference reads nothing newer. "
+        "The target got the lowered model too."
+    )
     return Model(proto, model.weights)
 
 

@@ -39,7 +39,7 @@ def compare(
     )
     tensor.run, tensor._limit = run, limit
     if expected.shape == actual.shape:
-        tensor._difference = measure(expected.read(), actual.read())
+        tensor._difference = measure(expected.read(), actual.read(), masks=limit.masks)
     if tensor._difference is not None:
         tensor.error = float("inf") if tensor._difference.nonfinite else tensor._difference.l2
     return tensor

@@ -17,8 +17,8 @@ CHUNK = 1 << 18
 HALF_MAX = 65504.0
 
 
-def measure(expected: Any, actual: Any) -> Difference | None:
-    """None where the two cannot be laid over each other."""
+def measure(expected: Any, actual: Any, *, masks: bool = True) -> Difference | None:
+    """None where the two cannot be laid over each other. For `masks`, see `Limit`."""
     if expected is None or actual is None:
         return Difference() if expected is actual else None
     if isinstance(expected, list) or isinstance(actual, list):
@@ -35,7 +35,7 @@ def measure(expected: Any, actual: Any) -> Difference | None:
         return None
     with np.errstate(all="ignore"):
         if is_float(expected.dtype.name):
-            return _measure_floats(expected, actual)
+            return _measure_floats(expected, actual, masks)
         sums = _Sums()
         for ours, theirs in _chunks(expected, actual):
             sums.add(ours, theirs)
@@ -55,7 +55,7 @@ def mask_threshold(values: np.ndarray) -> float:
     return mildest if float(others.max(initial=0)) * MASK_GAP <= -mildest else -math.inf
 
 
-def _measure_floats(expected: np.ndarray, actual: np.ndarray) -> Difference:
+def _measure_floats(expected: np.ndarray, actual: np.ndarray, masks: bool) -> Difference:
     near_limit = saturation_limit(expected.dtype)
     threshold = mask_threshold(expected) if expected.dtype.itemsize > 1 else -math.inf
     plain, masked, nonfinite = _Sums(), _Sums(), 0
@@ -67,8 +67,8 @@ def _measure_floats(expected: np.ndarray, actual: np.ndarray) -> Difference:
         finite = np.isfinite(ours) & np.isfinite(theirs)
         extreme = np.isfinite(ours) & (np.abs(ours) >= near_limit)
         # A mask value only has to stay far out: converters turn it into -10000, -65504 or -inf.
-        saturated = extreme & (theirs * np.sign(ours) >= SMALLEST_MASK)
-        saturated |= (ours <= min(threshold, -HALF_MAX)) & np.isin(theirs, (-HALF_MAX, -np.inf))
+        saturated = extreme & (theirs * np.sign(ours) >= (SMALLEST_MASK if masks else HALF_MAX))
+        saturated |= masks & (ours <= min(threshold, -HALF_MAX)) & np.isin(theirs, (-HALF_MAX, -np.inf))
         same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs)) | saturated
         nonfinite += int(np.count_nonzero(~finite & ~same))
         plain.add(ours[ordinary], theirs[ordinary])

@@ -43,6 +43,7 @@ FLOAT32 = Precision(FLOAT32_L2, 2.0**-21, 1.2e-38, "float32")  # a few ulps, as 
 TF32 = Precision(TF32_L2, 2.0**-11, 1.2e-38, "tf32")  # for products and convolutions only
 FLOAT16 = Precision(FLOAT16_L2, 2.0**-11, 6.2e-5, "float16")
 BFLOAT16 = Precision(BFLOAT16_L2, 2.0**-8, 1.2e-38, "bfloat16")
+REAL_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _REDUCED = {"float16": FLOAT16, "bfloat16": BFLOAT16, "sequence(float16)": FLOAT16}
 
 

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 from onnxdbg.engine.evaluator import evaluate
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.graph import ops
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.ops import default_attributes
 from onnxdbg.inspectors._compare import Mismatch, mismatch, worst_element
 from onnxdbg.inspectors._measure import HALF_MAX
 from onnxdbg.locate.state import Blame
@@ -26,11 +29,25 @@ def wrong_output(
         lines.append(f"It shows only together with {runner.graph.labels(context)}.")
     if runner.graph.unused.issuperset(nodes):
         lines.append("No output of the model depends on it.")
-    lines += filter(None, [_second_opinion(runner, run, found)])
-    key = f"{found.kind} {[runner.graph.ops[at] for at in nodes]}"
+    opinion, doubtful = _second_opinion(runner, run, found)
+    lines += filter(None, [opinion])
+    key = f"{found.kind} {[operator_form(runner.graph, at) for at in nodes]}"
     if found.kind == "dtype":
-        key += found.message
-    return Blame(list(nodes), found.kind, lines, run, found.tensor, key)
+        key = f"{found.kind} {[runner.graph.ops[at] for at in nodes]} {found.message}"
+    return Blame(list(nodes), found.kind, lines, run, found.tensor, key, doubtful)
+
+
+def operator_form(graph: Graph, at: int) -> str:
+    """The operator with the modes and flags that choose its code path, but not its axes and sizes."""
+    defaults = default_attributes(graph.ops[at], graph.opset)
+    modes = {
+        attribute.name: attribute.s or attribute.i
+        for attribute in graph.nodes[at].attribute
+        if attribute.type in (attribute.STRING, attribute.INT) and attribute.name not in ops.SIZE_ATTRIBUTES
+        if attribute.name not in defaults
+        or (attribute.s, attribute.i) != (defaults[attribute.name].s, defaults[attribute.name].i)
+    }
+    return f"{graph.ops[at]}{sorted(modes.items()) or ''}"
 
 
 def changes_between_runs(runner: SubgraphRunner, run: SubgraphRun) -> bool:
@@ -53,19 +70,23 @@ def turns_out_unstable(runner: SubgraphRunner, run: SubgraphRun) -> bool:
     return True
 
 
-def _second_opinion(runner: SubgraphRunner, run: SubgraphRun, found: Mismatch) -> str | None:
-    session, name = runner.session, found.tensor.name
+def _second_opinion(runner: SubgraphRunner, run: SubgraphRun, found: Mismatch) -> tuple[str | None, bool]:
+    """A sentence, and whether it speaks against the reference."""
+    session, trace, name = runner.session, runner.trace, found.tensor.name
     if "evaluator" in (session.target.target.name, session.reference.target.name):
-        return None
-    opinion = evaluate(runner.trace, runner.trace.cutter.cut(run.nodes, [name], static=True)).get(name)
+        return None, False
+    opinion = evaluate(trace, trace.cutter.cut(run.nodes, [name], static=True)).get(name)
     if opinion is None:
-        return "onnx.reference cannot run this, so it gives no second opinion."
-    limit = runner.trace.limit(run.nodes)
-    if not mismatch(runner.trace.compare(name, opinion, limit)):
-        return f"onnx.reference sides with the reference ({session.reference.target.name})."
-    if not mismatch(runner.trace.compare(name, run.values[name], limit, "isolated", opinion)):
-        return f"onnx.reference sides with the target ({session.target.target.name}), so check the operator's spec."
-    return "onnx.reference sides with neither."
+        return "onnx.reference cannot run this, so it gives no second opinion.", False
+    limit = trace.limit(run.nodes)
+    if not mismatch(trace.compare(name, opinion, limit)):
+        return f"onnx.reference sides with the reference ({session.reference.target.name}).", False
+    if not mismatch(trace.compare(name, run.values[name], limit, expected=opinion)):
+        return (
+            f"onnx.reference sides with the target ({session.target.target.name}), so check the operator's spec.",
+            True,
+        )
+    return "onnx.reference sides with neither.", False
 
 
 def _overflow(runner: SubgraphRunner, found: Mismatch) -> str | None:

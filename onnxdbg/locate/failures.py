@@ -12,9 +12,11 @@ from onnxdbg.graph.twins import twins
 from onnxdbg.locate.culprits import culprits_of_failure, may_lose_shape
 from onnxdbg.locate.flips import LARGEST_FUSION, substitute_flip
 from onnxdbg.locate.state import Blame, SearchState
+from onnxdbg.locate.whole_model import blame_value_info
 from onnxdbg.runner.outcome import WORD, Failure, same_fault
 from onnxdbg.tolerance.groups import unexplained
 
+PART_OF_MESSAGE = 0.6  # of its words; a long message has lost its middle
 _NAME = re.compile(r"[^\s'\"(),<>\[\]]+")
 
 
@@ -46,12 +48,15 @@ class FailureSearch:
         )
         if not group:
             return group is not None
+        group = self._without_listed_victims(group)
         if anchor is None and self._is_made_by_exposing(group):
             return True
         run = self.runner.run(group)
         if not run.failure:  # a crash has turned into wrong values
             return self.examine(group)
-        if len(group) == 1 or not self._upstream_is_wrong(group, run.failure):
+        if len(group) > 1 and self._upstream_is_wrong(group, run.failure):
+            return True
+        if not blame_value_info(self.runner, self.state, run):
             self._blame(group, run)
         return True
 
@@ -66,6 +71,18 @@ class FailureSearch:
         if group is None and substitute_flip(self.runner, self.state, nodes, self._shows):
             return []
         return group or grow(self.graph, anchor, nodes, self._shows)
+
+    def _without_listed_victims(self, group: list[int]) -> list[int]:
+        """A converter may list its victims with an error, so that the error alone reads like another one."""
+
+        def shows(nodes: Sequence[int]) -> bool:
+            failure = self._try(nodes).failure
+            return self._shows(nodes) or bool(failure and _is_part_of(failure, self.failure))
+
+        if len(group) == 1 or self.failure.kind in ("crash", "timeout"):
+            return group
+        among = group[: first_showing(group, shows)] if shows(group[:-1]) else group
+        return grow(self.graph, among[-1], among, shows) or group
 
     def _shrink_crash(self, nodes: list[int], anchor: int | None) -> list[int] | None:
         """Each crash costs a new worker, so crashes are believed at first and only the result is checked."""
@@ -154,12 +171,16 @@ class FailureSearch:
         victims = self.graph.downstream(culprits[-1:], group)
         facts = [describe_failure(run.failure)]
         if victims:
-            facts.append(
-                f"It takes {self.graph.label(victims[-1])} to show it, which is not at fault: "
-                "that converts once the reference's tensor stands in for this output."
+            culprit, victim = self.graph.ops[culprits[-1]], self.graph.label(victims[-1])
+            lost = may_lose_shape(self.graph, culprits[-1], group)
+            what = (
+                "probably loses its static shape here"
+                if lost
+                else "is converted into a form that others cannot take"
             )
-        if victims and may_lose_shape(self.graph, culprits[-1], group):
-            facts.append("The converter has probably lost the static shape of this output.")
+            facts.append(
+                f"{culprit} {what}, so {victim} fails later. Given this output as plain data, that node works."
+            )
         if context := [at for at in group if at not in culprits and at not in victims]:
             facts.append(f"It shows only together with {self.graph.labels(context[::-1])}.")
         if len(culprits) > 1:
@@ -173,3 +194,9 @@ class FailureSearch:
         graph = self.graph
         names = {name for at in run.nodes for name in (graph.names[at], *graph.reads[at], *graph.writes[at])}
         return " ".join(word for word in _NAME.findall(run.failure.message) if word not in names)
+
+
+def _is_part_of(part: Failure, whole: Failure) -> bool:
+    words = set(WORD.findall(part.message))
+    shared = len(words.intersection(WORD.findall(whole.message)))
+    return (part.cause, part.stage) == (whole.cause, whole.stage) and shared >= PART_OF_MESSAGE * len(words)

@@ -10,11 +10,13 @@ from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.shrink import all_showing, first_showing, grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph.twins import twins
-from onnxdbg.inspectors._compare import mismatch
+from onnxdbg.inspectors._compare import Mismatch, mismatch
 from onnxdbg.locate import evidence
+from onnxdbg.locate.artifacts import is_right_when_hidden, is_same_fault
 from onnxdbg.locate.culprits import data_nodes, without_side_readers
 from onnxdbg.locate.flips import LARGEST_FUSION, substitute_flip
 from onnxdbg.locate.state import SearchState
+from onnxdbg.locate.whole_model import blame_value_info
 from onnxdbg.tolerance.groups import USUAL, Criteria, GroupMismatch, unexplained
 from onnxdbg.tolerance.nodes import NodeCheck
 from onnxdbg.tolerance.rules import Scope, explain
@@ -64,13 +66,23 @@ def locate_fusion(
         return run.failure.kind == "crash" if run.failure else unexplained(runner, run, criteria) is not None
 
     among = nodes[: first_showing(nodes, shows)]
-    group = grow(graph, among[-1], among, shows, LARGEST_FUSION)
+
+    def shows_the_same(some: Sequence[int]) -> bool:
+        return shows(some) and is_same_fault(runner, runner.run(some), runner.run(among))
+
+    group = grow(graph, among[-1], among, shows_the_same, LARGEST_FUSION)
+    group = group or grow(graph, among[-1], among, shows, LARGEST_FUSION)
     if group is None and substitute_flip(runner, state, among, shows):
         return True
     group = group or grow(graph, among[-1], among, shows)
     if group is None or runner.run(group).failure:
         return False
     if examine(group):
+        return True
+    found = unexplained(runner, runner.run(group), criteria)
+    name = found.tensor.name if found else ""
+    if found and name not in whole.outputs and is_right_when_hidden(runner, state, runner.run(group), name):
+        runner.unexposable.add(name)
         return True
     settle_group(runner, state, runner.run(group), criteria)
     repeats = [list(repeat.values()) for repeat in twins(graph, group, state.live)]
@@ -94,8 +106,29 @@ def settle_group(
         own = state.checks[at].own_errors if at in state.checks else {}
         state.substitute(at, NodeCheck(decision, tensors=[wrong.tensor], own_errors=own))
         return
+    blame_group(runner, state, run, found, criteria)
+
+
+def blame_group(
+    runner: SubgraphRunner, state: SearchState, run: SubgraphRun, found: Mismatch, criteria: Criteria = USUAL
+) -> None:
+    if blame_value_info(runner, state, run):
+        return
     differing = [name for name, tensor in runner.compared_outputs(run).items() if mismatch(tensor)]
     culprits = without_side_readers(runner.graph, data_nodes(runner.graph, run.nodes), differing)
+    if (
+        len(culprits) == 1 and not runner.unstable
+    ):  # it takes constants that are computed, which may be folded wrongly
+        culprits = sorted(
+            {
+                *culprits,
+                *(
+                    at
+                    for at in runner.graph.ancestors(culprits[0], run.nodes)
+                    if runner.graph.ops[at] != "Constant"
+                ),
+            }
+        )
     if runner.unstable:
         fact = evidence.UNSTABLE
     elif criteria.whole_limit:

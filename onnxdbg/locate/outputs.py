@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
+from onnxdbg.engine.final_outputs import describe_distance
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.locate import evidence
@@ -27,6 +29,11 @@ class Outputs:
         self.graph = runner.graph
         self.state = state
         self.examine = examine
+        self.changed_by_exposing = (
+            False  # whether the user's own outputs are wrong in a way that no exposed run shows
+        )
+        self._first: SubgraphRun | None = None
+        self._last: SubgraphRun | None = None
 
     def account_for(
         self, whole: SubgraphRun, exposed: Mapping[str, Stored], checks: Mapping[int, NodeCheck]
@@ -46,6 +53,11 @@ class Outputs:
         agree = all(
             self._agrees(tensor, twins.get(tensor.name), whole, exposed, tolerated) for tensor in tensors
         )
+        # A round that ended early has substituted nodes without looking at the outputs.
+        self.changed_by_exposing |= not agree or (
+            self._last is None and whole is not self._first and self._first_differs()
+        )
+        self._last = whole
         if tolerated and not agree:
             # Standing in for a tolerated node would undo a fusion that it is part of, so look for one first.
             criteria = Criteria(ignored={name for name, twin in twins.items() if mismatch(twin)})
@@ -72,7 +84,7 @@ class Outputs:
 
     def record_first(self, whole: SubgraphRun) -> None:
         """The first run that works is the nearest to the user's own, so it gives the placement and the outputs."""
-        state, trace = self.state, self.runner.trace
+        state, trace, self._first = self.state, self.runner.trace, whole
         state.placement |= whole.outcome.placement
         state.fallback |= whole.outcome.fallback
         if state.blames or not state.substituted <= trace.random:
@@ -107,14 +119,33 @@ class Outputs:
         criteria = Criteria(ignored=set(excused), whole_limit=True)
         if state.substituted - self.runner.trace.random and self._leave_unexplained(first, criteria):
             return
-        cause = f"what is tolerated at {self.graph.labels(allowed, 3)}, and " if allowed else ""
         # A pinned tensor keeps its shape when rounding changes a length, so the user's own run may well work.
         subject = (
             "With its random values pinned, the model" if self.runner.trace.random else "The model as a whole"
         )
-        effect = f"{subject} fails" if failure else "The final outputs differ"
-        detail = f" {failure.message}" if failure else ""
-        self.runner.session.note(f"{effect} through {cause}rounding that adds up from node to node.{detail}")
+        effect = (
+            f"{subject} fails: {failure.message.rstrip('.')}."
+            if failure
+            else describe_distance(state.outputs)
+        )
+        state.outputs_note = f"{effect} {self._cause([at for at in allowed if at in state.substituted])}"
+
+    def _cause(self, substituted: list[int]) -> str:
+        """The last round ran with the reference's values in place of these nodes, which measures their part."""
+        before = max(math.inf if tensor.error is None else tensor.error for tensor in self.state.outputs)
+        last = self._last
+        after = self.runner.largest_error(last, last.values.keys() & self.graph.outputs) if last else before
+        if not substituted or after >= before / 2:
+            return "Each node is right on the inputs that it gets, and their rounding adds up."
+        first = substituted[0]
+        where = self.graph.label(first) + (f" and {len(substituted) - 1} more" if substituted[1:] else "")
+        return (
+            f"The cause is tolerated, at {where}: {self.state.checks[first].decision}. "
+            f"With the reference's values there, the error is {after:.2g}."
+        )
+
+    def _first_differs(self) -> bool:
+        return bool(self._first and mismatch(*self.runner.compared_outputs(self._first).values()))
 
     def _leave_unexplained(self, run: SubgraphRun, criteria: Criteria) -> bool:
         found = unexplained(self.runner, run, criteria)

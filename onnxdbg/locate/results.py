@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,8 +12,9 @@ from onnxdbg.engine.results import GraphResult, NodeResult, make_finding
 from onnxdbg.engine.subgraphs import SubgraphRunner
 from onnxdbg.graph.index import Graph
 from onnxdbg.inspectors._compare import mismatch
+from onnxdbg.inspectors._precision import is_float
 from onnxdbg.locate.state import Blame, SearchState
-from onnxdbg.records import Case, Finding, Tensor
+from onnxdbg.records import Case, Finding, Limit, Tensor
 
 
 def graph_result(runner: SubgraphRunner, state: SearchState) -> GraphResult:
@@ -43,7 +45,9 @@ def graph_result(runner: SubgraphRunner, state: SearchState) -> GraphResult:
         at = graph.position.get(node)
         return None if at is None else case_maker(runner, [at], graph.writes[at])
 
-    return GraphResult(nodes, findings, state.outputs, state.outputs_explained, inputs, case_of)
+    return GraphResult(
+        nodes, findings, state.outputs, state.outputs_explained, inputs, case_of, state.outputs_note
+    )
 
 
 def _decide(graph: Graph, state: SearchState, at: int, source: str | None, differs: bool) -> Decision:
@@ -77,8 +81,9 @@ def _tensor(runner: SubgraphRunner, state: SearchState, at: int, name: str, blam
     """A culprit shows the run that showed its fault; any other node the first run in which it was seen."""
     first = state.first_seen.get(name)
     if blame and name in blame.run.values:
+        expected = blame.run.cutter.known[name] if blame.run.cutter else None
         own = runner.trace.compare(
-            name, blame.run.values[name], runner.trace.limit(blame.run.nodes), "isolated"
+            name, blame.run.values[name], runner.trace.limit(blame.run.nodes), expected=expected
         )
         seen = first.error if first and mismatch(first) else own.error
         return replace(own, error=seen, own_error=own.error)
@@ -88,10 +93,18 @@ def _tensor(runner: SubgraphRunner, state: SearchState, at: int, name: str, blam
 
 
 def finding_of(runner: SubgraphRunner, blame: Blame) -> Finding:
-    tensor, case = (
-        blame.tensor.name if blame.tensor else None,
-        case_maker(runner, blame.run.nodes, blame.run.outputs),
+    run, tensor = blame.run, blame.tensor
+    # A script compares norms, so for values that were only moved it draws the line at half of the error seen.
+    moved = (
+        tensor and tensor._difference and tensor._difference.unequal and is_float(str(tensor.expected_dtype))
     )
-    return make_finding(
-        runner.graph.named(blame.nodes), blame.kind, tensor, blame.facts, blame.repeat_key, case
+    limit = (
+        Limit(min((tensor.error or 0) / 2, runner.trace.limit(run.nodes).l2), math.inf)
+        if tensor and moved
+        else None
     )
+    case = case_maker(runner, run.nodes, run.outputs, run.cutter, limit)
+    culprits, name = runner.graph.named(blame.nodes), tensor.name if tensor else None
+    finding = make_finding(culprits, blame.kind, name, blame.facts, blame.repeat_key, case)
+    finding._doubtful = blame.doubtful
+    return finding

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from onnxdbg.engine.reasons import Reason
-from onnxdbg.engine.results import describe_failure
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.locate import evidence, target_probes
 from onnxdbg.locate.exposed import ExposedRun, run_exposed
@@ -17,7 +16,9 @@ from onnxdbg.locate.randomness import substitute_random_nodes
 from onnxdbg.locate.regions import Regions
 from onnxdbg.locate.results import finding_of
 from onnxdbg.locate.state import Blame, SearchState
+from onnxdbg.locate.substituted import check_fusions_around_substitutes
 from onnxdbg.locate.suspects import Suspects
+from onnxdbg.locate.whole_model import blame_failure, blame_value_info, judge_by_outputs
 from onnxdbg.runner.outcome import Failure, same_fault
 from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.tolerance.nodes import check_exposed
@@ -48,11 +49,13 @@ class Search:
             if self.trace.random and not state.blames and state.outputs_explained:
                 self._try_with_random_nodes()
             if self._first:
+                if state.outputs_explained and self.outputs.changed_by_exposing:
+                    check_fusions_around_substitutes(self.runner, state)
                 self.outputs.conclude(self._first, self._first_failure)
         except OutOfTimeError:
             self.session.note_out_of_time()
             if self._unlocated and not state.blames:
-                self._blame_whole(self._unlocated, "The budget ran out before the node was found.")
+                blame_failure(state, self._unlocated, "The budget ran out before the node was found.")
             state.outputs_explained = False
             state.leave_unchecked(Reason.OUT_OF_TIME)
         state.checks.update(self.regions.checks)
@@ -60,6 +63,9 @@ class Search:
 
     def _five_steps(self) -> None:
         """A step that returns True has settled something, so the search goes on with what is left."""
+        stated = self.session.target.facts.get("whole_model_only")
+        if stated or (self.trace.random and target_probes.runs_no_other_model(self.runner)):
+            return judge_by_outputs(self.runner, self.state, self._run_untouched(self.state.live))
         # 1. Reference: it has run, and what it drew for random nodes stands in for them.
         substitute_random_nodes(self.runner, self.state)
         for live in self._rounds():
@@ -74,6 +80,8 @@ class Search:
             seen = run_exposed(self.runner, live)
             if (seen.failures or whole.failure) and self._declare_sizes():
                 continue
+            if seen.failures and whole.is_untouched and target_probes.runs_no_other_model(self.runner):
+                return judge_by_outputs(self.runner, self.state, whole)
             checks = check_exposed(self.runner, seen.nodes, seen.values)
             self.state.record(checks)
             # 4. Isolated: a suspect must be wrong again on the reference's inputs.
@@ -102,10 +110,13 @@ class Search:
         runner = self.runner
         self.session.tell("converting the model")
         run_whole = (
-            partial(runner.run, live) if self.state.substituted or runner.unstable else runner.untouched
+            partial(runner.run, live)
+            if self.state.substituted or runner.unstable or not runner.cutter.keeps_value_info
+            else runner.untouched
         )
         # After one failure another is likely, and would waste the second worker's effort.
-        whole = run_whole() if self._first_failure else with_exposed_run(runner, live, run_whole)
+        alone = self._first_failure or self.session.target.facts.get("whole_model_only")
+        whole = run_whole() if alone else with_exposed_run(runner, live, run_whole)
         if self._first is None and self._first_failure is None:  # later ones would speak of our cuts
             for note in whole.outcome.notes:
                 self.session.note(note)
@@ -143,28 +154,28 @@ class Search:
         # The second operator to fail in one way makes it worth asking whether the target runs anything.
         alike = [blame for blame in state.blames if same_fault(whole.failure, blame.run.failure)]
         if not whole.nodes:
-            self._blame_whole(whole, "The model has no node.")
+            blame_failure(state, whole, "The model has no node.")
         elif alike and target_probes.fails_on_anything(runner, whole.failure):
             state.blames = [blame for blame in state.blames if blame not in alike]
             state.substituted.difference_update(at for blame in alike for at in blame.nodes)
-            self._blame_whole(whole, "It fails in the same way on a one-node model, so no node is at fault.")
-        elif FailureSearch(runner, state, whole, self._examine).locate():
+            blame_failure(
+                state, whole, "It fails in the same way on a one-node model, so no node is at fault."
+            )
+        elif FailureSearch(runner, state, whole, self._examine).locate() or blame_value_info(
+            runner, state, whole
+        ):
             self._unlocated = None
             return True
+        elif target_probes.runs_no_other_model(runner):
+            judge_by_outputs(runner, state, whole)
         else:
             changes = evidence.changes_between_runs(runner, whole)
-            self._blame_whole(
-                whole, evidence.UNSTABLE if changes else "No part of the model fails in that way."
+            blame_failure(
+                state, whole, evidence.UNSTABLE if changes else "No part of the model fails in that way."
             )
             self._examine(state.live, record=True)
         state.leave_unchecked(Reason.TARGET_FAILS)
         return False
-
-    def _blame_whole(self, whole: SubgraphRun, remark: str) -> None:
-        assert whole.failure
-        self.state.blames.append(
-            Blame([], whole.failure.kind, [describe_failure(whole.failure), remark], whole)
-        )
 
     def _examine(self, nodes: Sequence[int], record: bool = False) -> bool:
         """Steps 3 and 4 for some nodes. Whether any was substituted."""
@@ -177,7 +188,10 @@ class Search:
     def _unexposable(self, seen: ExposedRun) -> list[int]:
         """The nodes that fail, or move to the CPU, once their outputs are exposed."""
         if seen.failures:
-            self.session.note(f"The target fails when intermediates are exposed: {seen.failures[0].message}")
+            self.session.note(
+                "The target fails when some intermediates are exposed as outputs, so those were compared through their "
+                f"neighbours. Your own run is not affected. It said: {seen.failures[0].message}"
+            )
         moved = seen.fallback - self.state.fallback
         return sorted([*seen.unseen, *(self.graph.position[n] for n in moved if n in self.graph.position)])
 

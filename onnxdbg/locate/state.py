@@ -21,6 +21,7 @@ class Blame:
     run: SubgraphRun  # the smallest run that showed it
     tensor: Tensor | None = None
     repeat_key: str = ""
+    doubtful: bool = False  # the evidence is against the reference
 
 
 @dataclass
@@ -38,6 +39,7 @@ class SearchState:
     unchecked: dict[int, Decision] = field(default_factory=dict)
     outputs: list[Tensor] = field(default_factory=list)
     outputs_explained: bool = False
+    outputs_note: str = ""
     on_blame: Callable[[Blame], None] = lambda blame: None
 
     @property

@@ -11,15 +11,14 @@ from onnxdbg.engine.shrink import grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.inspectors._compare import Mismatch, mismatch
 from onnxdbg.locate import evidence
+from onnxdbg.locate.artifacts import is_artifact
 from onnxdbg.locate.culprits import data_nodes
 from onnxdbg.locate.overflow import overflow_behind, right_on_small_values
 from onnxdbg.locate.state import SearchState
 from onnxdbg.locate.target_probes import changes_any_output
-from onnxdbg.records import Limit
-from onnxdbg.tolerance.fused import reference_overflows
 from onnxdbg.tolerance.groups import Criteria, GroupMismatch, unexplained
 from onnxdbg.tolerance.nodes import NodeCheck, check_alone
-from onnxdbg.tolerance.thresholds import CLEARLY_WRONG_FACTOR
+from onnxdbg.tolerance.rules import Scope, explain
 
 
 class Suspects:
@@ -51,11 +50,9 @@ class Suspects:
 
         def decide(at: int) -> None:
             check, run = alone[at]
-            if check.mismatch and (self.graph.ops[at], check.mismatch.kind) not in self._proven:
+            if check.mismatch and self._key(at, check.mismatch) not in self._proven:
                 check, run = self._isolate([at])[at]  # its company in that model may have been the cause
-            if check.mismatch and (
-                at in suspects or (self.graph.ops[at], check.mismatch.kind) in self._proven
-            ):
+            if check.mismatch and (at in suspects or self._key(at, check.mismatch) in self._proven):
                 self.state.record({at: check})
                 self._blame([at], check.mismatch, run)
             elif at in suspects and at not in after_suspects:
@@ -95,7 +92,7 @@ class Suspects:
         if right and len(suspects) == 1 and first.kind != "values":
             self._clear(inner[0], NodeCheck(Reason.WITHIN_LIMIT()))
             return True
-        fact = "The target changes such a tensor even in a model that does nothing."
+        fact = "The target changes such a tensor even in a one-node Identity model."
         runner.session.note(
             f"{fact} A target must run the model that it is given, and return its outputs as they are."
         )
@@ -123,7 +120,7 @@ class Suspects:
 
     def _settle_in_context(self, at: int, seen: Mismatch, alone: NodeCheck, among: Sequence[int]) -> None:
         runner, name = self.runner, seen.tensor.name
-        if alone.decision.verdict == "tolerated":
+        if alone.is_allowed:
             self.state.substitute(at, alone)
             return
         if self._is_right_as_an_integer_kernel(at):
@@ -143,8 +140,8 @@ class Suspects:
         found = run and unexplained(runner, run, Criteria(any_draw=True), [name])
         if group and name not in self.graph.boundary(group) and not unexplained(runner, runner.run(group)):
             found = None  # it takes the consumers and an output that the user's model does not have
-        if run and found and (excuse := reference_overflows(GroupMismatch(runner, run, found.tensor))):
-            self.state.substitute(at, NodeCheck(Reason.BY_RULE(excuse), tensors=[found.tensor]))
+        if run and found and (excuse := explain(Scope.FUSED, GroupMismatch(runner, run, found.tensor))):
+            self.state.substitute(at, NodeCheck(excuse, tensors=[found.tensor]))
         elif group and run and found:
             # If the node cannot run alone at all, its neighbours are there for that and have no part in the fault.
             upstream = [other for other in data_nodes(self.graph, group) if other < at and not alone.pending]
@@ -166,9 +163,9 @@ class Suspects:
 
     def _blame(self, nodes: list[int], found: Mismatch, run: SubgraphRun) -> None:
         runner, at = self.runner, nodes[-1]
-        key = (self.graph.ops[at], found.kind)
+        key = self._key(at, found)
         if key not in self._proven:
-            if self._outputs_contradict(found, run) or self._is_right_when_hidden(found, run):
+            if is_artifact(runner, self.state, run, found.tensor.name):
                 self._clear(at, NodeCheck(Reason.WITHIN_LIMIT()))
                 return
             unstable = runner.unstable or (
@@ -177,55 +174,12 @@ class Suspects:
             self._proven[key] = [evidence.UNSTABLE] if unstable else []
         self.state.blame(evidence.wrong_output(runner, nodes, found, run, *self._proven[key]))
 
-    def _outputs_contradict(self, found: Mismatch, run: SubgraphRun) -> bool:
-        """Whether the user's own outputs are right, though with this wrong value they could not be."""
-        outputs, name = self.state.outputs, found.tensor.name
-        if self.runner.unstable or mismatch(*outputs) or not all(tensor.actual_dtype for tensor in outputs):
-            return False
-        after = self.graph.downstream([self.graph.producer[name]], range(len(self.graph)))
-        finals = [written for written in self.graph.all_writes(after) if written in self.graph.outputs]
-        if name in self.graph.outputs:
-            return False  # wrong in one run and right in another, which is for the repeat to settle
-        return (
-            bool(finals)
-            and self.runner.trace.random.isdisjoint(after)
-            and bool(self._spoiled_results(run, name, after, finals))
-        )
-
-    def _spoiled_results(
-        self, run: SubgraphRun, name: str, nodes: Sequence[int], results: Sequence[str]
-    ) -> list[str]:
-        """Those results that come out clearly wrong on the reference when it is given the run's `name`."""
-        runner = self.runner
-        replay = runner.trace.replay(nodes, results, {name: run.values[name]})
-        limit = runner.trace.limit([*run.nodes, *nodes])
-        clear = Limit(CLEARLY_WRONG_FACTOR * limit.l2, CLEARLY_WRONG_FACTOR * limit.peak)
-        telling = [n for n, value in replay.values.items() if mismatch(runner.trace.compare(n, value, clear))]
-        replay.discard()
-        # The reference refuses many a wrong dtype or shape, which a target may then mend or not; but an empty
-        # tensor has no values to be wrong about.
-        return list(results) if replay.failure and not runner.trace.expected[name].size else telling
-
-    def _is_right_when_hidden(self, found: Mismatch, run: SubgraphRun) -> bool:
-        """Whether the consumers get the right value: they come out right, and with the wrong one they could not."""
-        runner, name = self.runner, found.tensor.name
-        consumers = self.graph.consumers.get(name, [])
-        if name in self.graph.outputs or not consumers or not self.state.substituted.isdisjoint(consumers):
-            return False
-        telling = self._spoiled_results(run, name, consumers, self.graph.all_writes(consumers))
-        limit = runner.trace.limit([*run.nodes, *consumers])
-        if not telling:
-            return False
-        hidden = runner.run({*run.nodes, *consumers}, telling)
-        if hidden.failure or not hidden.outcome.fallback.isdisjoint(
-            self.graph.names[at] for at in hidden.nodes
-        ):
-            return False
-        return not mismatch(*(runner.trace.compare(n, hidden.values[n], limit) for n in telling))
+    def _key(self, at: int, found: Mismatch) -> tuple[str, str]:
+        return evidence.operator_form(self.graph, at), found.kind
 
     def _clear(self, at: int, alone: NodeCheck) -> None:
         self.state.substitute(at, replace(alone, decision=Reason.CHANGED_BY_EXPOSING(), mismatch=None))
         self.runner.session.note(
-            "Some tensors differ only when intermediates are exposed, which is an effect of looking and no "
-            "fault of the model's own run. Their steps say so."
+            "Some tensors differ only when onnxdbg has them exposed as outputs. Your own run is not affected, so "
+            "there is nothing to do. Their steps say which they are."
         )

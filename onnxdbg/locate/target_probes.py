@@ -1,29 +1,36 @@
-"""One-node models with nothing of the user's, which show what a target does to any model."""
+"""What a target does to any model, which is then no fault of the user's nodes."""
 
 from __future__ import annotations
 
 import numpy as np
-import onnx
 
+from onnxdbg.engine.probes import pass_through, plain_values
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
-from onnxdbg.graph.cut import Piece
-from onnxdbg.graph.model import Model
-from onnxdbg.graph.types import is_array, value_info
+from onnxdbg.graph.types import is_array
 from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.runner.outcome import Failure, same_fault
-from onnxdbg.runner.store import Stored, numpy_dtype
+from onnxdbg.runner.store import Stored
 
 HARMLESS_OPS = ("Identity", "Max")  # two, so that a fault in one of them is not taken for a habit
 
 
 def fails_on_anything(runner: SubgraphRunner, failure: Failure) -> bool:
-    value = _plain(runner, "float32", (2, 3))
+    value = plain_values(runner.trace)
     return all(same_fault(failure, _pass_through(runner, op, value).failure) for op in HARMLESS_OPS)
+
+
+def runs_no_other_model(runner: SubgraphRunner) -> bool:
+    """Whether the target is bound to one model, as a function that calls a compiled file is."""
+    value = plain_values(runner.trace)
+    results = (_pass_through(runner, op, value).values.get("~y") for op in HARMLESS_OPS)
+    return not any(
+        y and y.shape == value.shape and np.allclose(y.read(), value.read(), atol=0.5) for y in results
+    )
 
 
 def needs_output_sizes(runner: SubgraphRunner) -> bool:
     """Whether the target refuses outputs whose sizes are left open, as ours are."""
-    value = _plain(runner, "float32", (2, 3))
+    value = plain_values(runner.trace)
     if not _pass_through(runner, "Identity", value, sized=False).failure:
         return False
     return not _pass_through(runner, "Identity", value).failure
@@ -34,7 +41,7 @@ def changes_any_output(runner: SubgraphRunner, name: str, *, or_fails: bool) -> 
     like = runner.trace.expected[name]
     if not is_array(like) or like.dtype == "string":
         return False
-    value = _plain(runner, like.dtype, like.shape)
+    value = plain_values(runner.trace, like.dtype, like.shape)
     limit = runner.session.precision([like.dtype]).limit(runner.session.tolerance)
 
     def is_changed(run: SubgraphRun) -> bool:
@@ -45,15 +52,5 @@ def changes_any_output(runner: SubgraphRunner, name: str, *, or_fails: bool) -> 
     return all(is_changed(_pass_through(runner, op, value)) for op in HARMLESS_OPS)
 
 
-def _plain(runner: SubgraphRunner, dtype: str, shape: tuple[int, ...]) -> Stored:
-    values = np.random.default_rng(0).uniform(0, 7, shape).astype(numpy_dtype(dtype))
-    return runner.session.workspace.store({"~x": values})["~x"]
-
-
 def _pass_through(runner: SubgraphRunner, op: str, value: Stored, *, sized: bool = True) -> SubgraphRun:
-    source = runner.graph.model.proto
-    result = value_info("~y", value, None if sized else [None] * len(value.shape))
-    node = onnx.helper.make_node(op, ["~x"] * (2 if op == "Max" else 1), ["~y"], name="~control")
-    body = onnx.helper.make_graph([node], "control", [value_info("~x", value)], [result])
-    proto = onnx.ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, graph=body)
-    return runner.submit([], ["~y"], Piece(Model(proto), {"~x": value}))
+    return runner.submit([], ["~y"], pass_through(runner.trace, op, value, sized=sized))

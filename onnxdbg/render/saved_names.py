@@ -25,12 +25,12 @@ SAVED_NAMES: dict[type, dict[str, str]] = {
         _actual _difference _limit"""
     ),
     records.Finding: _keys(
-        "nodes op_types kind tensor message sample iteration replaced_by source cause _repeat_key _case"
+        "nodes op_types kind tensor message sample iteration replaced_by source cause _doubtful _repeat_key _case"
     ),
     records.Case: _keys("model inputs expected code versions limit timeout converted"),
     records.Site: _keys("nodes op_types tensor replaced_by cost remaining snr_db clipped"),
     records.Difference: _keys("l2 peak unequal nonfinite"),
-    records.Limit: _keys("l2 peak"),
+    records.Limit: _keys("l2 peak masks"),
     records.Statistics: _keys("min max mean nan infinite masked"),
     records.SourceLine: _keys("module file line code"),
     records.Cause: _keys("stage names file line _evidence"),

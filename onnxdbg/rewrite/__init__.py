@@ -18,6 +18,7 @@ from onnxdbg.rewrite.exclusions import exclusions
 from onnxdbg.rewrite.load import Rewrite, load_rewrite
 from onnxdbg.rewrite.mixing import Mixer
 from onnxdbg.rewrite.on_target import add_target, search_target
+from onnxdbg.rewrite.outputs import note_error_on_this_cpu, outputs_note
 from onnxdbg.rewrite.results import RewriteResults
 from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.rewrite.search import Comparison
@@ -52,8 +53,12 @@ def compare_with_rewrite(
             searched += [theirs] if theirs else []
             add_target(results, result, theirs)
         result.findings = [f for f in result.findings if not f.nodes or not known.issuperset(f.nodes)]
+        result.outputs_note = outputs_note(comparison, result)
         each.append(result)
-    sites = Ranking(session, comparisons, metric).run()
+    runs = not any(comparison.untouched.failure for comparison in comparisons)
+    sites = Ranking(session, comparisons, metric).run() if runs else []
+    if runs and session.target is session.reference:
+        note_error_on_this_cpu(comparisons[0])
     report = conclude(session, model, each, inspectors)
     report.sites, report._converted_graph = sites, rewrite.model.proto.SerializeToString()
     report._mixer = Mixer(comparisons)

@@ -85,4 +85,13 @@ class GraphAlignment:
         for name, twin in zip(mine, data_inputs(theirs, other, self.owners), strict=False):
             if name in self.pairs and self.owners.get(twin) != name:
                 return False
+            if name not in self.pairs and twin in self.owners and self._is_bypassed(name, at):
+                return False
         return not ours.is_container(at) and unchanged(ours, at, theirs, other)
+
+    def _is_bypassed(self, name: str, reader: int) -> bool:
+        """Whether the reader was rewired past this tensor's node, rather than that node being taken out."""
+        ours, skipped = self.ours, self.ours.producer.get(name)
+        if skipped is None or ours.ops[skipped] in PASS_THROUGH:
+            return False
+        return name in self.theirs.producer or ours.ops[skipped] == ours.ops[reader]

@@ -18,6 +18,8 @@ from onnxdbg.tolerance.thresholds import (
     MOST_CLIPPED_WEIGHT,
     NOTICEABLE_ERROR,
     SURELY_CLIPPED,
+    SURELY_CLIPPED_ERROR,
+    SURELY_COARSE_ERROR,
 )
 
 FEW = 2  # scales that may be wrong together
@@ -86,20 +88,41 @@ def unsuitable_scales(
     """Each with its sample and a message.
 
     Inputs unlike the calibration data strain all scales of a model at once, which is no fault of any.
-    So a scale is wrong only if it fits far worse than the others do.
+    So a scale is wrong only if it fits far worse than the others do, or so badly that little of its tensor is left.
+    Where many are that bad, the first stands for all.
     """
     each = [_distinct(stats) for stats in samples]
     coarse = [{one.tensor for one in stats if _is_coarse(one, stats)} for stats in each]
     for sample, stats in enumerate(each):
-        for one in stats:
-            ranges = (
-                f'"{one.tensor}" lies between {one.least:.3g} and {one.most:.3g}, and its scale and '
-                f"zero point cover {one.low:.3g} to {one.high:.3g}"
-            )
-            if _is_clipped(one, stats):
-                yield sample, one, f"{ranges}, which clips {one.clipped:.0%} of its values."
-            elif all(one.tensor in names for names in coarse):
-                yield sample, one, f"{ranges}, so it uses only {one.used:.2%} of the codes."
+        outliers = [
+            one for one in stats if _is_clipped(one, stats) or all(one.tensor in names for names in coarse)
+        ]
+        ruined = [one for one in stats if one not in outliers and _is_ruined(one, each)]
+        for one in outliers:
+            yield sample, one, _describe(one)
+        if ruined:
+            others = f" {len(ruined) - 1} more of the model's scales fit as badly." if ruined[1:] else ""
+            yield sample, ruined[0], _describe(ruined[0]) + others
+
+
+def _describe(one: CalibrationStats) -> str:
+    effect = (
+        f"which clips {one.clipped:.0%} of its values"
+        if clips_heavily(one)
+        else f"so it uses only {one.used:.2%} of the codes"
+    )
+    return (
+        f'"{one.tensor}" lies between {one.least:.3g} and {one.most:.3g}, and its scale and '
+        f"zero point cover {one.low:.3g} to {one.high:.3g}, {effect}."
+    )
+
+
+def _is_ruined(one: CalibrationStats, each: Sequence[Sequence[CalibrationStats]]) -> bool:
+    if _is_fixed(one) or one.size < LEAST_COARSE_ELEMENTS:
+        return False
+    same = [other for stats in each for other in stats if other.key == one.key]
+    coarse = all(other.used < LEAST_USED_CODES and other.error > SURELY_COARSE_ERROR for other in same)
+    return coarse or (clips_heavily(one) and one.clip_error > SURELY_CLIPPED_ERROR)
 
 
 def clips_heavily(one: CalibrationStats) -> bool:

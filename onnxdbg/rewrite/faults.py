@@ -37,6 +37,13 @@ def faults(comparison: Comparison) -> list[Fault]:
     if failure and _fails_everywhere(comparison, failure):
         return [_whole(failure, "Nearly every part of it fails in that way, so no node is at fault.")]
     found = _merged(comparison, comparison.faulty)
+    if (
+        failure
+        and failure.stage in ("import", "compile")
+        and not any(same_fault(failure, f.check.failure) for f in found)
+    ):
+        # Our cuts leave out the types that the rewrite declares, and may then fail at another node than it does.
+        found = [fault for fault in found if fault.check.failure is None]
     if failure and not any(fault.check.kind in FAILURES for fault in found):
         return _with_failure(comparison, found, failure)
     return found or list(_accumulated_overflow(comparison))
@@ -73,13 +80,20 @@ def _evidence(comparison: Comparison, region: Region, nodes: Sequence[int]) -> l
     alignment, found = comparison.alignment, []
     for at in nodes if len(nodes) == 1 else ():
         if (other := alignment.namesake(region, at)) is not None:
-            found += list(changes(alignment.ours, at, alignment.theirs, other))[:MOST_CHANGES]
+            dangling = comparison.runner.rewrite.dangling.intersection(alignment.theirs.reads[other])
+            found += (
+                [] if dangling else list(changes(alignment.ours, at, alignment.theirs, other))[:MOST_CHANGES]
+            )
         elif not any(alignment.theirs.ops[other] == alignment.ours.ops[at] for other in region.others):
             found += (
                 ["No node of its kind is left there."]
                 if len(alignment.data_nodes(region)) > len(region.others)
                 else []
             )
+    if not region.others and all(
+        name in alignment.theirs.initializers for name in alignment.their_names(region.outputs)
+    ):
+        found.append("The rewrite has folded this into a constant.")
     failing = [at for at in region.others if at in comparison.runner.failures]
     if failing and comparison.check(region).kind in FAILURES:
         found.append(f"The rewrite's node that fails is {alignment.theirs.label(failing[0])}.")
@@ -103,11 +117,16 @@ def _fails_everywhere(comparison: Comparison, failure: Failure) -> bool:
 def _with_failure(comparison: Comparison, found: list[Fault], failure: Failure) -> list[Fault]:
     """The rewrite does not run, though each region does on the reference's values."""
     runner = comparison.runner
-    check, at = failed(failure), min(runner.failures, default=None)
+    own = [
+        at
+        for at, one in runner.failures.items()
+        if failure.stage not in ("import", "compile") or same_fault(failure, one)
+    ]
+    check, at = failed(failure), min(own, default=None)
     if found and (at is not None or any(fault.check.kind in ("dtype", "shape") for fault in found)):
         where = "" if at is None else f" at {runner.theirs.label(at)}"
         cause = next((fault for fault in found if fault.check.kind in ("dtype", "shape")), found[0])
-        cause.facts.append(f"The rewrite then fails{where}, which is not at fault.")
+        cause.facts.append(f"Because of this, the rewrite as a whole then fails{where}.")
         return found
     with contextlib.suppress(OutOfTimeError):
         at = _first_refused(comparison, failure) if at is None else at

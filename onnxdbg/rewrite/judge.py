@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from onnxdbg.engine.reasons import Decision, Reason
+from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.results import describe_failure
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph import ops
@@ -25,7 +27,9 @@ from onnxdbg.rewrite.quant_error import QuantErrorModel, Values
 from onnxdbg.rewrite.quant_params import QUANTIZED_OPS
 from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.runner.outcome import Failure, Outcome
+from onnxdbg.runner.store import Stored, numpy_dtype
 from onnxdbg.tolerance.groups import unexplained
+from onnxdbg.tolerance.moved import is_compared_exactly, wrongly_moved
 
 
 @dataclass
@@ -34,6 +38,7 @@ class RegionCheck:
 
     decision: Decision = field(default_factory=Reason.WITHIN_LIMIT)
     kind: str = ""
+    failure: Failure | None = None
     facts: list[str] = field(default_factory=list)
     tensor: str | None = None
     culprits: list[int] = field(default_factory=list)  # where the evidence names them
@@ -64,7 +69,7 @@ class RegionCheck:
 
 
 def failed(failure: Failure) -> RegionCheck:
-    return RegionCheck().fail(failure.kind, None, describe_failure(failure, "The rewrite"))
+    return RegionCheck(failure=failure).fail(failure.kind, None, describe_failure(failure, "The rewrite"))
 
 
 def measured(runner: RewriteRunner, alignment: GraphAlignment, region: Region, raw: Values) -> RegionCheck:
@@ -101,7 +106,12 @@ class RegionJudge:
     def run(self) -> RegionCheck:
         result, found = self.result, mismatch(*self.result.own.values())
         if found is None:
-            return result
+            moved = self._wrongly_moved()
+            return (
+                result.fail(moved.kind, moved.tensor.name, moved.message, worst_element(moved.tensor))
+                if moved
+                else result
+            )
         if found.kind == "dtype":
             return self._fail(found)
         if self._is_random():
@@ -120,6 +130,14 @@ class RegionJudge:
         if self._changes() or self._unexplained(result.actual):
             return self._fail(found)
         return result.decide(Reason.BY_RULE(f"rounding in {self.loss.precision.name} explains its error"))
+
+    def _wrongly_moved(self) -> Mismatch | None:
+        trace, members = self.runner.trace, self.alignment.data_nodes(self.region)
+        if not all(is_compared_exactly(trace, at) for at in members) or self.loss.quantized:
+            return None
+        return next(
+            filter(None, (wrongly_moved(t, self.loss.precision) for t in self.result.own.values())), None
+        )
 
     def _judge_lossy(self, found: Mismatch) -> RegionCheck:
         result, loss = self.result, self.loss
@@ -161,7 +179,8 @@ class RegionJudge:
         rounded = replace(trace, expected=trace.overlaid(changed), fixed_precision=self.loss.precision)
         nodes = tuple(at for at in self.region.nodes if ours.ops[at] != "Constant") or self.region.nodes
         return unexplained(
-            SubgraphRunner(rounded), SubgraphRun(nodes, self.region.outputs, Outcome(dict(actual)))
+            _RegionRunner(rounded, self.runner, self.alignment, self.region),
+            SubgraphRun(nodes, self.region.outputs, Outcome(dict(actual))),
         )
 
     def _changes(self, *, sure: bool = False) -> list[str]:
@@ -200,6 +219,9 @@ class RegionJudge:
         floats = [np.abs(v) for v in values if isinstance(v, np.ndarray) and v.dtype.kind == "f"]
         largest = max(float(v[np.isfinite(v)].max(initial=0)) for v in floats)
         remedy = "Keep this node in float32."
+        if self.loss.computes_in_float32:
+            remedy = "It computes in float32 already, but a Cast to float16 stands beside it. "
+            remedy += "Keep its neighbours in float32 too, with no Cast between."
         if largest > HALF_MAX:
             return f"Its values reach {largest:.3g}, and float16 ends at {HALF_MAX:.0f}. {remedy}"
         return f"A value on the way is too large or too small for float16. {remedy}"
@@ -221,3 +243,35 @@ class RegionJudge:
 def _gains_nonfinite(tensor: Tensor) -> bool:
     expected, actual = tensor.expected, tensor.actual
     return not isinstance(actual, np.ndarray) or bool((np.isfinite(expected) & ~np.isfinite(actual)).any())
+
+
+class _RegionRunner(SubgraphRunner):
+    """Gives the rules' retests the rewrite's region, where they would otherwise run the original's nodes."""
+
+    def __init__(
+        self, trace: ReferenceTrace, runner: RewriteRunner, alignment: GraphAlignment, region: Region
+    ) -> None:
+        super().__init__(trace)
+        self._runner, self._pairs, self._region = runner, alignment.pairs, region
+
+    def run_on(
+        self,
+        given: Mapping[str, Stored],
+        nodes: Sequence[int],
+        outputs: Sequence[str],
+        *,
+        apart: bool = False,
+    ) -> SubgraphRun:
+        runner, pairs, values = self._runner, self._pairs, {}
+        if given.keys() <= set(self._region.other_inputs):
+            fed = {pairs[name].name: runner.fed(name, pairs[name]) for name in self._region.other_inputs}
+            for name, value in given.items():
+                quant, dtype = pairs[name].quant, numpy_dtype(fed[pairs[name].name].dtype)
+                fed[pairs[name].name] = runner.store(
+                    quant.encode(value.read()) if quant else value.read().astype(dtype)
+                )
+            raw = runner.on_rewrite(self._region.others, [pairs[name].name for name in outputs], fed).values
+            values = {
+                name: runner.decoded(name, pairs[name], raw[pairs[name].name]) for name in outputs if raw
+            }
+        return SubgraphRun(tuple(nodes), tuple(outputs), Outcome(values))

@@ -99,5 +99,5 @@ def _check_inputs(original: Model, rewrite: Rewrite) -> None:
             listed = ", ".join(repr(value.name) for value in original.proto.graph.input[:8])
             raise OnnxdbgError(
                 f"The rewritten model takes the input {value.name!r}, and the original only {listed}. "
-                f'If it was renamed, say so: names={{"old name": {value.name!r}}}.'
+                f'If it was renamed, say so: names={{"old name": {value.name!r}}}, or --names in a shell.'
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import onnx
 from onnxdbg.graph.describe import attribute_texts
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import read_weights
+from onnxdbg.graph.ops import default_attributes
 from onnxdbg.inspectors._measure import SMALLEST_MASK
 from onnxdbg.inspectors._precision import coarsest, is_float
 from onnxdbg.tolerance.thresholds import SMALLEST_HALF
@@ -84,20 +84,11 @@ def unchanged(ours: Graph, at: int, theirs: Graph, other: int) -> bool:
 def _attributes(graph: Graph, at: int) -> dict[str, onnx.AttributeProto]:
     """With defaults filled in, since rewriters spell some out and drop others."""
     node = graph.nodes[at]
-    found = {} if node.domain else dict(_defaults(node.op_type, graph.opset))
+    found = {} if node.domain else dict(default_attributes(node.op_type, graph.opset))
     for attribute in node.attribute:
         if attribute.type != onnx.AttributeProto.GRAPH:
             found[attribute.name] = attribute
     return found
-
-
-@functools.cache
-def _defaults(op_type: str, opset: int) -> dict[str, onnx.AttributeProto]:
-    try:
-        attributes = onnx.defs.get_schema(op_type, opset).attributes
-    except onnx.defs.SchemaError:
-        return {}
-    return {name: value.default_value for name, value in attributes.items() if value.default_value.type}
 
 
 def _same(before: onnx.AttributeProto | None, after: onnx.AttributeProto | None) -> bool:

@@ -104,6 +104,15 @@ def pair_backwards(ours: Graph, theirs: Graph, pairs: Pairs, outputs: Iterable[s
     return pairs
 
 
+def pair_folded(ours: Graph, theirs: Graph, pairs: Pairs, names: Iterable[str]) -> Pairs:
+    """Add computed tensors whose names survive as constants. It only narrows a known fault."""
+    taken = {counterpart.name for counterpart in pairs.values()}
+    folded = (
+        n for n in names if not is_constant(ours, n) and is_constant(theirs, n) and theirs.consumers.get(n)
+    )
+    return {name: Counterpart(name) for name in folded if name not in taken} | pairs
+
+
 def data_inputs(graph: Graph, at: int, paired: Collection[str]) -> list[str]:
     """A node's inputs but for constants, each followed back through conversions to a paired tensor."""
     found = []

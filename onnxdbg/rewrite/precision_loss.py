@@ -55,6 +55,22 @@ class PrecisionLoss:
     def name(self) -> str:
         return "quantization" if self.quantized else f"rounding in {self.precision.name}"
 
+    @property
+    def computes_in_float32(self) -> bool:
+        """Whether each node but the Casts reads only what was cast to float32, or made from that."""
+        theirs = self.theirs
+        wide = {name for name, value in self.fed.items() if value.dtype != "float16"}
+        for at in self.region.others:
+            if theirs.ops[at] == "Cast":
+                wide.update(() if theirs.attribute(at, "to") in NARROW else theirs.writes[at])
+            elif all(
+                n in wide or constant_dtype(theirs, n) not in ("", *NARROW.values()) for n in theirs.reads[at]
+            ):
+                wide.update(theirs.writes[at])
+            else:
+                return False
+        return True
+
     def result_params(self, name: str) -> QuantParams | None:
         """The values that this output can take, where the region ends by quantizing it."""
         counterpart, at = self.alignment.pairs[name], self._last_node(name)

@@ -66,9 +66,9 @@ class QuantErrorModel:
 
     def overflowing_biases(self) -> Iterator[str]:
         for weight in self._weights:
-            wide = weight.quant and weight.quant.zero.dtype == np.int32 and weight.values.size
+            wide = weight.is_bias and weight.values.size
             if weight.quant and wide and np.abs(weight.values / weight.quant.scale).max() > NEAR_INT32_LIMIT:
-                yield f'The codes of "{weight.name}" are near the limit of int32, so sums with them overflow.'
+                yield f'The codes of "{weight.name}" are at the limit of int32. Give the weights a larger scale.'
 
     def calibration(self) -> list[CalibrationStats]:
         """How well each fixed scale that this region brings suits the reference's values."""

@@ -10,8 +10,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterable
 
-import numpy as np
-
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.results import GraphResult, NodeResult
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
@@ -22,8 +20,9 @@ from onnxdbg.locate import search_graph
 from onnxdbg.rewrite.runner import run_with_inputs_replaced
 from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
+from onnxdbg.tolerance.codes import is_rounding_of_codes
 from onnxdbg.tolerance.groups import unexplained
-from onnxdbg.tolerance.thresholds import COMPARABLE_FACTOR, MOST_CODE_BIAS
+from onnxdbg.tolerance.thresholds import COMPARABLE_FACTOR
 
 
 def search_by_groups(runner: SubgraphRunner, known: Collection[str]) -> GraphResult:
@@ -144,8 +143,7 @@ class _Groups:
             return True
         if name not in self.codes or actual.shape != expected.shape or "int" not in actual.dtype:
             return False
-        gap = actual.read().astype(np.int64) - expected.read().astype(np.int64)
-        return bool(np.abs(gap).max() <= 1 and abs(gap.mean()) <= MOST_CODE_BIAS)
+        return is_rounding_of_codes(actual.read(), expected.read())
 
 
 def _working(graph: Graph, names: Iterable[str]) -> list[str]:

@@ -167,7 +167,7 @@ class RewriteResults:
         ]:
             session.note(
                 f'The rewrite has no output "{missing[0]}", so that was not compared. If it was renamed, '
-                f'say so: names={{"{missing[0]}": "new name"}}.'
+                f'say so: names={{"{missing[0]}": "new name"}}, or --names in a shell.'
             )
             return False
         values = {name: self._final_value(name) for name in self.ours.outputs if name in self.alignment.pairs}

@@ -14,7 +14,7 @@ from onnxdbg.inspectors._precision import coarsest, is_float
 from onnxdbg.records import Tensor
 from onnxdbg.rewrite.alignment import GraphAlignment, Region
 from onnxdbg.rewrite.judge import RegionCheck, RegionJudge, failed, measured
-from onnxdbg.rewrite.pairs import Pairs, pair_backwards, pair_by_name, pair_forwards
+from onnxdbg.rewrite.pairs import Pairs, pair_backwards, pair_by_name, pair_folded, pair_forwards
 from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.runner.outcome import Outcome
 from onnxdbg.runner.runner import OutOfTimeError
@@ -103,6 +103,11 @@ class Comparison:
             undisturbed = all(self._is_exact(name) for name in region.other_inputs)
             if failures and (undisturbed or failures[0].kind == "timeout"):
                 found[region] = failed(failures[0])
+            elif all(name in runner.theirs.initializers for name in names):  # it was folded
+                values = map(runner.store, map(runner.theirs.initializer_value, names))
+                found[region] = measured(
+                    runner, alignment, region, dict(zip(region.outputs, values, strict=True))
+                )
             elif undisturbed and all(n in runner.seen and n not in runner.stand_ins for n in names):
                 raw = {name: runner.seen[other] for name, other in zip(region.outputs, names, strict=True)}
                 found[region] = measured(runner, alignment, region, raw)
@@ -234,12 +239,14 @@ class Comparison:
         return math.inf if tensor is None or tensor.error is None else tensor.error
 
     def _narrow(self) -> None:
-        """Split faulty regions further where their ends are alike on both sides, as after renaming."""
+        """Split faulty regions further where their ends are alike on both sides, as after renaming or folding."""
         runner, before = self.runner, self.alignment.pairs
         wide = [region for region in self.faulty if len(self.alignment.data_nodes(region)) > 1]
         pairs = pair_backwards(
             runner.ours, runner.theirs, before, [n for region in wide for n in region.outputs]
         )
+        inside = runner.ours.all_writes(at for region in self.faulty for at in region.nodes)
+        pairs = pair_folded(runner.ours, runner.theirs, pairs, inside)
         if len(pairs) == len(before):
             return
         try:

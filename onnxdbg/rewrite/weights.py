@@ -41,6 +41,11 @@ class Weight:
     values: np.ndarray  # what they mean
     quant: QuantParams | None = None  # None for a narrow float
 
+    @property
+    def is_bias(self) -> bool:
+        """In int32, whose scale is not chosen to fit it, so that clipping it is never ordinary."""
+        return self.quant is not None and self.quant.zero.dtype == np.int32
+
 
 @dataclass(eq=False)
 class Match:
@@ -57,7 +62,7 @@ class Match:
         """How far the furthest element is from the original's, once that is clipped to the range."""
         quant, values, original = self.weight.quant, self.weight.values.astype(np.float32), self.original
         if quant:
-            original = np.clip(original, *quant.bounds(original.shape))
+            original = original if self.weight.is_bias else np.clip(original, *quant.bounds(original.shape))
             step = quant.step(original) + 1e-6 * np.abs(original)
         else:
             step = 2 * coarsest([self.weight.values.dtype.name]).rounding * np.abs(original) + SMALLEST_HALF
@@ -70,7 +75,9 @@ class Match:
     def as_original(self, *, ideal: bool = False) -> np.ndarray:
         """The weight in the original's layout. With `ideal`, as rounding to the nearest leaves it."""
         quant, values = self.weight.quant, self.weight.values
-        if ideal:
+        if ideal and self.weight.is_bias:
+            values = self.original
+        elif ideal:
             values = (
                 quant.decode(quant.encode(self.original)) if quant else self.original.astype(values.dtype)
             )

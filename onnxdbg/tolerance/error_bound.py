@@ -21,10 +21,8 @@ from onnxdbg.tolerance.thresholds import (
 )
 
 
-def error_bound(
-    trace: ReferenceTrace, nodes: Sequence[int], given: Mapping[str, Stored]
-) -> tuple[Limit, str]:
-    """The widest limit that any of these nodes has a right to, and why."""
+def error_bound(trace: ReferenceTrace, nodes: Sequence[int]) -> tuple[Limit, str]:
+    """The widest limit that any of these nodes has a right to on ordinary values, and why."""
     precision = trace.precision(nodes)
     widest = (precision.l2, f"rounding in {precision.name}")
     for at in nodes:
@@ -41,11 +39,15 @@ def error_bound(
             # Adding one term at a time, as simple kernels do, loses up to half an ulp at each.
             error = min(terms * SUM_ERROR_PER_TERM, MOST_SUM_ERROR)
             widest = max(widest, (error, f"rounding adds up in a sum of {terms:,} terms"))
-        if _normalizes(trace, at, nodes):
-            # A variance taken as E[x^2] - E[x]^2 cancels by the square of the offset.
-            error = 2 * precision.rounding * _offset(trace, at, given) ** 2
-            widest = max(widest, (error, "normalizing values with a large offset magnifies rounding"))
     return Limit(widest[0], PEAK_OVER_L2 * widest[0]), widest[1]
+
+
+def offset_bound(trace: ReferenceTrace, nodes: Sequence[int], given: Mapping[str, Stored]) -> Limit:
+    """The limit for a normalization among these nodes, by the offset of its input."""
+    offset = max((_offset(trace, at, given) for at in nodes if _normalizes(trace, at, nodes)), default=0.0)
+    # A variance taken as E[x^2] - E[x]^2 cancels by the square of the offset.
+    error = 2 * trace.precision(nodes).rounding * offset**2
+    return Limit(error, PEAK_OVER_L2 * error)
 
 
 def _terms(trace: ReferenceTrace, at: int) -> int:

@@ -13,8 +13,11 @@ from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Origin
 from onnxdbg.inspectors._measure import measure
-from onnxdbg.inspectors._precision import is_float
+from onnxdbg.inspectors._precision import REAL_FLOATS, is_float
+from onnxdbg.tolerance.codes import is_rounding_of_codes
+from onnxdbg.tolerance.error_bound import offset_bound
 from onnxdbg.tolerance.mismatch import NodeMismatch, gap
+from onnxdbg.tolerance.rounding import LARGE_OFFSET
 from onnxdbg.tolerance.thresholds import MOST_REQUANTIZED_SHARE
 
 if TYPE_CHECKING:
@@ -22,20 +25,28 @@ if TYPE_CHECKING:
 
 
 def magnified_rounding(group: GroupMismatch) -> str | Decision | None:
-    """The last node is right on what the others, still fused, give it."""
-    *others, last = group.run.nodes
-    writes, op, decides = group.graph.writes[last], group.graph.ops[last], makes_decision(group.trace, last)
-    if not others or group.tensor.name not in writes or not group.run.values.keys() >= set(writes):
+    """The node that wrote the tensor is right on what the nodes before it, still fused, give it."""
+    graph, at = group.graph, group.at
+    others = set(group.run.nodes).difference([at], graph.downstream([at], group.run.nodes))
+    if not others:
         return None
+    whole = group.with_all_outputs()
+    if whole is None or not group.is_sound(upstream := group.runner.run(others)):
+        return None
+    check, decides = whole.check_last(upstream.values), makes_decision(group.trace, at)
+    if check.is_allowed and check.decision.reason is not Reason.FLIP:
+        return check.decision
     if not decides and group.is_beyond(replace(group.criteria, whole_limit=True, any_draw=True)):
         return None
-    if not group.is_sound(upstream := group.runner.run(others)):
-        return None
-    decision = group.check_last(upstream.values).decision
-    if decision.verdict == "tolerated":
-        return decision
-    if decision.verdict == "match" or _is_on_the_boundary(group, last):
-        return Reason.FLIP(op) if decides else f"{op} magnifies rounding"
+    if check.decision.verdict != "unchecked" or _is_on_the_boundary(whole, at):
+        return Reason.FLIP(graph.ops[at]) if decides else f"{graph.ops[at]} magnifies rounding"
+    return None
+
+
+def fused_offset(group: GroupMismatch) -> str | None:
+    difference, bound = group.tensor._difference, offset_bound(group.trace, group.nodes, {})
+    if difference and not (difference.nonfinite or difference.unequal) and difference.l2 <= bound.l2:
+        return LARGE_OFFSET
     return None
 
 
@@ -79,31 +90,42 @@ def merged_quantization(group: GroupMismatch) -> str | None:
     quantizers = [graph.nodes[at] for at in run.nodes if graph.ops[at] == "QuantizeLinear"]
     if not quantizers or wrong._difference is None or wrong._difference.nonfinite:
         return None
-    apart = gap(wrong.actual, wrong.expected)
-    if graph.ops[graph.producer[wrong.name]] == "QuantizeLinear":
-        # An integer kernel rounds once where the spelled-out nodes round several times, but without a bias.
-        few = np.count_nonzero(apart) <= max(2, MOST_REQUANTIZED_SHARE * apart.size)
-        return (
-            "fused with its neighbours, it rounds a few values to the next step"
-            if few and apart.max() <= 1
-            else None
-        )
-    if all(graph.ops[at] in ops.QUANTIZE_PAIR | ops.KEEPS_MAGNITUDES for at in run.nodes):
+    if graph.ops[group.at] == "QuantizeLinear" and "int" in str(wrong.expected_dtype):
+        # An integer kernel rounds once where the spelled-out nodes round several times.
+        few = is_rounding_of_codes(wrong.actual, wrong.expected, MOST_REQUANTIZED_SHARE)
+        return "fused with its neighbours, it rounds a few values to the next step" if few else None
+    if all(graph.ops[at] in ops.QUANTIZE_PAIR | ops.KEEPS_MAGNITUDES | {"Constant"} for at in run.nodes):
         steps = sum(float(np.max(group.trace.array(quantizer.input[1]))) for quantizer in quantizers)
         return (
             "merged quantize and dequantize pairs move a value by up to a step"
-            if apart.max() <= steps
+            if gap(wrong.actual, wrong.expected).max() <= steps
             else None
         )
     return None
 
 
 def reference_overflows(group: GroupMismatch) -> str | None:
-    wrong = group.tensor
-    if wrong._difference is None or not wrong._difference.nonfinite or wrong._limit is None:
+    """Or underflows, in a narrow type that the target skips between the nodes."""
+    trace, wrong = group.trace, group.tensor
+    floats = [name for name in group.graph.all_writes(group.nodes) if trace.dtype(name) in REAL_FLOATS]
+    overflows = not all(np.isfinite(trace.array(name)).all() for name in floats)
+    if wrong._difference is None or wrong._limit is None or not isinstance(wrong.actual, np.ndarray):
         return None
-    exact = in_float64(group.trace, group.run.nodes, wrong.name)
-    left = None if exact is None or not np.isfinite(wrong.actual).all() else measure(exact, wrong.actual)
-    if left is None or left.nonfinite or left.l2 > wrong._limit.l2:
+    if not overflows and not any(trace.dtype(name) == "float16" for name in floats if name != wrong.name):
         return None
-    return "the reference overflows between these nodes, and the fused form gives what float64 does"
+    exact = in_float64(trace, group.nodes, wrong.name)
+    left = (
+        None
+        if exact is None
+        else measure(exact.astype(wrong.actual.dtype), wrong.actual, masks=wrong._limit.masks)
+    )
+    if (
+        left is None
+        or left.nonfinite
+        or left.unequal
+        or left.l2 > wrong._limit.l2
+        or left.peak > wrong._limit.peak
+    ):
+        return None
+    loss = "overflows" if overflows else "rounds to float16"
+    return f"the reference {loss} between these nodes, and the fused form gives what float64 does"

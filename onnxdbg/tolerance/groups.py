@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.inspectors._compare import Mismatch, mismatch
@@ -57,7 +58,24 @@ class GroupMismatch:
     def is_sound(self, other: SubgraphRun) -> bool:
         return not other.failure and not unexplained(self.runner, other, self.criteria)
 
+    @property
+    def at(self) -> int:
+        """The node that wrote the tensor."""
+        return self.graph.producer[self.tensor.name]
+
+    @cached_property
+    def nodes(self) -> list[int]:
+        """Those of the run that the tensor depends on."""
+        return self.graph.ancestors(self.at, self.run.nodes)
+
+    def with_all_outputs(self) -> GroupMismatch | None:
+        """The same, from a run that also gives the other outputs of the node that wrote the tensor."""
+        run, writes = self.run, self.graph.writes[self.at]
+        if not run.values.keys() >= set(writes):
+            run = self.runner.run(run.nodes, writes)
+        return None if run.failure else GroupMismatch(self.runner, run, self.tensor, self.criteria)
+
     def check_last(self, inputs: Mapping[str, Stored]) -> NodeCheck:
-        """The group's last node, taken to have read these inputs."""
-        last = self.run.nodes[-1]
-        return check_exposed(self.runner, [last], {**inputs, **self.run.values}, "isolated")[last]
+        """The node that wrote the tensor, taken to have read these inputs."""
+        own = {name: self.run.values[name] for name in self.graph.writes[self.at]}
+        return check_exposed(self.runner, [self.at], {**inputs, **own}, self.nodes)[self.at]

@@ -17,6 +17,7 @@ from onnxdbg.inspectors._measure import measure
 from onnxdbg.inspectors._precision import Precision, is_float, is_real_float
 from onnxdbg.records import Limit, Tensor
 from onnxdbg.runner.store import Stored
+from onnxdbg.tolerance.moved import count_changed, is_compared_exactly
 
 
 @dataclass
@@ -29,6 +30,7 @@ class NodeMismatch:
     tensor: Tensor  # the output that differs
     siblings: list[Tensor]  # all of the node's outputs
     compared_inputs: Sequence[Tensor] = ()  # in the scope DRIFT
+    fused_with: Sequence[int] = ()  # nodes that ran with it, unexposed, so that a retest needs them too
 
     @property
     def trace(self) -> ReferenceTrace:
@@ -70,6 +72,14 @@ class NodeMismatch:
     def gap(self) -> np.ndarray:
         return gap(self.actual, self.expected)
 
+    @property
+    def is_exact(self) -> bool:
+        return self.is_float and not self.fused_with and is_compared_exactly(self.trace, self.at)
+
+    @property
+    def nodes(self) -> list[int]:
+        return sorted({self.at, *self.fused_with})
+
     def input(self, slot: int) -> np.ndarray:
         return self.trace.array(self.trace.graph.nodes[self.at].input[slot], self.given)
 
@@ -80,10 +90,13 @@ class NodeMismatch:
         self, actual: np.ndarray, expected: np.ndarray | None = None, limit: Limit | None = None
     ) -> bool:
         """Whether `actual` would have passed."""
-        difference = measure(self.expected if expected is None else expected, actual)
+        masks = self.tensor.name in self.trace.masks
+        difference = measure(self.expected if expected is None else expected, actual, masks=masks)
         limit = limit or self.tensor._limit
         if difference is None or limit is None or difference.unequal or difference.nonfinite:
             return False
+        if self.is_exact and difference.l2:
+            return not count_changed(self.expected if expected is None else expected, actual, self.precision)
         return difference.l2 <= limit.l2 and difference.peak <= limit.peak
 
     def agrees_outside(self, free: np.ndarray) -> bool:

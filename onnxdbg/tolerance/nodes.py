@@ -14,6 +14,7 @@ from onnxdbg.inspectors._compare import Mismatch, mismatch
 from onnxdbg.records import Difference, Tensor
 from onnxdbg.runner.store import Stored
 from onnxdbg.tolerance.mismatch import NodeMismatch
+from onnxdbg.tolerance.moved import is_compared_exactly, wrongly_moved
 from onnxdbg.tolerance.rules import Scope, explain
 
 
@@ -32,9 +33,14 @@ class NodeCheck:
         return self.decision.reason is Reason.CANNOT_REPLAY
 
     @property
+    def is_allowed(self) -> bool:
+        """Whether a rule covers its difference, with a useful bound or without."""
+        return self.decision.verdict == "tolerated" or self.decision.reason is Reason.NO_USEFUL_BOUND
+
+    @property
     def passes_on_difference(self) -> bool:
-        """Whether it is tolerated, and later nodes may differ because of it."""
-        harmful = self.decision.verdict == "tolerated" and self.decision.reason is not Reason.SLICE_BOUND
+        """Whether it is allowed to differ, and later nodes may differ because of it."""
+        harmful = self.is_allowed and self.decision.reason is not Reason.SLICE_BOUND
         return harmful and mismatch(*self.tensors) is not None
 
 
@@ -46,10 +52,10 @@ def check_alone(runner: SubgraphRunner, at: int, values: Mapping[str, Stored]) -
 
 
 def check_exposed(
-    runner: SubgraphRunner, nodes: Sequence[int], seen: Mapping[str, Stored], run: str = "exposed"
+    runner: SubgraphRunner, nodes: Sequence[int], seen: Mapping[str, Stored], fused_with: Sequence[int] = ()
 ) -> dict[int, NodeCheck]:
     """Nodes that ran together. Those whose inputs had drifted are replayed on the reference with those inputs."""
-    graph, trace = runner.graph, runner.trace
+    graph, trace, run = runner.graph, runner.trace, "isolated" if fused_with else "exposed"
     names = {*graph.all_writes(nodes), *(name for at in nodes for name in graph.reads[at] if name in seen)}
     tensors = {n: trace.compare(n, seen[n], trace.limit([graph.producer[n]]), run) for n in names}
     outputs = {at: [tensors[name] for name in graph.writes[at]] for at in nodes}
@@ -59,7 +65,7 @@ def check_exposed(
     to_replay = []
     for at in nodes:
         if drifted.keys().isdisjoint(graph.reads[at]) and unfit.isdisjoint(graph.reads[at]):
-            checks[at] = _check(runner, at, {}, outputs[at], outputs[at])
+            checks[at] = _check(runner, at, {}, outputs[at], outputs[at], fused_with)
         elif unfit.isdisjoint(graph.reads[at]):
             to_replay.append(at)
     for part in parts(to_replay, trace.written_bytes):
@@ -72,7 +78,7 @@ def check_exposed(
                     trace.compare(n, seen[n], limit, "exposed", replay.values[n]) for n in graph.writes[at]
                 ]
                 given = {name: drifted[name] for name in graph.reads[at] if name in drifted}
-                checks[at] = _check(runner, at, given, own, outputs[at])
+                checks[at] = _check(runner, at, given, own, outputs[at], fused_with)
             replay.discard()
     for at, check in checks.items():
         if check.decision.verdict == "match" and (found := mismatch(*check.tensors)):
@@ -83,17 +89,27 @@ def check_exposed(
 
 
 def _check(
-    runner: SubgraphRunner, at: int, given: Mapping[str, Stored], own: list[Tensor], tensors: list[Tensor]
+    runner: SubgraphRunner,
+    at: int,
+    given: Mapping[str, Stored],
+    own: list[Tensor],
+    tensors: list[Tensor],
+    fused_with: Sequence[int] = (),
 ) -> NodeCheck:
     errors = {tensor.name: tensor.error for tensor in own}
     decision, worst = Reason.WITHIN_LIMIT(), mismatch(*own)
     if worst and worst.kind in ("dtype", "shape"):
         return NodeCheck(Reason.NOT_REACHED(), worst, tensors, errors)
-    for found in filter(None, map(mismatch, own)):
-        node = NodeMismatch(runner, at, given, found.tensor, own)
-        numeric = isinstance(node.expected, np.ndarray) and node.expected.dtype.kind not in "Oc"
-        explained = explain(Scope.NODE, node) if numeric else None
+    if not worst and not fused_with and is_compared_exactly(runner.trace, at):
+        moved = (wrongly_moved(tensor, runner.trace.precision([at])) for tensor in own)
+        differing = list(filter(None, moved))
+    else:
+        differing = list(filter(None, map(mismatch, own)))
+    for found in differing:
+        node = NodeMismatch(runner, at, given, found.tensor, own, fused_with=fused_with)
+        kind = node.expected.dtype.kind if isinstance(node.expected, np.ndarray) else "c"
+        explained = None if kind == "c" else explain(Scope.TEXT if kind == "O" else Scope.NODE, node)
         if explained is None:
             return NodeCheck(Reason.NOT_REACHED(), found, tensors, errors)
-        decision = explained
+        decision = decision if decision.verdict == "unchecked" else explained
     return NodeCheck(decision, None, tensors, errors)

@@ -14,10 +14,12 @@ from onnxdbg.engine.subgraphs import SubgraphRun
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.inspectors._measure import measure
+from onnxdbg.inspectors._precision import is_real_float
 from onnxdbg.records import Difference, Limit
-from onnxdbg.tolerance.error_bound import error_bound
+from onnxdbg.tolerance.error_bound import error_bound, offset_bound
+from onnxdbg.tolerance.mismatch import gap
 from onnxdbg.tolerance.perturb import FIRST_OPSET, Noise, is_round, perturb_floats
-from onnxdbg.tolerance.thresholds import NOISE_MARGIN, SMALLEST_MASK
+from onnxdbg.tolerance.thresholds import NOISE_MARGIN, SMALLEST_MASK, SPREAD_FACTOR, WIDEST_USEFUL_BOUND
 
 if TYPE_CHECKING:
     from onnxdbg.tolerance.groups import GroupMismatch
@@ -46,11 +48,12 @@ def within_noise(group: GroupMismatch) -> str | None:
         max(1, trace.limit(nodes).l2 / trace.precision(nodes).rounding) if group.criteria.whole_limit else 1
     )
     limit, margin, excusing = _limit(group), NOISE_MARGIN * steps, 0
+    spread = _gross_spread(group)
     for draw in range(most):
-        noise = _effect(trace, group.run, draw).get(group.tensor.name)
-        if noise is not None and difference.unequal:
+        noise, moved = _effect(trace, group.run, draw).get(group.tensor.name, (None, 0))
+        if noise and spread <= SPREAD_FACTOR * moved and difference.unequal:
             excusing += difference.l2 <= margin * noise.l2
-        elif noise is not None:
+        elif noise and spread <= SPREAD_FACTOR * moved:
             excusing += (
                 difference.l2 <= limit.l2 + margin * noise.l2
                 and difference.peak <= limit.peak + margin * noise.peak
@@ -58,6 +61,34 @@ def within_noise(group: GroupMismatch) -> str | None:
         if excusing >= needed or excusing + most - draw - 1 < needed:
             break
     return "rounding adds up as far on the reference" if excusing >= needed else None
+
+
+def _gross_spread(group: GroupMismatch) -> int:
+    """How many elements are far off, if many are. Noise that flips one element must not excuse all the others."""
+    tensor = group.tensor
+    is_codes = tensor.expected_dtype in ("int8", "uint8", "int16", "uint16")
+    if group.criteria.whole_limit or is_codes or (tensor.error or 0) <= WIDEST_USEFUL_BOUND:
+        return 0
+    count = _count_moved(tensor.expected, tensor.actual, WIDEST_USEFUL_BOUND)
+    return count if count > WIDEST_USEFUL_BOUND * math.prod(tensor.expected_shape or ()) else 0
+
+
+def _count_moved(expected: object, actual: object, share: float) -> int:
+    """The elements that differ; for floats, by more than this share of the typical one."""
+    if (
+        not isinstance(expected, np.ndarray)
+        or not isinstance(actual, np.ndarray)
+        or expected.shape != actual.shape
+    ):
+        return 0
+    if not is_real_float(expected.dtype) or not expected.size:
+        return int(np.count_nonzero(expected != actual))
+    with np.errstate(all="ignore"):
+        return int(
+            np.count_nonzero(
+                gap(expected, actual) > share * np.nanmedian(np.abs(expected.astype(np.float64)))
+            )
+        )
 
 
 def _measurable(group: GroupMismatch) -> Difference | None:
@@ -75,14 +106,13 @@ def _limit(group: GroupMismatch) -> Limit:
     if trace.session.tolerance is not None:
         return trace.limit(run.nodes)
     if (key := f"bound {name}") not in run.memo:
-        run.memo[key] = error_bound(trace, trace.graph.ancestors(trace.graph.producer[name], run.nodes), {})[
-            0
-        ]
+        ordinary, offset = error_bound(trace, group.nodes)[0], offset_bound(trace, group.nodes, {})
+        run.memo[key] = offset if ordinary.l2 < offset.l2 <= WIDEST_USEFUL_BOUND else ordinary
     return run.memo[key]
 
 
-def _effect(trace: ReferenceTrace, run: SubgraphRun, draw: int) -> dict[str, Difference | None]:
-    """How far one draw of noise moves each output."""
+def _effect(trace: ReferenceTrace, run: SubgraphRun, draw: int) -> dict[str, tuple[Difference | None, int]]:
+    """How far one draw of noise moves each output, and how many of its elements."""
     if (key := f"noise {draw}") not in run.memo:
         run.memo[key] = {}
         noises = _noises(trace, trace.graph.all_writes(run.nodes))
@@ -91,7 +121,12 @@ def _effect(trace: ReferenceTrace, run: SubgraphRun, draw: int) -> dict[str, Dif
                 run.nodes, [n for n in run.outputs if n in trace.graph.producer], static=True
             )
             outcome = trace.session.reference.run(perturb_floats(piece.model, noises, draw), piece.feeds)
-            run.memo[key] = {n: measure(trace.array(n), value.read()) for n, value in outcome.values.items()}
+            for name, value in outcome.values.items():
+                expected, noisy = trace.array(name), value.read()
+                run.memo[key][name] = (
+                    measure(expected, noisy),
+                    _count_moved(expected, noisy, WIDEST_USEFUL_BOUND / NOISE_MARGIN),
+                )
             outcome.discard()
     return run.memo[key]
 

@@ -9,40 +9,53 @@ from onnxdbg.graph import ops
 from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.inspectors._measure import HALF_MAX, measure
 from onnxdbg.inspectors._precision import is_float
-from onnxdbg.tolerance.error_bound import error_bound, row_length
+from onnxdbg.tolerance.codes import is_rounding_of_codes
+from onnxdbg.tolerance.error_bound import error_bound, offset_bound, row_length
 from onnxdbg.tolerance.mismatch import NodeMismatch, gap
 from onnxdbg.tolerance.perturb import perturb_inputs
 from onnxdbg.tolerance.thresholds import (
+    BOUNDARY_STEPS,
     MOST_FLIPPED_SHARE,
     MOST_REFERENCE_ERROR,
     NOISE_MARGIN,
-    WIDEST_USEFUL_BOUND,
 )
 
 DRAWS, MOST_DRAWS = 4, 20
+LARGE_OFFSET = "normalizing values with a large offset magnifies rounding"
 
 
 def within_error_bound(node: NodeMismatch) -> str | None:
-    limit, reason = error_bound(node.trace, [node.at], node.given)
-    if not node.is_float:
+    limit, reason = error_bound(node.trace, [node.at])
+    return reason if node.is_float and node.agrees(node.actual, limit=limit) else None
+
+
+def large_offset(node: NodeMismatch) -> str | None:
+    if node.op not in ops.NORMALIZATIONS or not node.is_float:
         return None
-    if limit.l2 > WIDEST_USEFUL_BOUND:
-        return reason if _is_right_when_centred(node) else None
-    return reason if node.agrees(node.actual, limit=limit) else None
+    return (
+        LARGE_OFFSET
+        if node.agrees(node.actual, limit=offset_bound(node.trace, [node.at], node.given))
+        else None
+    )
 
 
-def _is_right_when_centred(node: NodeMismatch) -> bool:
-    """Such a wide limit would pass anything, so the node must be right on its input without the offset."""
-    trace, name = node.trace, node.tensor.name
-    if node.op not in ops.NORMALIZATIONS:
-        return False
-    values = node.input(0)
-    rows = values.astype(np.float64).reshape(-1, row_length(trace, node.at))
-    centred = (rows - rows.mean(axis=1, keepdims=True)).reshape(values.shape).astype(values.dtype)
-    changed = {trace.graph.nodes[node.at].input[0]: centred}
-    run = node.runner.run_on({**node.given, **trace.session.workspace.store(changed)}, [node.at], [name])
-    expected = node.on_reference(changed)
-    return not run.failure and expected is not None and node.agrees(run.values[name].read(), expected)
+def constant_rows(node: NodeMismatch) -> str | None:
+    """A row of equal values minus its rounded mean is not quite zero, and is then divided by next to nothing."""
+    if node.op not in ops.NORMALIZATIONS or node.expected.shape != node.input(0).shape:
+        return None
+    rows = node.input(0).astype(np.float64).reshape(-1, row_length(node.trace, node.at))
+    scale = np.abs(node.input(1)).max() if len(node.trace.graph.nodes[node.at].input) > 1 else 1
+    bound = (
+        NOISE_MARGIN
+        * node.precision.rounding
+        * np.abs(rows)
+        * float(scale)
+        / np.sqrt(node.attribute("epsilon", 1e-5))
+    )
+    free = (np.ptp(rows, axis=1, keepdims=True) == 0) & (node.gap.reshape(rows.shape) <= bound)
+    if node.agrees_outside(free.reshape(node.expected.shape)):
+        return "normalizing a row of equal values magnifies the rounding of its mean"
+    return None
 
 
 def too_small_to_hold(node: NodeMismatch) -> str | None:
@@ -60,6 +73,8 @@ def too_small_to_hold(node: NodeMismatch) -> str | None:
 def saturated(node: NodeMismatch) -> str | None:
     if not node.is_float or not node.trace.session.precision([node.expected.dtype.name]).reduced:
         return None
+    if node.op in ops.CASTS and node.expected.dtype == np.float16:
+        return None  # the spec says infinity
     expected, actual = node.expected.astype(np.float64), node.actual.astype(np.float64)
     if node.agrees_outside(np.isinf(expected) & (actual * np.sign(expected) >= HALF_MAX)):
         return f"an infinity becomes the largest number of {node.precision.name}"
@@ -88,15 +103,28 @@ def near_tie(node: NodeMismatch) -> str | None:
 def requantized(node: NodeMismatch) -> str | None:
     if node.op not in ops.REQUANTIZING or "int" not in node.expected.dtype.name:
         return None
-    if node.op == "QuantizeLinear" and not node.precision.reduced:
+    reason, reduced = (
+        "a value within rounding of the boundary is quantized to the next step",
+        node.precision.reduced,
+    )
+    if node.op == "QuantizeLinear" and not reduced:
         return None  # one division: `flip` can tell a near half from an exact one
-    share = 1.0 if node.precision.reduced else MOST_FLIPPED_SHARE
-    if node.gap.max() <= 1 and np.count_nonzero(node.gap) <= share * node.gap.size:
-        return "a value within rounding of the boundary is quantized to the next step"
-    return None
+    if not is_rounding_of_codes(node.actual, node.expected, 1.0 if reduced else MOST_FLIPPED_SHARE):
+        return None
+    if node.op != "QuantizeLinear" or (scale := node.input(1)).size > 1:
+        return reason
+    steps = node.input(0).astype(np.float64) / float(scale.item())
+    reach = (
+        BOUNDARY_STEPS
+        * node.precision.rounding
+        * np.maximum(np.abs(steps), np.abs(node.expected.astype(np.float64)))
+    )
+    return reason if node.agrees_outside(np.abs(steps % 1 - 0.5) <= reach) else None
 
 
 def flip(node: NodeMismatch) -> Decision | None:
+    if node.op in ops.REQUANTIZING and node.precision.reduced and node.expected.dtype in (np.int8, np.uint8):
+        return None  # `requantized` has the tighter bound
     return Reason.FLIP(node.op) if _jumps(node) and _is_sensitive(node) else None
 
 
@@ -148,7 +176,7 @@ def inexact_reference(node: NodeMismatch) -> str | None:
     exact = node.in_float64()
     if exact is None:
         return None
-    theirs, ours = measure(exact, node.actual), measure(exact, node.expected)
+    theirs, ours = measure(exact, node.actual, masks=False), measure(exact, node.expected)
     if theirs is None or ours is None or theirs.nonfinite or ours.l2 > MOST_REFERENCE_ERROR:
         return None
     if node.agrees(node.actual, exact) and not ours.nonfinite:

@@ -11,25 +11,25 @@ from onnxdbg.graph.index import Graph
 from onnxdbg.inspectors._precision import is_float, outside_range
 from onnxdbg.runner.store import numpy_dtype
 from onnxdbg.tolerance.mismatch import NodeMismatch
+from onnxdbg.tolerance.retest import is_right_on
+from onnxdbg.tolerance.thresholds import LEAST_DRAWS, RANDOM_SIGMAS, RANDOM_SPREAD_FACTOR, TEXT_DECIMALS_ERROR
+
+INT32_MAX = 2**31 - 1
 
 
 def random_values(node: NodeMismatch) -> Decision | None:
-    return Reason.RANDOM() if node.at in node.trace.random else None
-
-
-def unsorted_top_k(node: NodeMismatch) -> str | None:
-    if node.op != "TopK" or node.attribute("sorted", 1):
+    """The values are free, but enough of them must have about the same mean and spread."""
+    if node.at not in node.trace.random:
         return None
-    axis = node.attribute("axis", -1)
-    if not node.agrees(np.sort(node.actual, axis), np.sort(node.expected, axis)):
-        return None
-    if len(node.siblings) == 2:  # the values must still belong to their indices
-        values, indices = (tensor.actual for tensor in node.siblings)
-        source = node.input(0)
-        picked = np.take_along_axis(source, np.clip(indices, 0, source.shape[axis] - 1), axis)
-        if not node.agrees(values, picked):
-            return None
-    return "TopK with sorted=0 may give its elements in any order"
+    if node.expected.size < LEAST_DRAWS or node.op not in ops.RANDOM - {"Bernoulli", "Multinomial"}:
+        return Reason.RANDOM()
+    expected, actual = node.expected.astype(np.float64), node.actual.astype(np.float64)
+    spread = expected.std() + node.precision.rounding * abs(expected.mean())
+    near = abs(actual.mean() - expected.mean()) <= RANDOM_SIGMAS * spread * np.sqrt(
+        2 / expected.size
+    ) + node.precision.rounding * abs(expected.mean())
+    alike = expected.std() / RANDOM_SPREAD_FACTOR <= actual.std() <= spread * RANDOM_SPREAD_FACTOR
+    return Reason.RANDOM() if near and alike else None
 
 
 def nan_through_comparison(node: NodeMismatch) -> str | None:
@@ -63,31 +63,31 @@ def cast_out_of_range(node: NodeMismatch) -> str | None:
 
 
 def after_cast_out_of_range(node: NodeMismatch) -> str | None:
-    """What the reference makes of such a cast is arbitrary, and so is all that is computed from it."""
-    trace, graph, name = node.trace, node.trace.graph, node.tensor.name
-    before = (
-        graph.ancestors(node.at, range(len(graph))) if "Cast" in graph.ops or "CastLike" in graph.ops else []
+    """The reference makes a huge number of such a cast, which the target need never have met and may not hold."""
+    trace, graph = node.trace, node.trace.graph
+    inputs = {name: trace.array(name, node.given) for name in graph.reads[node.at] if name in graph.producer}
+    huge = {
+        name: places
+        for name, values in inputs.items()
+        if isinstance(values, np.ndarray) and values.dtype.kind in "iuf"
+        if (places := np.abs(values.astype(np.float64)) >= INT32_MAX).any()
+    }
+    before = graph.producers_of(huge)
+    cast = next(
+        (at for at in reversed(before) if graph.ops[at] in ops.CASTS and _undefined(trace, at).any()), None
     )
-    undefined = {at: _undefined(trace, at) for at in before if graph.ops[at] in ops.CASTS and at != node.at}
-    casts = [at for at, places in undefined.items() if places.any()]
-    if not casts:
+    if cast is None:
         return None
-    between = [at for at in graph.downstream(casts, before) if at not in trace.random]
-    original = trace.array(name)
-    free = np.zeros(node.expected.shape, bool)
-    results = {at: trace.array(graph.writes[at][0]) for at in casts}
-    for fill in (0, 1):
-        filled = {
-            graph.writes[at][0]: np.where(undefined[at], values.dtype.type(fill), values)
-            for at, values in results.items()
-        }
-        outcome = trace.replay(between, [name], trace.session.workspace.store(filled))
-        if not outcome.failure and outcome.values[name].shape == original.shape == free.shape:
-            other = outcome.values[name].read()
-            free |= (other != original) & ((other == other) | (original == original))
-        outcome.discard()
-    if node.agrees_outside(free):
-        return f"it differs only where it depends on an undefined cast at {graph.names[casts[-1]]}"
+    tamed = [
+        {n: np.where(huge[n], inputs[n].dtype.type(fill), inputs[n]) for n in huge}
+        for fill in (1, 0, INT32_MAX // 2)
+    ]
+    others = (result for result in map(node.on_reference, tamed) if result is not None)
+    free = np.logical_or.reduce(
+        [np.zeros(node.expected.shape, bool), *(other != node.expected for other in others)]
+    )
+    if node.agrees_outside(free) and is_right_on(node.runner, [node.at], node.tensor.name, tamed[0]):
+        return f"it differs only where it reads the result of an undefined cast at {graph.names[cast]}"
     return None
 
 
@@ -130,3 +130,26 @@ def _only_bounds_slices(graph: Graph, name: str) -> bool:
         return graph.ops[at] == "Slice" and name != graph.nodes[at].input[0]
 
     return name not in graph.outputs and all(map(is_bound, graph.consumers.get(name, ())))
+
+
+def wide_shift(node: NodeMismatch) -> str | None:
+    if node.op != "BitShift" or node.trace.graph.opset >= 28:
+        return None
+    beyond = np.broadcast_to(node.input(1) >= 8 * node.expected.itemsize, node.expected.shape)
+    return (
+        "before opset 28, a shift by the type's width or more is undefined"
+        if node.agrees_outside(beyond)
+        else None
+    )
+
+
+def float_as_text(node: NodeMismatch) -> str | None:
+    if node.op not in ops.CASTS or not is_float(node.input(0).dtype.name):
+        return None
+    try:
+        written = node.actual.astype(np.float64)
+    except ValueError:
+        return None
+    source = node.input(0).astype(np.float64)
+    same = np.isclose(written, source, node.precision.l2, TEXT_DECIMALS_ERROR, equal_nan=True)
+    return "the spec does not say how a float is spelled as text" if same.all() else None

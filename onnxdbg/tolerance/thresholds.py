@@ -24,13 +24,21 @@ MOST_SUM_ERROR = 1e-2  # chosen
 WINOGRAD_L2 = 5e-4  # measured on MNN: 2.7e-5 in ResNet-18, and 1.5e-4 on white noise
 MULTI_STEP_FACTOR = 4  # chosen: times the limit, for an operator that is many steps in one
 WIDEST_USEFUL_BOUND = 0.05  # chosen: a wider bound on the L2 error would pass real faults
+RETEST_FACTOR = 30  # chosen: times the limit; a larger allowed error, or one above the last, needs a retest
+BOUNDARY_STEPS = 4  # derived: rounding the input, the scale, their quotient and the added zero point
+RANDOM_SIGMAS = 6  # derived: two draws' means are further apart by chance once in 500 million
+RANDOM_SPREAD_FACTOR = 2  # chosen: between two draws' standard deviations, given LEAST_DRAWS
+LEAST_DRAWS = 256
+TEXT_DECIMALS_ERROR = 5e-7  # derived: C's "%f" keeps six decimals
 MOST_FLIPPED_SHARE = 0.02  # chosen: of the codes of an integer operator, in float32
 MOST_REFERENCE_ERROR = 1e-3  # chosen: a reference further than this from float64 is not merely rounding
 NOISE_MARGIN = 4  # chosen: times the effect that perturbing by one rounding step has on the reference
 
 # Several nodes together
 
+FAR_APART = (1e-3, 0.05)  # chosen: the range of the final error above which a match says so at the top
 MOST_REQUANTIZED_SHARE = 1 / 3  # chosen: of the codes of a fused integer kernel
+SPREAD_FACTOR = 2  # chosen: a gross difference may take in this many times the elements that noise moves
 MOST_CODE_BIAS = 0.25  # chosen: in steps; rounding goes both ways, and a wrong zero point one way
 COMPARABLE_FACTOR = 3  # chosen: two correct roundings of one model differ by about this factor at most
 LARGE_ERROR_FACTOR = 30  # chosen: times the limit; a final error above it must be accounted for
@@ -39,6 +47,7 @@ CLEARLY_WRONG_FACTOR = 4  # chosen: times the limit
 
 # A lossy rewrite
 
+OTHER_ERROR_FACTOR = 1.5  # chosen: a note says so if plain onnxruntime's final error differs by more
 MOST_WEIGHT_STEPS = (
     0.99  # derived: rounding to the nearest gives half a step, and adaptive rounding under one
 )
@@ -61,3 +70,5 @@ CLIP_OUTLIER_FACTOR = 3  # times the clipping error of the model's other scales
 LEAST_USED_CODES = 1 / 8  # a scale that uses less is too coarse, given the next two
 NOTICEABLE_ERROR = 0.03
 LEAST_COARSE_ELEMENTS = 16
+SURELY_COARSE_ERROR = 0.25  # beyond these two errors a scale is wrong even if all the others are too
+SURELY_CLIPPED_ERROR = 0.9

@@ -7,6 +7,7 @@ import pytest
 from support import CASES, HHB, OPENVINO, case, parse, python_with
 
 import onnxdbg
+from onnxdbg.targets._ort_reference import _saturates
 from onnxdbg.targets._resolve import by_name
 
 FACTS = {path.parent.name: json.loads(path.read_text("utf-8")) for path in CASES.glob("*/case.json")}
@@ -18,6 +19,8 @@ RUNS = sorted(
 @pytest.mark.parametrize(("release", "name"), RUNS)
 def test_the_culprit_is_named_and_a_fixed_release_matches(release, name):
     facts = FACTS[name]
+    if facts.get("only_without_vnni") and not _saturates():
+        pytest.skip("onnxruntime saturates integer products only on x86 without VNNI")
     options = {"INFERENCE_PRECISION_HINT": "f32"} if facts["target"] == "openvino" else {}
     report = onnxdbg.diff(*case(name), by_name(facts["target"], python=python_with(release), **options))
     if release in facts["passes_on"]:
