@@ -7,8 +7,15 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-QUICK = """test_layering test_released test_measure engine/test_accounting engine/test_nested engine/test_report
+QUICK = """test_layering test_released test_measure engine/test_accounting engine/test_no_false_match
+    engine/test_nested engine/test_report
     rewrite/test_exact""".split()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full-cross", action="store_true", help="cross each tolerance rule with every gross fault"
+    )
 
 
 def pytest_collection_modifyitems(items):
