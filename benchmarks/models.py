@@ -49,3 +49,7 @@ def distilgpt2(folder: Path) -> tuple[Path, Feeds]:
         "input_ids": tokens,
         "attention_mask": (tokens != 50256).astype(np.int64),
     }
+
+
+def exported(folder: Path, name: str) -> tuple[Path, Feeds]:
+    return folder / f"{name}.onnx", dict(np.load(folder / f"{name.removesuffix('-float16')}.npz"))

@@ -23,6 +23,12 @@ TARGETS = {
 DOWNLOADED = """minilm:ort minilm:tvm minilm:openvino-f32 minilm:openvino-bf16 minilm1:qnn piper:ort piper:tvm
     piper:openvino-f32 piper:openvino-bf16 kokoro:ort kokoro:tvm""".split()
 EXPORTED = ["resnet18:ort", "resnet18:tvm", "distilgpt2:ort", "distilgpt2:tvm"]
+EXPORTED += [
+    f"{name}{copy}:{target}"
+    for name in ("dinov2", "t5", "whisper", "wav2vec2")
+    for copy in ("", "-float16")
+    for target in ("ort", "openvino-f32")
+]
 
 
 def is_confirmed(finding: onnxdbg.Finding) -> bool:
@@ -47,7 +53,7 @@ def main() -> None:
     }
     for run in options.runs or DOWNLOADED + (EXPORTED if options.exported else []):
         model, target = run.split(":")
-        path, feeds = loaders[model]()
+        path, feeds = loaders.get(model, partial(models.exported, options.exported, model))()
         began = time.perf_counter()
         report = onnxdbg.diff(path, feeds, TARGETS.get(target, target), progress=False)
         print(f"\n{run}: {time.perf_counter() - began:.0f} s, coverage {report.coverage:.3f}\n{report}")
