@@ -145,8 +145,6 @@ class Search:
         rules = [rule for rule in ORDERED if rule.kinds is None or place.kind in rule.kinds]
         if len(place.culprits) > 1 and not place.alike:  # nodes that are only wrong together are being fused
             rules.sort(key=lambda rule: rule.level != Level.BARRIER)
-        elif place.alike and place.kind not in ("error", "unsupported"):
-            rules = [rule for rule in rules if rule.level != Level.BARRIER]
         for _, stage in itertools.groupby(rules, lambda rule: rule.level == Level.TABULATE):
             yield from sorted(
                 (patch for rule in stage for patch in self._built(rule, place)), key=new_assumptions
@@ -249,10 +247,13 @@ class Search:
                 node.name for node in nodes if node.op_type == op and (node.name in own or node in blamed)
             }
             place = self._place(draft.model, among, culprits, draft.symptom.kind, alike=True)
-            fresh_forms = (
-                one for one in self._forms(place) if one.description not in draft.patch.description
+            forms = [one for one in self._forms(place) if one.description not in draft.patch.description]
+            # Few are tried, so those that do without an operator that the target lacks go first, and barriers last.
+            lacking = op if draft.symptom.kind == "unsupported" else None
+            forms.sort(
+                key=lambda one: (one.rule == "break-fusion", any(n.op_type == lacking for n in one.nodes))
             )
-            yield from map(draft.patch.then, fresh_forms)
+            yield from map(draft.patch.then, forms)
 
     def _blamed(
         self, draft: _Draft, nodes: list[onnx.NodeProto], new: list[onnx.NodeProto]

@@ -163,6 +163,26 @@ def top_by_ranks(b: Builder, x: str, k: str = "") -> list[str]:
     return [b.transpose(name, order) for name in (b.GatherElements(moved, places, axis=rank - 1), places)]
 
 
+@expansion("CumSum CumProd", "along every axis, and picks the one that is asked for", Level.TABULATE)
+def running_along_any_axis(b: Builder, x: str, axis: str) -> str:
+    require(b.facts.value_needs[axis] != frozenset())
+    rank, asked = b.rank(x), b.reshape(b.cast(axis, np.int64), [])
+    result = b.again(x, np.int64(0))[0]
+    for other in range(1, rank):
+        is_asked = b.Or(b.Equal(asked, other), b.Equal(asked, other - rank))
+        result = b.Where(is_asked, b.again(x, np.int64(other))[0], result)
+    return result
+
+
+@expansion("NonMaxSuppression", "on the boxes' corners", Level.OPERANDS)
+def boxes_by_corners(b: Builder, boxes: str, *rest: str) -> list[str]:
+    require(b.get("center_point_box"))
+    centres, halves = take(b, boxes, 2, [1, 0]), b.Mul(take(b, boxes, 2, [3, 2]), 0.5)
+    return b.again(
+        b.Concat(b.Sub(centres, halves), b.Add(centres, halves), axis=2), *rest, center_point_box=None
+    )
+
+
 @expansion("CumSum CumProd", "by combining shifted copies")
 def running_by_shifts(b: Builder, x: str, axis_input: str) -> str:
     axis = b.value(axis_input).item() % b.rank(x)

@@ -50,12 +50,12 @@ def other_opsets(graph: Graph, ops: Collection[str], newest: int) -> Iterator[Mo
     """The nearest opsets in which one of `ops` has another form or, for no operator, common older ones."""
     versions = [version for version in COMMON_OPSETS if version < graph.opset]
     if ops:
-        forms = {tuple(_since(op, graph.opset) for op in ops)}
+        forms = {tuple(_form(op, graph.opset) for op in ops)}
         versions = []
         for version in sorted(
             range(OLDEST_OPSET, newest + 1), key=lambda version: abs(version - graph.opset)
         ):
-            form = tuple(_since(op, version) for op in ops)
+            form = tuple(_form(op, version) for op in ops)
             if all(form) and form not in forms:
                 forms.add(form)
                 versions.append(version)
@@ -64,9 +64,10 @@ def other_opsets(graph: Graph, ops: Collection[str], newest: int) -> Iterator[Mo
         yield ModelRule("opset", description, partial(_in_opset, version))
 
 
-def _since(op: str, opset: int) -> int:
+def _form(op: str, opset: int) -> tuple[str, ...]:
+    """Most releases of an operator only add types, and converters treat those alike."""
     known = schema(op, opset)
-    return known.since_version if known else 0
+    return (op, *(one.name for one in known.inputs), "", *sorted(known.attributes)) if known else ()
 
 
 def _in_opset(version: int, model: Model) -> Model:
