@@ -1,6 +1,7 @@
 """Executes notebooks. `python tests/notebook_runner.py notebooks/01-tour.ipynb` renews the stored outputs."""
 
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ import nbformat
 from nbclient import NotebookClient
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+STORED = re.compile(r'<style>.*?</style><div class="onnxdbg-stored-\w+">(.*)</div>', re.S)
 METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
@@ -26,20 +28,20 @@ def execute(path, folder):
 
 
 def for_reading(book):
-    """Keep what can be read without a kernel: a widget's static form, and no progress bar."""
+    """Keep what can be read without a kernel: a widget's static form, and no progress line."""
     book.metadata = nbformat.from_dict(METADATA)
     for cell in book.cells:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if not _needs_kernel(output)]
-            for output in cell.outputs:
-                output.get("data", {}).pop(WIDGET, None)
-                output.get("metadata", {}).pop(WIDGET, None)
+            for data in (output.get("data", {}) for output in cell.outputs):
+                if stored := STORED.fullmatch(data.get("text/html", "")):
+                    data["text/html"] = stored[1]
     return book
 
 
 def _needs_kernel(output):
     data = output.get("data", {})
-    return WIDGET in data and "text/html" not in data
+    return WIDGET in data or data == {"text/plain": ""}
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from notebook_runner import WIDGET, execute
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 LOCAL_PATH = re.compile(r"(?<![\w.<])/(home|root|Users|tmp|opt|var|work|usr|mnt)/|\b[A-Z]:\\|site-packages")
-OUTCOME = re.compile(r"(Match|Diverged|Inconclusive) on ([\w.-]+).*?: (no|\d+) fault")
+OUTCOME = re.compile(r"(Match|Diverged|Inconclusive|Traced) on ([\w.-]+).*?: (no|\d+) fault")
 ABSENT = re.compile(
     r"ModuleNotFoundError|LocalEntryNotFoundError|OnnxdbgError.*(pip install|environment)", re.S
 )
@@ -30,8 +30,10 @@ def outcomes(book):
     return OUTCOME.findall("\n".join(texts(book, "text/plain")))
 
 
-def test_the_tour_is_among_the_notebooks():
-    assert "01-tour.ipynb" in [path.name for path in NOTEBOOKS]
+def test_the_tour_links_to_every_other_notebook():
+    tour = next(path for path in NOTEBOOKS if path.name == "01-tour.ipynb")
+    links = re.findall(r"\(([\w-]+\.ipynb)\)", tour.read_text(encoding="utf-8"))
+    assert {tour.name, *links} == {path.name for path in NOTEBOOKS}
 
 
 @every_notebook
@@ -42,6 +44,7 @@ def test_it_runs_and_reaches_the_verdicts_that_it_shows(path, tmp_path):
         if ABSENT.match(f"{error.ename}: {error.evalue}"):
             support.missing(f"{path.name}: {error.evalue}")
         raise
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 10e6
     assert outcomes(fresh) == outcomes(nbformat.read(path, as_version=4))
 
 

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Sequence
 from html import escape
-from typing import Any
 
 from onnxdbg.records import Finding
 from onnxdbg.render.summary import count, printable, title
@@ -28,7 +27,6 @@ class Progress:
         self._display: _Cell | _Terminal | None = None
         self._faults: dict[object, Finding] = {}
         self._state: tuple[str, float | None] = ("searching", None)
-        self._bar: Any = None
 
     def show(self, activity: str, conversions: int) -> None:
         """For a search, which cannot know how much is left, and so gets no bar."""
@@ -48,8 +46,6 @@ class Progress:
         """An interrupted search returns no report, so its faults stay on show."""
         if self._display is not None:
             self._display.close(list(self._faults.values()) if interrupted else [])
-        if self._bar is not None:
-            self._bar.close()
 
     def __enter__(self) -> Progress:
         return self
@@ -96,7 +92,11 @@ class _Terminal:
     """A line on standard error, if that is a terminal, with each fault printed above it."""
 
     def __init__(self) -> None:
-        self._bar, self._printed = open_bar(), 0
+        from tqdm import tqdm
+
+        hidden = not (sys.stderr and sys.stderr.isatty())
+        self._bar = tqdm(total=1, leave=False, disable=hidden, bar_format="{desc}", dynamic_ncols=True)
+        self._printed = 0
 
     def draw(self, text: str, share: float | None, faults: Sequence[Finding]) -> None:
         if self._bar.disable:
@@ -109,13 +109,6 @@ class _Terminal:
 
     def close(self, kept: Sequence[Finding]) -> None:
         self._bar.close()
-
-
-def open_bar() -> Any:
-    from tqdm import tqdm
-
-    hidden = not (sys.stderr and sys.stderr.isatty())
-    return tqdm(total=1, leave=False, disable=hidden, bar_format="{desc}", dynamic_ncols=True)
 
 
 def _in_kernel() -> bool:

@@ -32,7 +32,7 @@ def find_cause(target: Any, experiments: Experiments) -> Cause | None:
     if converter and (evidence := _wrong_declaration(experiments, seen)):
         return _blame(converter, evidence)
     if target.pipeline and experiments.run(run_pipeline_until, count=0).right:
-        return _pipeline_pass(experiments)
+        return _pipeline_pass(target.pipeline, experiments)
     if finding.kind in ("unsupported", "error", "crash"):
         return _raising_pass(experiments)
     if not converter or not (seen["folded"] or seen["ignored"]):
@@ -78,7 +78,7 @@ def _wrong_declaration(experiments: Experiments, seen: dict[str, Any]) -> str | 
     return None
 
 
-def _pipeline_pass(experiments: Experiments) -> Cause | None:
+def _pipeline_pass(pipeline: Sequence[Any], experiments: Experiments) -> Cause | None:
     whole = experiments.run(run_pipeline_until, count=sys.maxsize)
     passes = whole.outcome.observed.get("passes")
     if not whole.faulty or not passes:
@@ -93,9 +93,10 @@ def _pipeline_pass(experiments: Experiments) -> Cause | None:
     count = first_true(len(passes), faulty)
     if not right[count - 1]:
         return None
-    name, file, line = passes[count - 1]
+    name, entry = passes[count - 1]
+    code = None if entry is None else getattr(pipeline[entry], "__code__", None)
     evidence = "The result is right when the pipeline stops before this pass, and not when it stops after."
-    return Cause("pipeline", [name], file, line, evidence)
+    return Cause("pipeline", [name], code and code.co_filename, code and code.co_firstlineno, evidence)
 
 
 def _raising_pass(experiments: Experiments) -> Cause | None:
@@ -198,15 +199,15 @@ def run_pipeline_until(target: Any, job: Job, count: int) -> Sequence[Any]:
     """Run only the first `count` steps, where a step is an entry of the pipeline or a pass that it runs."""
     steps = job.observed["passes"] = []
 
-    def may_run(name: str, code: Any = None) -> bool:
-        steps.append([name, code and code.co_filename, code and code.co_firstlineno])
+    def may_run(name: str, entry: int | None = None) -> bool:
+        steps.append([name, entry])
         return len(steps) <= count
 
     module, feeds = target._import(job)
     module = target._prepare(job, module)
-    for entry in target.pipeline:
+    for at, entry in enumerate(target.pipeline):
         name = entry if isinstance(entry, str) else getattr(entry, "__name__", type(entry).__name__)
-        if may_run(name, getattr(entry, "__code__", None)):
+        if may_run(name, at):
             with _instrumented(should_run=lambda _, info: may_run(str(info.name))):
                 module = target._apply(entry, module)
     outputs: Sequence[Any] = target._compile_and_run(job, module, feeds)

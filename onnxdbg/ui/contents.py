@@ -69,7 +69,6 @@ class Contents:
             steps.append({**self._step(step, texts), "inputs": inputs})
             known.update((tensor.name, self.place(tensor)) for tensor in step.outputs)
         reference, target = side_names(result)
-        by_name = {step.node: step for step in result.steps}
         groups = {finding: rank for rank, group in enumerate(repeats(result)) for finding in group}
         return assets.pack(
             {
@@ -94,7 +93,7 @@ class Contents:
                     _finding(finding, groups[finding], folder)
                     for finding, folder in zip_longest(result.findings, folders)
                 ],
-                "sites": [{**plain(site), "opens": _noisy_node(site, by_name)} for site in result.sites],
+                "sites": _sites(result, graphs[-1] if graphs else original) if result.sites else [],
                 "graphs": [_graph(model, converted=place > 0) for place, model in enumerate(graphs)],
             }
         )
@@ -145,6 +144,25 @@ def _tensor(tensor: Tensor, traced: bool, weights: dict[str, Any]) -> dict[str, 
 def _finding(finding: Finding, group: int, folder: str | None) -> dict[str, Any]:
     lines = {"source": finding.source and str(finding.source), "cause": finding.cause and str(finding.cause)}
     return {**plain(finding), **lines, "group": group, "folder": folder}
+
+
+def _sites(result: Result, converted: onnx.ModelProto) -> list[dict[str, Any]]:
+    from onnxdbg.rewrite import exclusions
+
+    steps, nodes = (
+        {step.node: step for step in result.steps},
+        {node.name: node for node in converted.graph.node},
+    )
+
+    def excluded(site: Site) -> list[str]:
+        # Only the site's own nodes, or the whole graph would be parsed once for each site.
+        graph = onnx.GraphProto(node=[nodes[name] for name in site.replaced_by if name in nodes])
+        return exclusions([site], onnx.ModelProto(graph=graph).SerializeToString())
+
+    return [
+        {**plain(site), "opens": _noisy_node(site, steps), "exclusions": excluded(site)}
+        for site in result.sites
+    ]
 
 
 def _graph(model: onnx.ModelProto, converted: bool) -> dict[str, Any]:

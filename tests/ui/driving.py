@@ -194,13 +194,18 @@ class Notebook(Tab):
     def debugger(self, place=0):
         return Debugger(self.page.locator(".odbg").nth(place)).settled()
 
-    def show(self, code):
-        """Run code in the notebook's one cell, and return the debugger that it shows."""
-        script = f"""async (code) => {{
+    def start(self, code):
+        """Start code in the notebook's one cell."""
+        script = f"""(code) => {{
             {self._PANEL}.content.activeCell.model.sharedModel.setSource(code);
-            await jupyterapp.commands.execute("notebook:run-cell");
+            window.running = jupyterapp.commands.execute("notebook:run-cell");
         }}"""
         self.page.evaluate(script, code)
+
+    def show(self, code):
+        """Run code in the notebook's one cell, and return the debugger that it shows."""
+        self.start(code)
+        self.page.evaluate("running.then(() => {})")
         output = self.page.locator(".jp-OutputArea")
         output.locator(".odbg, [data-mime-type$=stderr]").first.wait_for()
         assert output.locator(".odbg").count(), output.inner_text()

@@ -1,11 +1,15 @@
 """The widgets in real JupyterLab. One kernel serves every test that does not end it."""
 
 import re
+import shutil
 from pathlib import Path
 
 import driving
 import pytest
+import support
 from playwright.sync_api import expect
+
+import onnxdbg
 
 FOLDERS = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
 PRELUDE = f"import sys; sys.path[:0] = {FOLDERS!r}; import onnxdbg, reports; r = reports.two_faults()"
@@ -176,6 +180,58 @@ def test_an_interrupt_and_an_observers_error_are_shown(notebook, debugger):
     expect(debugger(".odbg-error")).to_contain_text("ZeroDivisionError")
 
 
+def test_the_repair_button_shows_the_edit_and_its_check_and_saves_a_model_that_works(session, notebook):
+    model, inputs = map(str, support.case("ort-div-mul-integer"))
+    debugger = notebook.show(f"onnxdbg.diff({model!r}, {inputs!r}, 'ort', progress=False).explore()")
+    expect(debugger(".odbg-finding")).to_contain_text("DivMulFusion")
+    debugger.button("Try a repair").click()
+    debugger.button("Save the model").click()
+    expect(debugger(".odbg-repair")).to_contain_text(
+        re.compile(r"Repaired\..*Edit.*Check.*Match on ort.*Wrote")
+    )
+    assert onnxdbg.diff(session[0].folder / "model.repaired.onnx", inputs, "ort", progress=False).ok
+
+
+def test_a_trace_shows_one_side_with_its_weights_and_its_first_infinity(notebook):
+    debugger = notebook.show("t = reports.traced(); w = t.explore(); w")
+    assert_at(notebook, debugger, "exp")
+    expect(debugger(".odbg-finding")).to_contain_text("Makes infinity")
+    expect(debugger(".odbg-legend")).to_contain_text("float16's limit")
+    expect(debugger(".odbg-worst td").nth(1)).to_have_text("inf")
+    expect(debugger.node("share")).to_have_attribute("data-verdict", "inherited")
+    debugger.root.press("Home")
+    debugger(".odbg-tensor-table tr").filter(has_text="weight").click()
+    expect(debugger(".odbg-worst td").nth(1)).to_have_text(
+        notebook.python("print(str(max(reports.WEIGHT.flat, key=abs)))")
+    )
+    expect(debugger(".odbg-map")).to_have_count(1)
+    counts = debugger(".odbg-column").evaluate_all(
+        "all => all.map(bar => parseInt(bar.title.split(': ')[1]))"
+    )
+    assert sum(counts) == 40 * 40
+    expect(debugger.root).not_to_contain_text(re.compile("match|Expected"))
+
+
+def test_a_loop_carried_input_has_its_values(notebook):
+    debugger = notebook.show("w = reports.looped().explore(); w.selected = 'loop/body/double'; w")
+    debugger(".odbg-tensor-table tbody tr").first.get_by_title("Show its values").click()
+    expect(debugger(".odbg-numbers td")).to_have_text(["0.3"] * 6)
+
+
+def test_findings_appear_while_the_search_goes_on_and_stay_when_it_is_stopped(notebook):
+    notebook.python("import time, onnxdbg.render.progress as shown; shown.QUIET_SECONDS = 0")
+    notebook.start(
+        "onnxdbg.diff(reports.attention(), target=reports.careless, inspectors=lambda *_: time.sleep(600))"
+    )
+    progress = notebook.page.locator(".onnxdbg-progress")
+    try:
+        expect(progress).to_contain_text("floor (Floor)", timeout=driving.PATIENCE)
+        expect(progress.locator("progress")).to_have_count(0)
+    finally:
+        notebook.kernel("interrupt")
+    expect(progress).to_contain_text(re.compile(r"was stopped.*softmax \(Softmax\)"))
+
+
 def test_every_kind_of_value_is_shown(notebook):
     debugger = notebook.show("w = reports.oddities().explore(); w")
     seen = ""
@@ -243,3 +299,17 @@ def test_a_saved_notebook_outlives_its_kernel(session, browser):
     assert "conversion" not in shown
     reopened.kernel("shutdown")
     reopened.close()
+
+
+def test_the_tour_ends_on_its_fault_and_shows_its_picture(session, browser):
+    support.python_with(support.TVM)
+    shutil.copytree(Path(__file__).parents[2] / "notebooks", session[0].folder, dirs_exist_ok=True)
+    tour = session[0].open(browser, "01-tour.ipynb", height=7000)
+    tour.command("notebook:run-all-cells")
+    assert tour.python("print(debugger.selected)") == "find_overflow"
+    expect(tour.debugger().title).to_have_text("find_overflow")
+    assert tour.page.locator(".jp-MarkdownCell img").evaluate("image => image.naturalWidth") > 0
+    expect(tour.page.locator("[data-mime-type$=stderr]")).to_have_count(0)
+    assert tour.complaints == []
+    tour.kernel("shutdown")
+    tour.close()

@@ -60,7 +60,7 @@ export function siteTable(session) {
   const { sites } = session.report;
   const gauge = (key) => {
     const most = Math.max(...sites.map((site) => Number(site[key]) || 0));
-    const share = (site) => (most ? Math.max(0, site[key] / most) || 0 : 0);
+    const share = (site) => (site[key] === "inf" ? 1 : most && (Math.max(0, site[key] / most) || 0));
     return (site) => site[key] !== null && h("span.gauge", { style: `--share:${share(site)}` }, number(site[key]));
   };
   const [cost, remaining] = [gauge("cost"), gauge("remaining")];
@@ -91,7 +91,7 @@ function exclusionForm(sites, rows) {
   const list = h("input.exclusions", { type: "text", readonly: "", "aria-label": "Nodes to exclude" });
   const update = () => {
     const count = Math.min(sites.length, Math.max(1, Math.round(amount.valueAsNumber) || 1));
-    const nodes = new Set(sites.slice(0, count).flatMap((site) => site.nodes));
+    const nodes = new Set(sites.slice(0, count).flatMap((site) => site.exclusions));
     const { remaining } = sites[count - 1];
     list.value = `[${[...nodes].map((node) => JSON.stringify(node)).join(", ")}]`;
     list.title = `report.exclusions(${count}), for nodes_to_exclude or node_block_list`;
