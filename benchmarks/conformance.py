@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import onnxdbg
-from onnxdbg.graph.index import RANDOM_OPS
+from onnxdbg.graph import ops
 from onnxdbg.sweep.cases import Case
 from onnxdbg.sweep.node_tests import NodeTest, node_tests
 
@@ -33,7 +33,7 @@ def is_plain(test: NodeTest) -> bool:
     """Not random, and made only of numpy's own numeric types: a test that a plain comparison can judge."""
     values = [*test.inputs.values(), *test.outputs]
     numeric = all(isinstance(v, np.ndarray) and v.dtype.isbuiltin == 1 and v.dtype != object for v in values)
-    return numeric and test.node.op_type not in {*RANDOM_OPS, "Dropout"}
+    return numeric and test.node.op_type not in {*ops.RANDOM, "Dropout"}
 
 
 def plain_outcome(test: NodeTest, case: Case) -> str:

@@ -87,7 +87,9 @@ class Hidden(nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True))).last_hidden_state
 
 
-def export_both(folder: Path, name: str, repository: str, encoder: bool = False, **inputs: torch.Tensor) -> None:
+def export_both(
+    folder: Path, name: str, repository: str, encoder: bool = False, **inputs: torch.Tensor
+) -> None:
     export(Hidden(repository, list(inputs), encoder), folder / f"{name}.onnx", inputs, {})
     half = convert_float_to_float16(onnx.load(folder / f"{name}.onnx"), keep_io_types=True)
     onnx.save(half, folder / f"{name}-float16.onnx")
@@ -111,7 +113,14 @@ def dinov2(folder: Path) -> None:
 
 def t5(folder: Path) -> None:
     ids, start = torch.tensor([[13959, 1566, 12, 2968, 10, 4073, 1, 0]]), torch.tensor([[0, 644, 4598]])
-    export_both(folder, "t5", "google-t5/t5-small", input_ids=ids, attention_mask=(ids > 0).long(), decoder_input_ids=start)
+    export_both(
+        folder,
+        "t5",
+        "google-t5/t5-small",
+        input_ids=ids,
+        attention_mask=(ids > 0).long(),
+        decoder_input_ids=start,
+    )
 
 
 def whisper(folder: Path) -> None:

@@ -13,11 +13,10 @@ from typing import Any
 
 from onnxdbg.comparison import Comparison
 from onnxdbg.engine.session import Session
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.errors import OnnxdbgError, is_full
 from onnxdbg.interrupts import uninterrupted
 from onnxdbg.records import Step, Tensor
 from onnxdbg.render.progress import Progress
-from onnxdbg.render.refusals import is_full
 from onnxdbg.report import Report
 from onnxdbg.runner.runner import exhausted
 from onnxdbg.targets._resolve import default_reference, resolve, split_off_dump
@@ -70,7 +69,7 @@ def diff(
     Raises:
         OnnxdbgError: For a bad model, bad inputs or a missing converter. A fault of the target is a finding.
     """
-    checks = [inspectors] if callable(inspectors) else list(inspectors)
+    checks: list[Any] = [inspectors] if callable(inspectors) else list(inspectors)
     if not all(map(callable, checks)):
         raise OnnxdbgError("Each of inspectors must be a function (Step, Tensor) -> str or None.")
     if converted is None and names is not None:

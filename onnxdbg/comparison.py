@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxdbg.engine.journal import Journal
 from onnxdbg.engine.session import Session
+from onnxdbg.errors import is_full
 from onnxdbg.gate.accuracy import limit_error
 from onnxdbg.interrupts import uninterrupted
 from onnxdbg.records import Result, Step, Tensor
@@ -65,7 +65,7 @@ class Comparison:
                 session.start(self.target, self.reference)
                 return self._report(session, self._compare(session))
             except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                if is_full(error):
                     raise exhausted("disk", session.workspace.path) from None
                 raise
 

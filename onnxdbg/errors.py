@@ -1,5 +1,8 @@
 """Refusals. A fault of the target is never one of these: it is a finding."""
 
+import errno
+from typing import TypeGuard
+
 
 class OnnxdbgError(Exception):
     """A bad model, bad inputs, a missing converter or an exhausted machine. The message gives the remedy."""
@@ -20,6 +23,17 @@ class NotFoundError(OnnxdbgError, KeyError):
 
 class ResourceError(OnnxdbgError):
     """The machine ran out of memory or disk, which says nothing about any node."""
+
+
+def is_full(error: BaseException) -> TypeGuard[OSError]:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def write_refusal(error: OSError, what: str) -> OnnxdbgError:
+    reason = f"Cannot write {what}: {error.strerror or error}."
+    if is_full(error):
+        return ResourceError(f"{reason} The disk is full: free some space, or write to another one.")
+    return OnnxdbgError(f"{reason} Choose a place that you can write to.")
 
 
 def _harmless(message: str) -> str:

@@ -17,8 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.render.refusals import write_refusal
+from onnxdbg.errors import OnnxdbgError, write_refusal
 
 PathLike = str | os.PathLike[str]
 INPUT_SUFFIXES = (".pb", ".npy", ".raw", ".bin")  # of the files that are read from a folder

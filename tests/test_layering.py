@@ -17,7 +17,7 @@ LAYERS = [  # from the top; a module imports only from its own line and those be
     "tolerance",
     "engine",
     "inspectors targets runner",
-    "graph records errors writing interrupts tolerance.thresholds render.refusals runner.store render.summary",
+    "graph records errors writing interrupts phrases tolerance.thresholds runner.store",
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
 CORE = ("engine", "tolerance", "locate", "rewrite")

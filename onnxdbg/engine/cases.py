@@ -40,8 +40,8 @@ def case_maker(
     names = [name for name in outputs if name in cutter.graph.producer]
 
     def make() -> Case:
-        piece = cutter.cut(nodes, names)
-        proto = with_weights(piece.model)
+        subgraph = cutter.cut(nodes, names)
+        proto = with_weights(subgraph.model)
         for output in proto.graph.output:
             if not output.type.tensor_type.HasField("shape") and is_array(expected[output.name]):
                 output.CopyFrom(
@@ -49,7 +49,7 @@ def case_maker(
                 )
         return Case(
             model=proto.SerializeToString(),
-            inputs={name: workspace.keep(value) for name, value in piece.feeds.items()},
+            inputs={name: workspace.keep(value) for name, value in subgraph.feeds.items()},
             expected={name: workspace.keep(expected[name]) for name in names},
             code=with_widening(target.code(proto), proto, narrows),
             versions=versions,

@@ -10,15 +10,15 @@ import onnx
 
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.errors import OnnxdbgError
-from onnxdbg.graph.cut import Piece
+from onnxdbg.graph.cut import Subgraph
 from onnxdbg.inspectors._precision import is_real_float
 from onnxdbg.runner.store import Stored
 
 
-def evaluate(trace: ReferenceTrace, piece: Piece[Stored]) -> dict[str, Stored]:
+def evaluate(trace: ReferenceTrace, subgraph: Subgraph[Stored]) -> dict[str, Stored]:
     """The outputs; none where onnx.reference cannot run the subgraph."""
     with contextlib.suppress(OnnxdbgError):
-        return trace.session.evaluator.run(piece.model, piece.feeds).values
+        return trace.session.evaluator.run(subgraph.model, subgraph.feeds).values
     return {}
 
 
@@ -50,5 +50,5 @@ def in_float64(
     del body.initializer[:], body.input[:]
     body.input.extend(onnx.ValueInfoProto(name=read) for read in arrays)
     body.output.add(name=name)
-    value = evaluate(trace, Piece(model, trace.session.workspace.store(arrays))).get(name)
+    value = evaluate(trace, Subgraph(model, trace.session.workspace.store(arrays))).get(name)
     return None if value is None else value.read()

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.graph.cut import Piece
+from onnxdbg.graph.cut import Subgraph
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import value_info
 from onnxdbg.runner.outcome import Failure, same_fault
@@ -19,14 +19,14 @@ def plain_values(trace: ReferenceTrace, dtype: str = "float32", shape: tuple[int
     return trace.session.workspace.store({"~x": values})["~x"]
 
 
-def pass_through(trace: ReferenceTrace, op: str, value: Stored, *, sized: bool = True) -> Piece[Stored]:
+def pass_through(trace: ReferenceTrace, op: str, value: Stored, *, sized: bool = True) -> Subgraph[Stored]:
     """A model whose output "~y" is its input."""
     source = trace.graph.model.proto
     result = value_info("~y", value, None if sized else [None] * len(value.shape))
     node = onnx.helper.make_node(op, ["~x"] * (2 if op == "Max" else 1), ["~y"], name="~control")
     body = onnx.helper.make_graph([node], "control", [value_info("~x", value)], [result])
     proto = onnx.ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, graph=body)
-    return Piece(Model(proto), {"~x": value})
+    return Subgraph(Model(proto), {"~x": value})
 
 
 def recover(trace: ReferenceTrace, worker: Runner, failure: Failure) -> None:

@@ -77,8 +77,8 @@ class ReferenceTrace:
         apart: bool = False,
     ) -> Outcome:
         """What the reference makes of these nodes when `given` replaces some of their inputs."""
-        piece = self.cutter.cut(nodes, outputs, self.overlaid(given), apart=apart, static=True)
-        return self.session.reference.run(piece.model, piece.feeds)
+        subgraph = self.cutter.cut(nodes, outputs, self.overlaid(given), apart=apart, static=True)
+        return self.session.reference.run(subgraph.model, subgraph.feeds)
 
     def overlaid(self, given: Mapping[str, Stored]) -> Mapping[str, Stored]:
         return ChainMap(dict(given), self.expected)  # type: ignore[arg-type]

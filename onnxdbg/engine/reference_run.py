@@ -35,8 +35,8 @@ def _every_value(graph: Graph, feeds: Mapping[str, Stored], session: Session) ->
     cutter = Cutter(graph, values)
 
     def run(nodes: Sequence[int]) -> Failure | None:
-        piece = cutter.cut(nodes, graph.all_writes(nodes))
-        outcome = reference.run(piece.model, piece.feeds)
+        subgraph = cutter.cut(nodes, graph.all_writes(nodes))
+        outcome = reference.run(subgraph.model, subgraph.feeds)
         values.update(outcome.values)
         return outcome.failure
 

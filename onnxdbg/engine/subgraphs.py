@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxdbg.engine.probes import recover
 from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.graph.cut import Cutter, Piece
+from onnxdbg.graph.cut import Cutter, Subgraph
 from onnxdbg.graph.types import is_array
 from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.records import Tensor
@@ -86,7 +86,7 @@ class SubgraphRunner:
     def untouched(self) -> SubgraphRun:
         """The user's model, exactly as the user would run it."""
         run = self.submit(
-            range(len(self.graph)), self.graph.outputs, Piece(self.graph.model, dict(self.trace.feeds))
+            range(len(self.graph)), self.graph.outputs, Subgraph(self.graph.model, dict(self.trace.feeds))
         )
         run.is_untouched = True
         if len(self.graph) == 1 and not run.failure:
@@ -116,8 +116,8 @@ class SubgraphRunner:
     def repeat(self, run: SubgraphRun) -> SubgraphRun:
         if run.is_untouched:
             return self.untouched()
-        piece = self.cutter.cut(run.nodes, self._produced(run.outputs), apart=run.apart)
-        return self.submit(run.nodes, self._produced(run.outputs), piece)
+        subgraph = self.cutter.cut(run.nodes, self._produced(run.outputs), apart=run.apart)
+        return self.submit(run.nodes, self._produced(run.outputs), subgraph)
 
     def forget_crashes(self) -> None:
         self._runs = {k: t for k, t in self._runs.items() if not t.failure or t.failure.kind != "crash"}
@@ -126,7 +126,7 @@ class SubgraphRunner:
         self,
         nodes: Iterable[int],
         outputs: Iterable[str],
-        piece: Piece[Stored],
+        subgraph: Subgraph[Stored],
         until: str | None = None,
         worker: Runner | None = None,
     ) -> SubgraphRun:
@@ -134,7 +134,7 @@ class SubgraphRunner:
         if run.outputs:
             explain = worker is None and not self._explained.issuperset(run.nodes)
             run.outcome = (worker or self.session.target).run(
-                piece.model, piece.feeds, explain=explain, until=until
+                subgraph.model, subgraph.feeds, explain=explain, until=until
             )
             if run.failure:
                 recover(self.trace, worker or self.session.target, run.failure)
@@ -190,11 +190,11 @@ class SubgraphRunner:
         key = (tuple(nodes), tuple(dict.fromkeys(outputs)), apart)
         run = self._runs.get(key)
         if run is None or not (run.failure or run.values or run.until == until):
-            piece = self.cutter.cut(key[0], key[1], apart=apart)
-            run = self.submit(key[0], key[1], piece, until, worker)
+            subgraph = self.cutter.cut(key[0], key[1], apart=apart)
+            run = self.submit(key[0], key[1], subgraph, until, worker)
             for _ in range(MOST_RETRIES if self.unstable else 0):
                 if self._is_right(run):
-                    run = self.submit(key[0], key[1], piece, until, worker)
+                    run = self.submit(key[0], key[1], subgraph, until, worker)
             run.apart, run.until = apart, until
             self._runs[key] = run
         return run

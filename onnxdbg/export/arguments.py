@@ -73,7 +73,7 @@ def _sample(module: torch.nn.Module, model: Model, inputs: Any, notes: list[str]
     fitted = {at: feeds[name] for name, at in places.items()}
     for at, leaf in enumerate(leaves):
         # Both sides get the very same values, also where the ONNX model's dtype made them change.
-        if isinstance(leaf, _ARRAYS) and not (torch.is_tensor(leaf) and leaf.is_complex()):
+        if isinstance(leaf, _ARRAYS) and not (isinstance(leaf, torch.Tensor) and leaf.is_complex()):
             tensor = to_torch(fitted.get(at, to_numpy(leaf) if torch.is_tensor(leaf) else leaf))
             leaves[at] = tensor.to(leaf.device if torch.is_tensor(leaf) else device)
     arguments = pytree.tree_unflatten(leaves, structure)

@@ -65,7 +65,7 @@ def _against(tensor: Tensor, pytorch: Tensor) -> Tensor:
         tensor,
         expected_dtype=pytorch.expected_dtype,
         expected_shape=pytorch.expected_shape,
-        error=difference and (float("inf") if difference.nonfinite else difference.l2),
+        error=None if difference is None else float("inf") if difference.nonfinite else difference.l2,
         _expected=pytorch._expected,
         _difference=difference,
     )

@@ -130,7 +130,8 @@ def _pair_operations(graph: Graph, recording: Recording, operations: list[_Opera
     pending = operations
     while pending:
         for operation in pending:
-            if call := choose(operation):
+            if chosen := choose(operation):
+                call = chosen
                 matched[operation.name] = call
                 taken.add(call)
                 pairs.matched_nodes.update(operation.nodes)

@@ -271,8 +271,9 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._busy or not hasattr(op, "_schema"):  # control flow has none, and its results count as given
             return op(*args, **kwargs)
-        given = pytree.tree_map_only(torch.Tensor, self.value, (args, kwargs))
-        call = Call(op, *given, self._open[-1].name if self._open else "", _user_stack(), len(self.calls))
+        positional, named = pytree.tree_map_only(torch.Tensor, self.value, (args, kwargs))
+        module = self._open[-1].name if self._open else ""
+        call = Call(op, positional, named, module, _user_stack(), len(self.calls))
         written = _written(op, args, kwargs)
         self._undo += [(tensor, tensor.clone()) for tensor in written if _storage(tensor) in self._state]
         seed = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None

@@ -165,7 +165,7 @@ class Regions:
         ]
         if not graph.attribute(at, "sorted", 1):
             picked = [np.sort(each, axis) for each in picked]
-        return bool(np.array_equal(*picked))
+        return bool(np.array_equal(picked[0], picked[1]))
 
 
 def computing(graph: Graph, nodes: Sequence[int]) -> list[int]:

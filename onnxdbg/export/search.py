@@ -76,7 +76,7 @@ class Search:
         self._drop_doubtful_pairs()
         for check in self.checks.values():
             if not check.wrong and self._is_unstable_translation(check):
-                check.mismatch, check.allowance = check.tensor and mismatch(check.tensor), None
+                check.mismatch, check.allowance = mismatch(check.tensor) if check.tensor else None, None
         for check in self.checks.values():
             if check.wrong and not self._follows_fault(check):
                 self.faults.append(Fault(check, check.name))

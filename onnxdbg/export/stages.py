@@ -141,7 +141,7 @@ class _FreshExport:
         options["opset_version"] = search.graph.opset
         if legacy:
             file = io.BytesIO()
-            torch.onnx.export(module, args, file, dynamo=False, **options)  # type: ignore[arg-type]
+            torch.onnx.export(module, args, file, dynamo=False, **options)
             self.model = onnx.ModelProto.FromString(file.getvalue())
         else:
             program = torch.onnx.export(module, args, dynamo=True, optimize=False, verbose=False, **options)

@@ -227,11 +227,11 @@ def _case_maker(search: Search, check: Check) -> Callable[[], Case]:
     )
 
     def make() -> Case:
-        piece = cutter.cut(check.nodes, [name], static=True)
-        proto = with_weights(piece.model)
+        subgraph = cutter.cut(check.nodes, [name], static=True)
+        proto = with_weights(subgraph.model)
         return Case(
             model=proto.SerializeToString(),
-            inputs={key: workspace.keep(value) for key, value in piece.feeds.items()},
+            inputs={key: workspace.keep(value) for key, value in subgraph.feeds.items()},
             expected={name: workspace.keep(expected)},
             code=reference.code(proto),
             versions=versions,

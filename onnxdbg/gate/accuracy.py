@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.phrases import some, type_text
 from onnxdbg.records import Finding, Result, Tensor
-from onnxdbg.render.summary import some, type_text
 
 KIND = "accuracy"
 Metric = Callable[[dict[str, Any], dict[str, Any]], float]

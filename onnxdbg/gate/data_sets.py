@@ -12,12 +12,12 @@ import numpy as np
 import onnx
 
 from onnxdbg.errors import OnnxdbgError
-from onnxdbg.graph.index import RANDOM_OPS
+from onnxdbg.graph import ops
 from onnxdbg.graph.signature import Input
 from onnxdbg.graph.tensor_files import read_proto
 from onnxdbg.inspectors._measure import measure
+from onnxdbg.phrases import count, some
 from onnxdbg.records import Result, Tensor
-from onnxdbg.render.summary import count, some
 from onnxdbg.writing import expand
 
 # The files were computed elsewhere, so all of the model's rounding adds up. ONNX's own runner allows 1e-3.
@@ -53,7 +53,7 @@ def compare_data_sets(result: Result, inputs: Any) -> None:
             result.notes.append(
                 f"The data set's output_N.pb ({count(agreeing, 'file')}) agree with {reference}."
             )
-    elif any(step.op_type in RANDOM_OPS for step in result.steps):
+    elif any(step.op_type in ops.RANDOM for step in result.steps):
         result.notes.append(
             f"The model is random, which may be why {reference} does not give {some(differing)}."
         )

@@ -13,9 +13,10 @@ from onnxdbg.gate.baseline import Baseline
 from onnxdbg.gate.decision import Check, Decision
 from onnxdbg.gate.decision import Result as CheckResult
 from onnxdbg.gate.pairing import BOTH, Pairing
+from onnxdbg.phrases import count, some
 from onnxdbg.records import Finding, Result, Tensor
 from onnxdbg.render.data import plain
-from onnxdbg.render.summary import count, some, title
+from onnxdbg.render.summary import title
 
 GROWTH = 2  # an accepted final error may grow by this factor, since rounding differs between machines
 NOTHING: Baseline = {"status": "match", "findings": [], "steps": [], "outputs": []}

@@ -21,13 +21,13 @@ IR_WITH_UNLISTED_INITIALIZERS = 4
 
 
 @dataclass(frozen=True)
-class Piece(Generic[V]):
+class Subgraph(Generic[V]):
     model: Model
     feeds: dict[str, V]
 
 
 class Cutter(Generic[V]):
-    """Cuts pieces out of `graph`. `known` holds the reference's value of each tensor, as far as it has run."""
+    """Cuts subgraphs out of `graph`. `known` holds the reference's value of each tensor, as far as it has run."""
 
     def __init__(self, graph: Graph, known: Mapping[str, V]) -> None:
         self.graph = graph
@@ -43,7 +43,7 @@ class Cutter(Generic[V]):
         *,
         apart: bool = False,
         static: bool = False,
-    ) -> Piece[V]:
+    ) -> Subgraph[V]:
         """`nodes`, in order, with `values` (by default the reference's) standing in for all other nodes.
 
         What a converter could know in advance stays a constant; only data becomes an input. With `apart`,
@@ -58,7 +58,7 @@ class Cutter(Generic[V]):
             functions=self._functions(nodes),
         )
         body = proto.graph
-        body.name = source.graph.name or "piece"
+        body.name = source.graph.name or "subgraph"
         body.node.extend(graph.nodes[at] for at in nodes)
         produced = set(graph.all_writes(nodes))
         used = dict.fromkeys(name for at in nodes for name in graph.reads[at])
@@ -77,7 +77,7 @@ class Cutter(Generic[V]):
         if graph.value_info and self.keeps_value_info and not static:
             inner = (name for name in graph.all_writes(nodes) if name not in wanted)
             body.value_info.extend(graph.value_info[name] for name in inner if name in graph.value_info)
-        return Piece(Model(proto, graph.model.weights), feeds)
+        return Subgraph(Model(proto, graph.model.weights), feeds)
 
     def _supply(
         self,

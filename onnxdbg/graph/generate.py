@@ -18,7 +18,7 @@ from onnxdbg.graph.model import Model
 from onnxdbg.graph.signature import Input, is_called, type_text
 from onnxdbg.graph.sizes import Shapes, choose_shapes
 from onnxdbg.graph.usage import KEEP_VALUES, Usage, Use
-from onnxdbg.render.summary import some
+from onnxdbg.phrases import some
 
 GENERATED = "Inputs were generated from a fixed seed"
 SEQUENCE_ITEMS = 3

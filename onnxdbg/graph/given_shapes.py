@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.signature import Input, type_text
-from onnxdbg.render.summary import some
+from onnxdbg.phrases import some
 
 EXAMPLE = 'such as {"input_ids": (2, 16)} or {"batch": 2} (--shape input_ids=2x16, --shape batch=2)'
 

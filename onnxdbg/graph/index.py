@@ -15,8 +15,6 @@ import onnx
 from onnxdbg.graph import ops
 from onnxdbg.graph.model import Model, read_weights, reads, subgraphs
 
-RANDOM_OPS = ops.RANDOM
-
 
 class Origin(IntEnum):
     """What a tensor derives from. A converter knows the first two before any data arrives."""

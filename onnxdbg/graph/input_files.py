@@ -17,7 +17,7 @@ from onnxdbg.graph.input_json import read_json
 from onnxdbg.graph.input_list import read_input_list
 from onnxdbg.graph.signature import Input, input_called
 from onnxdbg.graph.tensor_files import FORMS, RAW_SUFFIXES, TENSOR_SUFFIXES, read_numpy, read_proto
-from onnxdbg.render.summary import some
+from onnxdbg.phrases import some
 
 INPUT_LIST = "input_list.txt"
 

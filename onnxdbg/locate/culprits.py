@@ -51,8 +51,8 @@ def _fails_with_any_other(runner: SubgraphRunner, group: list[int], member: int,
     ):
         return False
     seen = [name for name in runner.run(group).outputs if name not in graph.writes[member]]
-    piece = runner.cutter.cut(rest, seen)
-    body = piece.model.proto.graph
+    subgraph = runner.cutter.cut(rest, seen)
+    body = subgraph.model.proto.graph
     for name in names:
         value, other = runner.trace.expected[name], f"{name}~other"
         op = "Not" if value.dtype == "bool" else "Neg" if graph.ops[member] == "Abs" else "Abs"
@@ -65,10 +65,10 @@ def _fails_with_any_other(runner: SubgraphRunner, group: list[int], member: int,
                 return False
             body.ClearField("input")
             body.input.extend([*kept, value_info(other, value)])
-            piece.feeds[other] = piece.feeds.pop(name, value)
+            subgraph.feeds[other] = subgraph.feeds.pop(name, value)
         if not writes:
             body.output.append(value_info(other if reads else name, value, [None] * len(value.shape)))
-    return same_fault(failure, runner.submit(rest, [output.name for output in body.output], piece).failure)
+    return same_fault(failure, runner.submit(rest, [output.name for output in body.output], subgraph).failure)
 
 
 def data_nodes(graph: Graph, group: Sequence[int]) -> list[int]:

@@ -21,9 +21,9 @@ def blame_value_info(runner: SubgraphRunner, state: SearchState, run: SubgraphRu
     declared = [name for name in inner if name in graph.value_info and name not in run.outputs]
     if not declared or not runner.cutter.keeps_value_info:
         return False
-    piece = runner.cutter.cut(run.nodes, [name for name in run.outputs if name in graph.producer])
-    del piece.model.proto.graph.value_info[:]
-    bare = runner.submit(run.nodes, [output.name for output in piece.model.proto.graph.output], piece)
+    subgraph = runner.cutter.cut(run.nodes, [name for name in run.outputs if name in graph.producer])
+    del subgraph.model.proto.graph.value_info[:]
+    bare = runner.submit(run.nodes, [output.name for output in subgraph.model.proto.graph.output], subgraph)
     if bare.failure or unexplained(runner, bare):
         return False
     found = None if run.failure else unexplained(runner, run)

@@ -9,10 +9,10 @@ from math import prod
 
 import numpy as np
 
+from onnxdbg.phrases import count, some, type_text
 from onnxdbg.records import Finding, Result, Site, Step, Tensor
 from onnxdbg.render import elements
 from onnxdbg.render.summary import (
-    count,
     further_facts,
     further_notes,
     headline,
@@ -22,9 +22,7 @@ from onnxdbg.render.summary import (
     range_text,
     repeats,
     side_names,
-    some,
     title,
-    type_text,
     unchecked,
     verdict_word,
 )

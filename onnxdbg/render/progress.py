@@ -8,8 +8,9 @@ import time
 from collections.abc import Sequence
 from html import escape
 
+from onnxdbg.phrases import count, printable
 from onnxdbg.records import Finding
-from onnxdbg.render.summary import count, printable, title
+from onnxdbg.render.summary import title
 
 QUIET_SECONDS = 1.5
 REFRESH_SECONDS = 0.3

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import onnxdbg
-from onnxdbg.errors import OnnxdbgError, ResourceError
+from onnxdbg.errors import OnnxdbgError, ResourceError, is_full, write_refusal
 from onnxdbg.records import Result, Tensor
 from onnxdbg.render.codec import Decoder, Encoder
-from onnxdbg.render.refusals import is_full, write_refusal
 from onnxdbg.runner.workspace import Workspace
 from onnxdbg.writing import SAVED_REPORT, expand, writing
 

@@ -5,31 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from onnxdbg.records import Finding, Result, Shape, Statistics, Step, Tensor
+from onnxdbg.phrases import count, some
+from onnxdbg.records import Finding, Result, Statistics, Step, Tensor
 
 # In a trace nothing is compared, so nothing is said to match or to diverge.
 _TRACE_WORDS = {"match": "ran", "diverged": "fault", "unchecked": "not run"}
-
-
-def printable(line: str) -> str:
-    """Names come from the model, and must not steer the terminal."""
-    return line if line.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def some(names: Sequence[str], most: int = 4) -> str:
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
-
-
-def type_text(dtype: str | None, shape: Shape | None) -> str:
-    """Such as `int64[3,4]`."""
-    if dtype is None:
-        return "not measured"
-    return dtype if shape is None or dtype == "none" else f"{dtype}[{','.join(map(str, shape))}]"
 
 
 def range_text(measured: Statistics | None) -> str:

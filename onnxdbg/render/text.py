@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
+from onnxdbg.phrases import count, printable, some, type_text
 from onnxdbg.records import Finding, Result, Tensor
 from onnxdbg.render.summary import (
-    count,
     further_facts,
     further_notes,
     headline,
     may_repair,
     may_resume,
-    printable,
     produced,
     range_text,
     repeats,
     side_names,
-    some,
     title,
-    type_text,
     unchecked,
     verdict_word,
 )

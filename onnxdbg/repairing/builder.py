@@ -285,7 +285,7 @@ def _attribute(name: str, value: Any, kind: Any) -> onnx.AttributeProto:
         value = value.tolist()
     if kind == onnx.AttributeProto.FLOAT:
         value = float(value)
-    return helper.make_attribute(name, value, attr_type=int(kind))  # type: ignore[arg-type]
+    return helper.make_attribute(name, value, attr_type=int(kind))
 
 
 def _plain(value: Any) -> Any:

@@ -17,7 +17,7 @@ def check(
     """`given` are keywords of the user's own `diff`."""
     runs.tell("checking the repaired model")
     runs.release()
-    keywords = dict(
+    keywords: dict[str, Any] = dict(
         given, reference=runs.reference, progress=False, converted=None if repaired is original else repaired
     )
     if keywords["names"]:  # a restored tensor has its old name again

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from html import escape
 from typing import TYPE_CHECKING
 
-from onnxdbg.render.summary import count, headline, repeats, some, title
+from onnxdbg.phrases import count, some
+from onnxdbg.render.summary import headline, repeats, title
 from onnxdbg.render.text import printable
 
 if TYPE_CHECKING:

@@ -10,9 +10,10 @@ from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
 from onnxdbg.inspectors._compare import mismatch
+from onnxdbg.phrases import some
 from onnxdbg.records import Tensor
 from onnxdbg.render.progress import Progress
-from onnxdbg.render.summary import some, unchecked
+from onnxdbg.render.summary import unchecked
 from onnxdbg.repairing import fresh
 from onnxdbg.repairing.check import check, clear_corrected
 from onnxdbg.repairing.facts import Facts

@@ -34,7 +34,7 @@ class Problem:
 
     @property
     def cause(self) -> Cause | None:
-        return self.finding and self.finding.cause
+        return self.finding.cause if self.finding else None
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,13 @@ def cut_case(runs: Runs, facts: Facts, names: Collection[str], sample: int) -> C
     graph, trace = facts.graph, facts.traces[sample]
     nodes = sorted(graph.position[name] for name in names if name in graph.position)
     outputs = graph.boundary(nodes)
-    piece = Cutter(graph, trace).cut(nodes, outputs)
+    subgraph = Cutter(graph, trace).cut(nodes, outputs)
     expected = {name: trace[name] for name in outputs}
     return Case(
-        piece.model,
-        piece.feeds,
+        subgraph.model,
+        subgraph.feeds,
         expected,
-        runs.limit([*piece.feeds.values(), *expected.values()], on_target=True),
+        runs.limit([*subgraph.feeds.values(), *expected.values()], on_target=True),
     )
 
 

@@ -65,15 +65,15 @@ class Prover:
         return found and "it differs from the original on the reference"
 
     def _make_examples(self, nodes: tuple[int, ...], outputs: list[str]) -> Iterator[_Example]:
-        pieces = [cutter.cut(nodes, outputs, static=True) for cutter in self._cutters]
-        for piece in pieces:
-            outcome = self.runs.on_reference(piece.model, piece.feeds)
+        subgraphs = [cutter.cut(nodes, outputs, static=True) for cutter in self._cutters]
+        for subgraph in subgraphs:
+            outcome = self.runs.on_reference(subgraph.model, subgraph.feeds)
             if outcome.failure:
                 return
-            yield _Example(piece.model, piece.feeds, outcome.values)
-        model = pieces[0].model
-        for draw in (fresh.signed, fresh.round_numbers) if pieces[0].feeds else ():
-            feeds = fresh.varied(pieces[0].feeds, self.facts.is_data, draw, self.runs.workspace)
+            yield _Example(subgraph.model, subgraph.feeds, outcome.values)
+        model = subgraphs[0].model
+        for draw in (fresh.signed, fresh.round_numbers) if subgraphs[0].feeds else ():
+            feeds = fresh.varied(subgraphs[0].feeds, self.facts.is_data, draw, self.runs.workspace)
             outcome = self.runs.on_reference(model, feeds)
             if not outcome.failure:  # else these values are not valid for the nodes
                 yield _Example(model, feeds, outcome.values)

@@ -236,7 +236,7 @@ class Round:
         for setting in settings(runs.target, precision, problem, ops, self.history.left_to_cpu):
             if runs.out_of_time or setting.options in (earlier.options for earlier in self.history.settings):
                 continue
-            symptom = case and symptom_of(runs, case, case.model, setting.target)
+            symptom = symptom_of(runs, case, case.model, setting.target) if case else None
             if symptom is None:
                 self.history.settings.append(setting)
                 runs.target, self.has_option = setting.target, True
@@ -246,8 +246,8 @@ class Round:
 
     def _is_taken(self, path: Path, names: Iterable[str]) -> bool:
         """Whether a patch of this round replaces one of these nodes, or a node on the way to or inside them."""
-        ours = {(*path, (name, ""))[: depth + 1] for name in names for depth in range(len(path) + 1)}
-        ours = {(*way[:-1], way[-1][0]) for way in ours}
+        ways = {(*path, (name, ""))[: depth + 1] for name in names for depth in range(len(path) + 1)}
+        ours = {(*way[:-1], way[-1][0]) for way in ways}
         for other, patch in self.patches:
             if any((*other, name) in ours for name in patch.replaced):
                 return True

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph, Origin
-from onnxdbg.render.summary import count, some
+from onnxdbg.phrases import count, some
 from onnxdbg.repairing.facts import SIZED_BY_DATA, Facts
 from onnxdbg.repairing.problems import Case, Problem, locate
 from onnxdbg.repairing.rounds import History
@@ -67,7 +67,7 @@ def _label(graph: Graph, history: History, at: int) -> str:
 
 def _runs(runs: Runs, facts: Facts, nodes: list[int], tensors: list[str]) -> bool:
     trace = facts.traces[0]
-    piece = Cutter(facts.graph, trace).cut(nodes, tensors)
-    limit = runs.limit(piece.feeds.values(), on_target=True)
-    symptom = symptom_of(runs, Case(piece.model, piece.feeds, trace, limit), piece.model)
+    subgraph = Cutter(facts.graph, trace).cut(nodes, tensors)
+    limit = runs.limit(subgraph.feeds.values(), on_target=True)
+    symptom = symptom_of(runs, Case(subgraph.model, subgraph.feeds, trace, limit), subgraph.model)
     return symptom is None or symptom.kind == "values"  # the check has judged the values, node by node

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import onnx
 
+from onnxdbg.errors import write_refusal
 from onnxdbg.records import Case, Finding, Result
-from onnxdbg.render.refusals import write_refusal
 from onnxdbg.render.summary import repeats
 from onnxdbg.reproduce.bug_report import bug_report, title
 from onnxdbg.reproduce.data_set import DataSet

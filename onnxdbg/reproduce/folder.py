@@ -13,8 +13,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.render.refusals import write_refusal
+from onnxdbg.errors import OnnxdbgError, write_refusal
 from onnxdbg.writing import check_writable, is_read
 
 FOLDER = "test_data_set_0"

@@ -44,8 +44,8 @@ def case_maker(
     converted_back = {name for name in check.raw if check.raw[name] is not check.actual[name]}
 
     def make() -> Case:
-        model = _piece(alignment.ours, region.nodes, inputs)
-        converted = _piece(
+        model = _subgraph(alignment.ours, region.nodes, inputs)
+        converted = _subgraph(
             alignment.theirs, region.others, {pairs[name].name: value for name, value in fed.items()}
         )
         body = converted.graph
@@ -87,7 +87,7 @@ def case_maker(
     return make
 
 
-def _piece(graph: Graph, nodes: tuple[int, ...], inputs: Mapping[str, Stored]) -> onnx.ModelProto:
+def _subgraph(graph: Graph, nodes: tuple[int, ...], inputs: Mapping[str, Stored]) -> onnx.ModelProto:
     proto = with_weights(Cutter(graph, inputs).cut(nodes, [], static=True).model)
     kept = [tensor for tensor in proto.graph.initializer if tensor.name not in inputs]
     del proto.graph.initializer[:]

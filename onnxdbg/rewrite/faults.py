@@ -147,12 +147,12 @@ def _first_refused(comparison: Comparison, failure: Failure) -> int | None:
 
     def shows(nodes: Sequence[int]) -> bool:
         outputs = [name for name in theirs.all_writes(nodes) if name in theirs.outputs]
-        piece = cutter.cut(nodes, outputs or theirs.writes[nodes[-1]])
+        subgraph = cutter.cut(nodes, outputs or theirs.writes[nodes[-1]])
         if not outputs:
-            body = piece.model.proto.graph
+            body = subgraph.model.proto.graph
             for output in body.output:
                 output.CopyFrom(theirs.value_info.get(output.name, output))
-        return same_fault(failure, runner.submit(piece).failure)
+        return same_fault(failure, runner.submit(subgraph).failure)
 
     nodes = range(len(theirs))
     if failure.kind == "timeout" or not nodes or not shows(nodes):

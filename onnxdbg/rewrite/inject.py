@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxdbg.graph.cut import Piece
+from onnxdbg.graph.cut import Subgraph
 from onnxdbg.graph.types import element_type, is_array
 from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.runner.store import Stored
@@ -39,7 +39,7 @@ def injected(
     for start in range(0, len(settings), count):
         rows = settings[start : start + count]
         stacked = (
-            _run(runner, _in_a_loop(runner, _piece(runner, nodes, errors, outputs), rows))
+            _run(runner, _in_a_loop(runner, _subgraph(runner, nodes, errors, outputs), rows))
             if len(rows) > 1
             else None
         )
@@ -47,36 +47,36 @@ def injected(
             if stacked:
                 yield fixed | {name: value[index] for name, value in zip(outputs, stacked, strict=True)}
                 continue
-            piece = _piece(runner, nodes, errors, outputs)
-            piece.model.proto.graph.initializer.append(
+            subgraph = _subgraph(runner, nodes, errors, outputs)
+            subgraph.model.proto.graph.initializer.append(
                 numpy_helper.from_array(row.astype(np.float32), "~row")
             )
-            alone = _run(runner, piece)
+            alone = _run(runner, subgraph)
             yield fixed | dict(zip(outputs, alone, strict=True)) if alone else None
 
 
-def _run(runner: RewriteRunner, piece: Piece[Stored]) -> list[Any]:
+def _run(runner: RewriteRunner, subgraph: Subgraph[Stored]) -> list[Any]:
     reference = runner.session.reference
     with runner.limited(reference):
-        outcome = reference.run(piece.model, piece.feeds)
+        outcome = reference.run(subgraph.model, subgraph.feeds)
     values = (
-        [] if outcome.failure else [outcome.values[o.name].read() for o in piece.model.proto.graph.output]
+        [] if outcome.failure else [outcome.values[o.name].read() for o in subgraph.model.proto.graph.output]
     )
     outcome.discard()
     return values
 
 
-def _piece(
+def _subgraph(
     runner: RewriteRunner, nodes: list[int], errors: Mapping[str, Stored], outputs: list[str]
-) -> Piece[Stored]:
+) -> Subgraph[Stored]:
     """It reads the setting from a tensor "~row", which the caller provides."""
     ours, expected = runner.ours, runner.trace.expected
-    piece = runner.trace.cutter.cut(nodes, outputs, static=True)
-    body, slots = piece.model.proto.graph, {name: slot for slot, name in enumerate(errors)}
+    subgraph = runner.trace.cutter.cut(nodes, outputs, static=True)
+    body, slots = subgraph.model.proto.graph, {name: slot for slot, name in enumerate(errors)}
     del body.node[:]
 
     def feed(name: str, value: Stored) -> None:
-        piece.feeds[name] = value
+        subgraph.feeds[name] = value
         body.input.append(helper.make_tensor_value_info(name, element_type(value.dtype), value.shape))
 
     def add_error(name: str) -> None:
@@ -100,7 +100,7 @@ def _piece(
         for index in reversed([i for i, value in enumerate(field) if value.name in first]):
             del field[index]
     for name in filter(first.__contains__, errors):
-        piece.feeds.pop(name, None)
+        subgraph.feeds.pop(name, None)
         feed(f"{name}~exact", expected[name])
         add_error(name)
     for at in nodes:
@@ -109,12 +109,12 @@ def _piece(
         node.output[:] = [f"{name}~exact" if name in errors else name for name in node.output]
         for name in filter(errors.__contains__, ours.writes[at]):
             add_error(name)
-    return piece
+    return subgraph
 
 
-def _in_a_loop(runner: RewriteRunner, piece: Piece[Stored], rows: np.ndarray) -> Piece[Stored]:
+def _in_a_loop(runner: RewriteRunner, subgraph: Subgraph[Stored], rows: np.ndarray) -> Subgraph[Stored]:
     """One pass for each row, so that the model is loaded once."""
-    graph, info = piece.model.proto.graph, helper.make_tensor_value_info
+    graph, info = subgraph.model.proto.graph, helper.make_tensor_value_info
     first = [
         helper.make_node("Gather", ["~rows", "~pass"], ["~row"]),
         helper.make_node("Identity", ["~go"], ["~go on"]),
@@ -138,4 +138,4 @@ def _in_a_loop(runner: RewriteRunner, piece: Piece[Stored], rows: np.ndarray) ->
         helper.make_node("Loop", ["~passes", "~yes"], [value.name for value in stacked], body=body)
     )
     graph.output.extend(stacked)
-    return piece
+    return subgraph

@@ -134,7 +134,7 @@ class _Splice:
         for node in nodes:
             node.output[:] = [self.ours_now.get(name, name) for name in node.output]
         copies = onnx.ModelProto(
-            graph=onnx.GraphProto(node=nodes, initializer=map(ours.initializers.get, weights))
+            graph=onnx.GraphProto(node=nodes, initializer=[ours.initializers[name] for name in weights])
         )
         for tensor in copies.graph.initializer:
             tensor.name = self.ours_now.get(tensor.name, tensor.name)

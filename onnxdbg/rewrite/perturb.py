@@ -33,8 +33,8 @@ def perturb_codes(
         {n: _moved(graph, n, random) for n in weights if is_constant(graph, n)}
     )
     kept = [at for at in nodes if moved.keys().isdisjoint(graph.writes[at])]
-    piece = Cutter(graph, {**given, **moved}).cut(kept, [], static=True)
-    body = piece.model.proto.graph
+    subgraph = Cutter(graph, {**given, **moved}).cut(kept, [], static=True)
+    body = subgraph.model.proto.graph
     del body.node[:]
     for at in kept:
         node, emit = onnx.NodeProto(), _Emitter(body, f"{graph.names[at]}~", float(draw + at))
@@ -49,7 +49,7 @@ def perturb_codes(
         else:
             body.node.append(node)
     body.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-    return runner.submit(piece).values
+    return runner.submit(subgraph).values
 
 
 def _moved(graph: Graph, name: str, random: np.random.Generator) -> np.ndarray:

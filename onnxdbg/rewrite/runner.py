@@ -11,7 +11,7 @@ import onnx
 
 from onnxdbg.engine.batches import MOST_FAILURES, parts, run_together
 from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.graph.cut import Cutter, Piece
+from onnxdbg.graph.cut import Cutter, Subgraph
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.types import inferred_types, is_array, value_info
 from onnxdbg.inspectors._measure import SMALLEST_MASK
@@ -62,17 +62,17 @@ class RewriteRunner:
     ) -> Outcome:
         reference, given = self.session.reference, {**self.trace.feeds, **given}
         return run_with_inputs_replaced(
-            self.ours, nodes, outputs, given, lambda piece: reference.run(piece.model, piece.feeds)
+            self.ours, nodes, outputs, given, lambda subgraph: reference.run(subgraph.model, subgraph.feeds)
         )
 
-    def submit(self, piece: Piece[Stored]) -> Outcome:
-        """Run a piece of the rewrite."""
-        for tensor in piece.model.proto.graph.initializer if self.rewrite.dangling else ():
+    def submit(self, subgraph: Subgraph[Stored]) -> Outcome:
+        """Run a subgraph of the rewrite."""
+        for tensor in subgraph.model.proto.graph.initializer if self.rewrite.dangling else ():
             if tensor.name in self.rewrite.dangling:
                 message = f'the rewrite reads "{tensor.name}", which no node, input or initializer provides'
                 return Outcome(failure=Failure("error", "dangling", message, "import"))
         with self.limited(self.worker):
-            return self.worker.run(piece.model, piece.feeds)
+            return self.worker.run(subgraph.model, subgraph.feeds)
 
     @contextlib.contextmanager
     def limited(self, worker: Runner) -> Iterator[None]:
@@ -213,11 +213,11 @@ def run_with_inputs_replaced(
     nodes: Sequence[int],
     outputs: Iterable[str],
     given: Mapping[str, Stored],
-    run: Callable[[Piece[Stored]], Outcome],
+    run: Callable[[Subgraph[Stored]], Outcome],
 ) -> Outcome:
     """Each node reads `given` in place of the tensors of those names, even where another writes one."""
-    piece = Cutter(graph, given).cut(nodes, [], static=True)
-    body = piece.model.proto.graph
+    subgraph = Cutter(graph, given).cut(nodes, [], static=True)
+    body = subgraph.model.proto.graph
     read = {name for at in nodes for name in graph.reads[at]}
     renamed = {}
     for node in body.node:
@@ -225,7 +225,7 @@ def run_with_inputs_replaced(
             if name in read and name in given and (is_array(given[name]) or given[name].items):
                 node.output[slot] = renamed[name] = f"{name}~own"
                 if graph.origin[name] == Origin.DATA or not is_array(given[name]):
-                    piece.feeds[name] = given[name]
+                    subgraph.feeds[name] = given[name]
                     body.input.append(value_info(name, given[name]))
                 else:
                     body.initializer.append(onnx.numpy_helper.from_array(given[name].read(), name))
@@ -234,6 +234,6 @@ def run_with_inputs_replaced(
         graph.initializers[n] for n in wanted if n in graph.initializers and n not in read
     )
     body.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
-    outcome = run(piece)
+    outcome = run(subgraph)
     outcome.values = {wanted[name]: value for name, value in outcome.values.items()}
     return outcome

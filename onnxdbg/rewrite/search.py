@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from onnxdbg.engine.batches import parts, run_together
 from onnxdbg.engine.reasons import Reason
-from onnxdbg.graph.cut import Piece
+from onnxdbg.graph.cut import Subgraph
 from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.inspectors._precision import coarsest, is_float
 from onnxdbg.records import Tensor
@@ -42,7 +42,7 @@ class Comparison:
         self.session.tell("running the rewrite")
         with contextlib.suppress(OutOfTimeError):
             self.untouched = self.runner.submit(
-                Piece(self.runner.theirs.model, self.runner.feeds(self.alignment.pairs))
+                Subgraph(self.runner.theirs.model, self.runner.feeds(self.alignment.pairs))
             )
 
     def run(self) -> Comparison:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxdbg.errors import OnnxdbgError
+from onnxdbg.phrases import count, some
 from onnxdbg.render.progress import Progress
-from onnxdbg.render.summary import count, some
 from onnxdbg.sweep.bench import Bench, Task, seconds
 from onnxdbg.sweep.cases import Case, Fault
 from onnxdbg.sweep.faults import Suspect, Triage, specimen_of

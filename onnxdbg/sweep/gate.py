@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxdbg.gate.baseline import Baseline
 from onnxdbg.gate.decision import Check, Decision, Result
-from onnxdbg.render.summary import count, some
+from onnxdbg.phrases import count, some
 from onnxdbg.sweep.cases import Case, Column, Fault, refusal_words
 from onnxdbg.sweep.views.grid import fault_title
 

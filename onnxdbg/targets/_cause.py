@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -34,7 +34,7 @@ class Experiments(Protocol):
 
     finding: Finding
     model: onnx.ModelProto
-    expected: Mapping[str, Stored]
+    expected: dict[str, Stored]
 
     def run(self, function: Callable[..., Any], *, until: str | None = None, **arguments: Any) -> Observation:
         """Call `function(target, job, **arguments)` in the worker, in place of `target.run(job)`.

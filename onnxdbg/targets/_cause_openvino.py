@@ -138,7 +138,8 @@ def trace_passes(target: Any, job: Job) -> Any:
             models.setdefault(match["model"], []).append((int(match["number"]), name, path))
     job.observed["snapshots"], last = [], None
     # The other models are bodies, and parts that the plugin split off.
-    for _, name, path in sorted(max(models.values(), key=len, default=[])):
+    longest = max(models.values(), key=len, default=[])
+    for _, name, path in sorted(longest):
         content = path.read_bytes(), path.with_suffix(".bin").read_bytes()
         if content != last:
             job.observed["snapshots"].append([name, str(path)])

@@ -117,10 +117,12 @@ def _effect(trace: ReferenceTrace, run: SubgraphRun, draw: int) -> dict[str, tup
         run.memo[key] = {}
         noises = _noises(trace, trace.graph.all_writes(run.nodes))
         if noises and trace.graph.opset >= FIRST_OPSET:
-            piece = trace.cutter.cut(
+            subgraph = trace.cutter.cut(
                 run.nodes, [n for n in run.outputs if n in trace.graph.producer], static=True
             )
-            outcome = trace.session.reference.run(perturb_floats(piece.model, noises, draw), piece.feeds)
+            outcome = trace.session.reference.run(
+                perturb_floats(subgraph.model, noises, draw), subgraph.feeds
+            )
             for name, value in outcome.values.items():
                 expected, noisy = trace.array(name), value.read()
                 run.memo[key][name] = (

@@ -77,8 +77,8 @@ def run_exposed(session: Session, model: Model, feeds: Mapping[str, Stored], on_
     cutter, failures = Cutter(graph, values), []
 
     def run(nodes: Sequence[int]) -> Outcome:
-        piece = cutter.cut(nodes, graph.all_writes(nodes))
-        outcome = session.target.run(piece.model, piece.feeds, explain=not on_reference)
+        subgraph = cutter.cut(nodes, graph.all_writes(nodes))
+        outcome = session.target.run(subgraph.model, subgraph.feeds, explain=not on_reference)
         values.update(outcome.values)
         hints.placement |= outcome.placement
         hints.fallback |= outcome.fallback

@@ -8,9 +8,10 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from onnxdbg.phrases import count, some
 from onnxdbg.records import Result
 from onnxdbg.render.html import summary_html
-from onnxdbg.render.summary import count, headline, produced, repeats, some
+from onnxdbg.render.summary import headline, produced, repeats
 from onnxdbg.ui import assets, netron_files
 from onnxdbg.ui.contents import Contents, opening_step
 from onnxdbg.ui.redaction import without_constants

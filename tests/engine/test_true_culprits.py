@@ -78,7 +78,8 @@ def test_an_empty_constant_is_not_blamed_for_being_exposed():
 
 
 def test_two_modes_of_one_operator_are_two_faults():
-    model = parse("""g (float[1,1,2,2] x) => (float[1,1,4,4] a, float[1,1,4,4] b, float[1,1,4,4] c) <float[4] s={1,1,2,2}> {
+    model = parse("""g (float[1,1,2,2] x) => (float[1,1,4,4] a, float[1,1,4,4] b, float[1,1,4,4] c)
+        <float[4] s={1,1,2,2}> {
         [a] a=Resize<nearest_mode="ceil">(x,"",s) [b] b=Resize<nearest_mode="ceil", mode="nearest">(x,"",s)
         [c] c=Resize<mode="linear", coordinate_transformation_mode="align_corners">(x,"",s)}""")
     report = onnxdbg.diff(model, np.float32([[[[1, 2], [3, 4]]]]), Planted(dict.fromkeys("abc", "values")))

@@ -172,7 +172,7 @@ def _goes_on(body: onnx.GraphProto) -> bool:
     constants = {tensor.name: tensor for tensor in body.initializer}
     constants |= {n: node.attribute[0].t for n, node in makers.items() if node.op_type == "Constant"}
     return name == body.input[1].name or (
-        name in constants and onnx.numpy_helper.to_array(constants[name]).all()
+        name in constants and bool(onnx.numpy_helper.to_array(constants[name]).all())
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnxdbg.repairing.rules.elementwise import round_to_even
 from onnxdbg.repairing.rules.layout import take
 from onnxdbg.repairing.rules.table import Level, expansion
 
-ROUNDING = {
+ROUNDING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),

@@ -12,7 +12,7 @@ from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.load import load_model
 from onnxdbg.graph.model import subgraphs, walk
-from onnxdbg.render.summary import some
+from onnxdbg.phrases import some
 from onnxdbg.runner.workspace import Workspace
 from onnxdbg.sweep.variations import seeds, signature, spec
 from onnxdbg.sweep.variations.variation import Variation

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from onnxdbg.graph.index import RANDOM_OPS
+from onnxdbg.graph import ops
 from onnxdbg.sweep.variations import spec, values
 from onnxdbg.sweep.variations.signature import could_be_a_shape
 from onnxdbg.sweep.variations.variation import Variation
@@ -19,7 +19,7 @@ from onnxdbg.sweep.variations.variation import Variation
 
 def is_forbidden(variation: Variation) -> bool:
     schema, attributes = variation.schema, variation.attributes
-    if variation.op_type in RANDOM_OPS or (variation.op_type == "Loop" and not any(variation.inputs[:1])):
+    if variation.op_type in ops.RANDOM or (variation.op_type == "Loop" and not any(variation.inputs[:1])):
         return True  # the one has no single answer, and the other may never end
     integers = {name: value for name, value in attributes.items() if _holds_integers(value)}
     for slot, operand in variation.tensors():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from onnxdbg.render.summary import count, some
+from onnxdbg.phrases import count, some
 from onnxdbg.render.text import printable
 from onnxdbg.sweep.cases import Case, Column
 from onnxdbg.sweep.views import grid
