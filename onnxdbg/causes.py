@@ -30,17 +30,13 @@ def add_causes(result: Result, target: Runner, reference: Runner) -> None:
     if type(target.target).find_cause is Target.find_cause or target is reference:
         return
     causes: dict[object, Cause | None] = {}
-    deadline = target.deadline
-    target.deadline = min(deadline, time.monotonic() + MOST_SECONDS)
-    try:
-        with contextlib.suppress(OutOfTimeError):
-            for finding in result.findings:
-                key = finding._repeat_key or finding
-                if key not in causes:
-                    causes[key] = _find(finding, target, reference)
-                finding.cause = finding.cause or causes[key]
-    finally:
-        target.deadline = deadline
+    deadline = min(target.deadline, time.monotonic() + MOST_SECONDS)
+    with target.limited(timeout=target.timeout, deadline=deadline), contextlib.suppress(OutOfTimeError):
+        for finding in result.findings:
+            key = finding._repeat_key or finding
+            if key not in causes:
+                causes[key] = _find(finding, target, reference)
+            finding.cause = finding.cause or causes[key]
 
 
 def _find(finding: Finding, target: Runner, reference: Runner) -> Cause | None:

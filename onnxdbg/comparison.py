@@ -17,7 +17,7 @@ from onnxdbg.records import Result, Step, Tensor
 from onnxdbg.render.progress import Progress
 from onnxdbg.repairing.request import Request
 from onnxdbg.report import Report
-from onnxdbg.runner.runner import exhausted
+from onnxdbg.runner.runner import OutOfTimeError, exhausted
 from onnxdbg.runner.store import Stored
 from onnxdbg.runner.target import Target
 from onnxdbg.runner.workspace import Workspace
@@ -99,9 +99,18 @@ class Comparison:
         return self._convert(session, model, samples)
 
     def _convert(self, session: Session, model: Model, samples: list[dict[str, Stored]]) -> Result:
-        from onnxdbg.causes import add_causes
+        from onnxdbg.engine.conclude import conclude
+        from onnxdbg.engine.reference_run import out_of_time
 
         self.loaded = model, samples
+        try:
+            return self._search(session, model, samples)
+        except OutOfTimeError:  # of the reference's own run, without which nothing can be compared
+            return conclude(session, model, [out_of_time(session, model, samples[0])], ())
+
+    def _search(self, session: Session, model: Model, samples: list[dict[str, Stored]]) -> Result:
+        from onnxdbg.causes import add_causes
+
         if self.dump:
             from onnxdbg.dumps import compare_with_dump
 

@@ -37,9 +37,7 @@ class Limit:
 
     l2: float
     peak: float
-    masks: bool = (
-        True  # whether very negative values may be an attention mask, which only has to stay far out
-    )
+    masks: bool = True  # whether very negative values may be an attention mask
 
 
 @dataclass(frozen=True)
@@ -106,7 +104,7 @@ class SourceLine:
 class Cause:
     """The part of a converter that an experiment showed to be at fault."""
 
-    stage: str  # "import", "optimize", "compile" or "pipeline"; for an export, "translate" or "optimize"
+    stage: str  # "import", "optimize", "compile" or "pipeline"; docs/causes.md has an export's
     names: list[str]  # of rules, passes or functions
     file: str | None = None  # never absolute
     line: int | None = None
@@ -190,9 +188,7 @@ class Site:
     tensor: str
     replaced_by: list[str]
     cost: float  # what this site alone costs the final outputs, by the metric
-    remaining: float | None = (
-        None  # the final error with this site and all worse ones restored; for the first 10
-    )
+    remaining: float | None = None  # the final error with this site and all costlier ones restored
     snr_db: float | None = None
     clipped: float | None = None  # the share of values outside the range that the rewrite can hold
 

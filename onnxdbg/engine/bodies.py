@@ -12,7 +12,7 @@ from onnxdbg.engine.iterations import iterations
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.reference_run import run_reference
-from onnxdbg.engine.results import FAILURES, GraphResult, NodeResult
+from onnxdbg.engine.results import FAILURES, GraphResult, NodeResult, uniform
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph import ops
 from onnxdbg.graph.bodies import bodies, standalone
@@ -95,19 +95,7 @@ class Container:
         return bool(self.trace.array(self.node.input[0]).item()) == path.endswith("/then_branch/")
 
     def uniform(self, body: onnx.GraphProto, decision: Decision, *, ran: bool = True) -> GraphResult:
-        """One decision for every node of a body that was not compared node by node."""
-
-        def results(graph: onnx.GraphProto, path: str) -> Iterator[NodeResult]:
-            for node in graph.node:
-                result = NodeResult(node, decision, ran=ran)
-                result.name = path + result.name
-                for tensor in result.outputs:
-                    tensor.name = path + tensor.name
-                yield result
-                for inner_path, inner in bodies(self.graph, node).items():
-                    yield from results(inner, path + inner_path)
-
-        return GraphResult(list(results(body, "")), [], [], outputs_explained=True)
+        return uniform(self.graph, body, decision, ran=ran)
 
     def withdraw_finding(self, decision: Decision) -> None:
         self.outer.findings = [finding for finding in self.outer.findings if finding is not self.own]

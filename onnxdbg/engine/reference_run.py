@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from onnxdbg.engine.batches import halves, parts
+from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.engine.results import GraphResult, uniform
 from onnxdbg.engine.session import Session
 from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.cut import Cutter
@@ -14,20 +17,34 @@ from onnxdbg.graph.index import Graph
 from onnxdbg.graph.limits import check_disk
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import inferred_types, static_bytes, value_info
+from onnxdbg.records import Tensor
 from onnxdbg.runner.outcome import Failure
 from onnxdbg.runner.store import Stored
 
 
 def run_reference(session: Session, model: Model, feeds: Mapping[str, Stored]) -> ReferenceTrace:
-    """Random nodes are drawn once, here."""
+    """Random nodes are drawn once, here. Raises OutOfTimeError where the budget ends first."""
     session.tell("running the reference")
     graph = Graph(model, feeds)
-    values = _every_value(graph, feeds, session)
+    with session.reference_within_budget():
+        values = _every_value(graph, feeds, session)
     for output in model.proto.graph.output:
         if not output.HasField("type"):  # a body's outputs need none, but a model's do
             value = values[output.name]
             output.CopyFrom(value_info(output.name, value, [None] * len(value.shape)))
     return ReferenceTrace(session, graph, feeds, values)
+
+
+def out_of_time(session: Session, model: Model, feeds: Mapping[str, Stored]) -> GraphResult:
+    """The result of a sample that the reference had no time to run."""
+    graph = Graph(model, feeds)
+    result = uniform(graph, model.proto.graph, Reason.OUT_OF_TIME())
+    if not session.out_of_time:
+        session.note_out_of_time()
+        loops = any(node.op_type == "Loop" for node in result.nodes)
+        hint = " Check that each Loop ends on these inputs." if loops else ""
+        session.note(f"The reference ({session.reference.target.name}) was still running the model.{hint}")
+    return replace(result, outputs=list(map(Tensor, graph.outputs)), outputs_explained=False)
 
 
 def _every_value(graph: Graph, feeds: Mapping[str, Stored], session: Session) -> dict[str, Stored]:

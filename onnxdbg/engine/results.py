@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx
 
 from onnxdbg.engine.reasons import Decision, Reason
+from onnxdbg.graph.bodies import bodies
 from onnxdbg.graph.describe import attribute_texts, input_names
+from onnxdbg.graph.index import Graph
 from onnxdbg.records import Case, Finding, Step, Tensor, Verdict
 from onnxdbg.runner.outcome import Failure
 
@@ -85,6 +87,22 @@ class GraphResult:
     inputs: list[Tensor] = field(default_factory=list)
     case_of: Callable[[str], Callable[[], Case] | None] = lambda node: None  # that node alone
     outputs_note: str = ""  # with no finding: how far the final outputs differ, and the measured cause
+
+
+def uniform(graph: Graph, body: onnx.GraphProto, decision: Decision, *, ran: bool = True) -> GraphResult:
+    """One decision for every node of `body`, which is the graph's own or one inside it."""
+
+    def results(holder: onnx.GraphProto, path: str) -> Iterator[NodeResult]:
+        for node in holder.node:
+            result = NodeResult(node, decision, ran=ran)
+            result.name = path + result.name
+            for tensor in result.outputs:
+                tensor.name = path + tensor.name
+            yield result
+            for inner_path, inner in bodies(graph, node).items():
+                yield from results(inner, path + inner_path)
+
+    return GraphResult(list(results(body, "")), [], [], outputs_explained=True)
 
 
 def merge(each: Sequence[GraphResult]) -> GraphResult:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 SECOND_OPINION_SECONDS = 10
 LEAST_REFERENCE_SECONDS = 600
+REFERENCE_GRACE_SECONDS = 3  # past the budget, so that what the target has already given can be judged
 
 
 class Session:
@@ -66,6 +68,13 @@ class Session:
         self.target = self.runner(target, self.timeout)
         self.target.deadline = self.deadline
         self.reference = self.runner(reference, patience)
+
+    def reference_within_budget(self) -> AbstractContextManager[None]:
+        """While this holds, a run on the reference can raise OutOfTimeError too."""
+        reference = self.reference
+        return reference.limited(
+            timeout=reference.timeout, deadline=self.deadline, grace=REFERENCE_GRACE_SECONDS
+        )
 
     @cached_property
     def evaluator(self) -> Runner:

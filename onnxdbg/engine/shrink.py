@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from onnxdbg.engine.batches import halves
 from onnxdbg.graph.index import Graph
 
 T = TypeVar("T")
@@ -41,6 +42,44 @@ def grow(
     while len(fewer := _prune([anchor], list(kept), shows)[::-1]) < len(kept):
         kept = fewer
     return sorted([anchor, *kept])
+
+
+def grow_upstream(
+    graph: Graph, anchor: int, among: Sequence[int], shows: Shows, most: int | None = None
+) -> list[int] | None:
+    """As `grow`, with only nodes that the anchor depends on. That takes far fewer runs in a densely linked graph."""
+    allowed = {at for at in among if graph.ops[at] != "Constant"}
+    near = _by_depth(graph, anchor, allowed)[:most]
+    size = 0
+    while not shows([anchor, *near[:size]]):
+        if size >= len(near):
+            return None
+        size = min(len(near), 2 * size + 1)
+    # Nearest first, since all that reaches the anchor only through a dropped node goes with it.
+    kept = near[:size]
+    for at in near[:size]:
+        if at in kept and shows([anchor, *(fewer := _by_depth(graph, anchor, set(kept) - {at}))]):
+            kept = fewer
+    return sorted([anchor, *kept])
+
+
+def _by_depth(graph: Graph, anchor: int, allowed: set[int]) -> list[int]:
+    """The allowed nodes that reach the anchor through allowed nodes, the nearest first."""
+    found, seen = [anchor], {anchor}
+    for at in found:
+        fresh = [
+            parent for parent in dict.fromkeys(graph.parents(at)) if parent in allowed and parent not in seen
+        ]
+        seen.update(fresh)
+        found += fresh
+    return found[1:]
+
+
+def showing_half(nodes: Sequence[int], shows: Shows, least: int) -> Sequence[int]:
+    """A stretch that shows it, by halving for as long as one half does. All the runs cost about two of the whole."""
+    while len(nodes) > least and (half := next(filter(shows, halves(nodes)), None)):
+        nodes = half
+    return nodes
 
 
 def _prune(fixed: list[int], optional: list[int], shows: Shows) -> list[int]:

@@ -46,7 +46,8 @@ def _lower(proto: onnx.ModelProto, old: int, new: int) -> None:
     def refusal(reason: str) -> OnnxdbgError:
         return OnnxdbgError(
             f"The model has opset {old}, the reference takes at most {new}, and {reason}. Export the model "
-            f'at opset {new}, upgrade onnx and onnxruntime, or pass another reference=, such as "evaluator".'
+            f"at opset {new}, upgrade onnx and onnxruntime, or choose another reference, "
+            'such as reference="evaluator" (--reference evaluator).'
         )
 
     if old > onnx.defs.onnx_opset_version():

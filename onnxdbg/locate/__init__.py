@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from onnxdbg.engine.conclude import Inspector, conclude
-from onnxdbg.engine.reference_run import run_reference
+from onnxdbg.engine.reference_run import out_of_time, run_reference
 from onnxdbg.engine.results import GraphResult, blamed_nodes
 from onnxdbg.engine.session import Session
 from onnxdbg.engine.subgraphs import SubgraphRunner
 from onnxdbg.graph.model import Model
 from onnxdbg.locate.bodies import search_graph
 from onnxdbg.records import Result
+from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
 
 __all__ = ["compare_with_target", "search_graph"]
@@ -22,5 +24,12 @@ def compare_with_target(
 ) -> Result:
     each: list[GraphResult] = []
     for feeds in samples:
-        each.append(search_graph(SubgraphRunner(run_reference(session, model, feeds)), blamed_nodes(each)))
+        trace = None
+        if not session.out_of_time:
+            with contextlib.suppress(OutOfTimeError):
+                trace = run_reference(session, model, feeds)
+        known = blamed_nodes(each)
+        each.append(
+            search_graph(SubgraphRunner(trace), known) if trace else out_of_time(session, model, feeds)
+        )
     return conclude(session, model, each, inspectors)

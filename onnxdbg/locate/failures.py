@@ -6,16 +6,19 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from onnxdbg.engine.results import STAGES, describe_failure
-from onnxdbg.engine.shrink import all_showing, first_showing, grow
+from onnxdbg.engine.shrink import all_showing, first_showing, grow, grow_upstream, showing_half
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.graph import ops
 from onnxdbg.graph.twins import twins
 from onnxdbg.locate.culprits import culprits_of_failure, may_lose_shape
 from onnxdbg.locate.flips import LARGEST_FUSION, substitute_flip
+from onnxdbg.locate.overlap import SLOW_NODES
 from onnxdbg.locate.state import Blame, SearchState
 from onnxdbg.locate.whole_model import blame_value_info
 from onnxdbg.runner.outcome import WORD, Failure, same_fault
 from onnxdbg.tolerance.groups import unexplained
 
+MOST_GUESSES, SMALL_STRETCH = 3, 15
 PART_OF_MESSAGE = 0.6  # of its words; a long message has lost its middle
 _NAME = re.compile(r"[^\s'\"(),<>\[\]]+")
 
@@ -62,15 +65,41 @@ class FailureSearch:
 
     def _shrink(self, nodes: list[int], anchor: int | None) -> list[int] | None:
         """The smallest group that fails; empty if a flip explained the failure, None if nothing shows it."""
+        if anchor is None and (group := self._shrink_without_prefixes(nodes)):
+            return group
         if anchor is None:
             nodes = nodes[: first_showing(nodes, self._shows)]
             anchor = nodes[-1]
+        # An importer goes node by node, so only what comes before the anchor can matter.
+        if self.failure.stage == "import" and (
+            group := grow_upstream(self.graph, anchor, nodes, self._shows)
+        ):
+            return group
         if self.failure.stage in ("import", "compile"):
             return grow(self.graph, anchor, nodes, self._shows)
         group = grow(self.graph, anchor, nodes, self._shows, LARGEST_FUSION)
         if group is None and substitute_flip(self.runner, self.state, nodes, self._shows):
             return []
         return group or grow(self.graph, anchor, nodes, self._shows)
+
+    def _shrink_without_prefixes(self, nodes: list[int]) -> list[int] | None:
+        """Where each prefix costs a slow compile: look after nodes whose size depends on data, then in halves."""
+        slow = self.runner.session.target.target.compiles_slowly and len(nodes) >= SLOW_NODES
+        if not slow or self.failure.stage == "import" or self.failure.kind in ("crash", "timeout"):
+            return None
+        graph, working = self.graph, [at for at in nodes if self.graph.ops[at] != "Constant"]
+        sized = [at for at in working if graph.ops[at] in ops.SIZED_BY_DATA][:MOST_GUESSES]
+        guesses = ([at, *graph.downstream([at], working)[:SMALL_STRETCH]] for at in sized)
+        stretch = next(filter(self._shows, guesses), None) or showing_half(
+            working, self._shows, SMALL_STRETCH
+        )
+        if len(stretch) == len(working):
+            return None
+        stretch = stretch[: first_showing(stretch, self._shows)]
+        group = grow_upstream(graph, stretch[-1], stretch, self._shows)
+        # A cut can invent a failure, so it must remain when the group gets the producers of its inputs back.
+        producers = {parent for at in group or () for parent in graph.parents(at)}.intersection(working)
+        return group if group and self._shows(sorted(producers.union(group))) else None
 
     def _without_listed_victims(self, group: list[int]) -> list[int]:
         """A converter may list its victims with an error, so that the error alone reads like another one."""

@@ -17,30 +17,71 @@ GRACE_SECONDS = 0.5
 
 
 def with_exposed_run(
-    runner: SubgraphRunner, nodes: Sequence[int], run_whole: Callable[[], SubgraphRun]
+    runner: SubgraphRunner, nodes: Sequence[int], run_whole: Callable[[], SubgraphRun], *, after_import: bool
 ) -> SubgraphRun:
-    """The result of `run_whole`. If that works, the exposed run of `nodes` may be cached by then."""
-    if not _is_worthwhile(runner, nodes):
+    """The result of `run_whole`. If that works, the exposed run of `nodes` may be cached by then.
+
+    With `after_import`, the second worker starts only once the first has got past the import.
+    """
+    if not _is_worthwhile(runner, nodes) or (after_import and len(nodes) < SLOW_NODES):
         return run_whole()
-    session = runner.session
-    second = session.runner(session.target.target, session.timeout)
-    second.deadline = session.target.deadline
-    keeps_pace = threading.Event()
-    if not session.target.is_warm:  # the two load side by side
-        keeps_pace.set()
-    thread = threading.Thread(target=_expose, args=(runner, nodes, second, keeps_pace), daemon=True)
-    thread.start()
+    session, second = runner.session, _SecondRun(runner, nodes)
+    tick = session.target.tick
+
+    def start_once_imported() -> None:
+        tick()
+        if session.target.stage == "compile":
+            second.start()
+
     try:
+        if after_import:
+            session.target.tick = start_once_imported
+        else:
+            second.start()
         whole = run_whole()
-        while keeps_pace.is_set() and thread.is_alive() and not whole.failure:
+        while second.keeps_pace and not whole.failure and not second.finishes_within(0.1):
             session.tell("comparing every node")
-            thread.join(0.1)
-        if keeps_pace.is_set():  # it is about to fail too, and can then stay warm for the next diff
-            thread.join(GRACE_SECONDS)
+        if second.keeps_pace:  # it is about to fail too, and can then stay warm for the next diff
+            second.finishes_within(GRACE_SECONDS)
     finally:
-        second.abort() if thread.is_alive() else second.close()
-        thread.join()
+        session.target.tick = tick
+        second.stop()
     return whole
+
+
+class _SecondRun:
+    """The exposed run, in a thread and a worker of its own."""
+
+    def __init__(self, runner: SubgraphRunner, nodes: Sequence[int]) -> None:
+        self.runner, self.nodes = runner, nodes
+        self.keeps_pace = False  # whether it is worth waiting for
+        self._worker: Runner | None = None
+        self._thread = threading.Thread(target=self._expose, daemon=True)
+
+    def start(self) -> None:
+        session = self.runner.session
+        if self._worker is None:
+            self._worker = session.runner(session.target.target, session.timeout)
+            self._worker.deadline = session.target.deadline
+            self.keeps_pace = not session.target.is_warm  # the two load side by side
+            self._thread.start()
+
+    def finishes_within(self, seconds: float) -> bool:
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def stop(self) -> None:
+        if self._worker:
+            self._worker.abort() if self._thread.is_alive() else self._worker.close()
+            self._thread.join()
+
+    def _expose(self) -> None:
+        assert self._worker
+        # Whatever goes wrong here happens again, and is dealt with, when the first worker does this run instead.
+        with contextlib.suppress(Exception):
+            self._worker.wait_until_loaded()
+            self.keeps_pace = True
+            self.runner.expose(self.nodes, worker=self._worker)
 
 
 def _is_worthwhile(runner: SubgraphRunner, nodes: Sequence[int]) -> bool:
@@ -58,11 +99,3 @@ def _costs_no_wait(first: Runner) -> bool:
     return threading.current_thread() is threading.main_thread() and (
         not first.is_warm or first.has_idle_twin
     )
-
-
-def _expose(runner: SubgraphRunner, nodes: Sequence[int], worker: Runner, loaded: threading.Event) -> None:
-    # Whatever goes wrong here happens again, and is dealt with, when the first worker does this run instead.
-    with contextlib.suppress(Exception):
-        worker.wait_until_loaded()
-        loaded.set()
-        runner.expose(nodes, worker=worker)

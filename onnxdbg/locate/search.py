@@ -45,7 +45,8 @@ class Search:
     def run(self) -> SearchState:
         state = self.state
         try:
-            self._five_steps()
+            with self.session.reference_within_budget():  # on the target's values, a Loop may never end
+                self._five_steps()
             if self.trace.random and not state.blames and state.outputs_explained:
                 self._try_with_random_nodes()
             if self._first:
@@ -114,9 +115,10 @@ class Search:
             if self.state.substituted or runner.unstable or not runner.cutter.keeps_value_info
             else runner.untouched
         )
-        # After one failure another is likely, and would waste the second worker's effort.
-        alone = self._first_failure or self.session.target.facts.get("whole_model_only")
-        whole = run_whole() if alone else with_exposed_run(runner, live, run_whole)
+        if self.session.target.facts["whole_model_only"]:
+            whole = run_whole()
+        else:  # after one failure another is likely, and would waste a second worker that started at once
+            whole = with_exposed_run(runner, live, run_whole, after_import=self._first_failure is not None)
         if self._first is None and self._first_failure is None:  # later ones would speak of our cuts
             for note in whole.outcome.notes:
                 self.session.note(note)

@@ -105,7 +105,7 @@ def further_facts(group: Sequence[Finding], most_places: int) -> list[str]:
     first, facts = group[0], []
     if first.cause:
         facts.append(f"Cause: {first.cause}")
-    if first.source:
+    if first.source and (first.source.module or first.source.file):
         facts.append(f"Source: {first.source}")
     if first.replaced_by and first.replaced_by != first.nodes:
         noun = "node" if len(first.replaced_by) == 1 else "nodes"

@@ -32,7 +32,7 @@ def script(case: Case, data: DataSet, title: str) -> str:
         "floats": any(is_float(array.dtype.name) for array in expected),
         "exact": not all(is_float(array.dtype.name) for array in expected),
         "containers": bool(data.containers),
-        "masks": any(_mask_bounds(a) != NO_MASKS for a in expected),
+        "masks": case.limit.masks and any(_mask_bounds(a) != NO_MASKS for a in expected),
         "narrow": bool(narrow),
         "strings": any(array.dtype == object for array in arrays),
         "complex": any(array.dtype.kind == "c" for array in arrays),

@@ -15,6 +15,7 @@ from onnxdbg.graph.index import Origin
 from onnxdbg.records import Finding, Tensor
 from onnxdbg.rewrite.quantized_groups import search_by_groups
 from onnxdbg.rewrite.results import RewriteResults
+from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
 from onnxdbg.runner.workspace import Kept
 
@@ -26,6 +27,9 @@ def search_target(results: RewriteResults, known: Collection[str]) -> GraphResul
         return None
     try:
         trace = run_reference(runner.session, runner.theirs.model, runner.feeds(results.alignment.pairs))
+    except OutOfTimeError:
+        runner.session.note_out_of_time()
+        return None
     except ResourceError:
         raise
     except OnnxdbgError:

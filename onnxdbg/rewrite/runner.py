@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -74,15 +74,9 @@ class RewriteRunner:
         with self.limited(self.worker):
             return self.worker.run(subgraph.model, subgraph.feeds)
 
-    @contextlib.contextmanager
-    def limited(self, worker: Runner) -> Iterator[None]:
+    def limited(self, worker: Runner) -> contextlib.AbstractContextManager[None]:
         """The user's limits hold for the rewrite even where the reference runs it."""
-        before = worker.timeout, worker.deadline
-        worker.timeout, worker.deadline = self.session.timeout, self.session.deadline
-        try:
-            yield
-        finally:
-            worker.timeout, worker.deadline = before
+        return worker.limited(timeout=self.session.timeout, deadline=self.session.deadline)
 
     def feeds(self, pairs: Pairs) -> dict[str, Stored]:
         paired = (name for name in self.trace.feeds if name in pairs)

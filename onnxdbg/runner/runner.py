@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +49,7 @@ class Runner:
         self.workspace = workspace
         self.timeout = timeout
         self.deadline = math.inf  # on the monotonic clock
+        self.grace = 0.0  # seconds that a run gets even so
         self.runs = 0
         self.doubts_crashes = True  # whether a crash in a used worker is tried again in a new one
         self._spare: pool.Worker | None = None  # already loading, once the target has crashed
@@ -78,6 +79,12 @@ class Runner:
         return TargetInfo(self.target.name, self.facts["version"], self.facts.get("precision", "float32"))
 
     @property
+    def stage(self) -> str | None:
+        """Of the run that is going on, or that ended last."""
+        worker = self._worker
+        return worker.place.get("stage") if worker else None
+
+    @property
     def is_warm(self) -> bool:
         return self._worker is not None and self._worker.warm
 
@@ -85,6 +92,16 @@ class Runner:
     def has_idle_twin(self) -> bool:
         """Whether a second runner of this target would get a warm worker."""
         return pool.has_idle(self.target.python, self._family)
+
+    @contextlib.contextmanager
+    def limited(self, *, timeout: float, deadline: float, grace: float = 0.0) -> Iterator[None]:
+        """Other limits for a while."""
+        before = self.timeout, self.deadline, self.grace
+        self.timeout, self.deadline, self.grace = timeout, deadline, grace
+        try:
+            yield
+        finally:
+            self.timeout, self.deadline, self.grace = before
 
     def wait_until_loaded(self) -> None:
         self._ready()
@@ -182,7 +199,7 @@ class Runner:
 
     def _attempt(self, request: dict[str, Any]) -> Outcome:
         worker = self._ready()
-        allowed = min(self.timeout, self.deadline - time.monotonic())
+        allowed = min(self.timeout, max(self.deadline - time.monotonic(), self.grace))
         if allowed <= 0:
             raise OutOfTimeError
         self.runs += 1
