@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from onnxdbg.runner.store import Untyped
 from onnxdbg.runner.target import Target
 from onnxdbg.targets import _code, _options, _user_code
 from onnxdbg.targets._prepare import bake_overrides, one_line, tensor_inputs
+from onnxdbg.targets._tvm_kernels import KernelCache
 from onnxdbg.targets._tvm_text import RelaxPrinter
 from onnxdbg.targets._tvm_watch import watched_import
 
@@ -51,7 +54,8 @@ class TVM(Target):
         self.target = dict(target) if isinstance(target, Mapping) else _options.text("target", target, "llvm")
 
     def load(self) -> dict[str, Any]:
-        import tvm
+        with contextlib.nullcontext() if any(map(callable, self.pipeline)) else _without_torch():
+            import tvm
 
         if not hasattr(tvm, "compile") or not hasattr(tvm.runtime, "tensor"):
             raise OnnxdbgError(
@@ -68,6 +72,7 @@ class TVM(Target):
             raise OnnxdbgError(f"TVM finds no device for the target {self.target!r}. Try target='llvm'.")
         for each in self.pipeline:
             _build(each)
+        self._kernels = KernelCache()
         return {"version": tvm.__version__, "versions": {"apache-tvm": tvm.__version__, **_ffi_version()}}
 
     def run(self, job: Job) -> Sequence[Any]:
@@ -111,7 +116,9 @@ class TVM(Target):
     def _compile_and_run(self, job: Job, module: Any, feeds: dict[str, Any]) -> Sequence[Any]:
         import tvm
 
-        machine = tvm.relax.VirtualMachine(tvm.compile(module, self.target), self._device)
+        target = tvm.target.Target(self.target)
+        with self._kernels.in_use() if target.kind.name == "llvm" else contextlib.nullcontext():
+            machine = tvm.relax.VirtualMachine(tvm.compile(module, target), self._device)
         job.enter("run")
         result = machine["main"](*(tvm.runtime.tensor(value, self._device) for value in feeds.values()))
         return [_to_numpy(value) for value in ([result] if len(job.model.graph.output) == 1 else result)]
@@ -139,8 +146,8 @@ class TVM(Target):
             body.append(f"    module = {call}(module)")
         device = "tvm.cpu()"
         if self.target != "llvm":
-            target = repr(self.target)
-            device = f"tvm.device(tvm.target.Target({target}).get_target_device_type())"
+            target = f"tvm.target.Target({self.target!r})"
+            device = f"tvm.device({target}.get_target_device_type())"
         body += [
             f"device = {device}",
             f"machine = relax.VirtualMachine(tvm.compile(module, {target}), device)",
@@ -169,6 +176,17 @@ def to_numpy(value, output):
         return np.array(value if np.isscalar(value) else list(value), dtype)
     return [to_numpy(item, output) for item in value]
 """
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """TVM imports torch if it can, which triples its start-up and is of no use for an ONNX model."""
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
 
 def _to_numpy(value: Any) -> Any:
