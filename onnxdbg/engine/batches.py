@@ -41,7 +41,10 @@ def halves(items: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
 def run_together(
     items: Sequence[T], run: Callable[[Sequence[T]], R], give_up: Callable[[], bool] = lambda: False
 ) -> Iterator[tuple[Sequence[T], R]]:
-    """All in one run, or in halves where that fails. Only a single item is left failed, until `give_up`."""
+    """Run all the items at once, and halve any group that fails, down to single items.
+
+    Once `give_up` returns true, a group that fails is yielded whole.
+    """
     if not items:
         return
     result = run(items)

@@ -106,7 +106,10 @@ def uniform(graph: Graph, body: onnx.GraphProto, decision: Decision, *, ran: boo
 
 
 def merge(each: Sequence[GraphResult]) -> GraphResult:
-    """Of samples or iterations. The tensors shown are the first faulty one's, unless another is worse for a node."""
+    """Merge the results of several samples, or of a loop's iterations.
+
+    Tensors come from the first result that has a finding, but each node keeps its worst verdict.
+    """
     shown = next((one for one in each if one.findings), each[0])
     nodes = {node.name: node for node in shown.nodes}
     findings: dict[tuple[str, ...], Finding] = {}

@@ -81,6 +81,16 @@ class Session:
         """onnx.reference, started when a second opinion is first wanted."""
         return self.runner(Evaluator(), SECOND_OPINION_SECONDS)
 
+    @cached_property
+    def second_target(self) -> Runner:
+        """Another worker of the target, for a run beside the first one's."""
+        second = self.runner(self.target.target, self.timeout)
+        second.deadline, second.tick = self.deadline, lambda: None  # it waits in another thread
+        return second
+
+    def drop_second_target(self) -> None:
+        vars(self).pop("second_target").abort()
+
     def runner(self, target: Target, timeout: float) -> Runner:
         self._runners.append(_JournalingRunner(target, self.workspace, timeout, self._tick, self.journal))
         return self._runners[-1]

@@ -44,12 +44,10 @@ def grow(
     return sorted([anchor, *kept])
 
 
-def grow_upstream(
-    graph: Graph, anchor: int, among: Sequence[int], shows: Shows, most: int | None = None
-) -> list[int] | None:
+def grow_upstream(graph: Graph, anchor: int, among: Sequence[int], shows: Shows) -> list[int] | None:
     """As `grow`, with only nodes that the anchor depends on. That takes far fewer runs in a densely linked graph."""
     allowed = {at for at in among if graph.ops[at] != "Constant"}
-    near = _by_depth(graph, anchor, allowed)[:most]
+    near = _by_depth(graph, anchor, allowed)
     size = 0
     while not shows([anchor, *near[:size]]):
         if size >= len(near):

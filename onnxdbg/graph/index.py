@@ -13,7 +13,7 @@ from typing import Any
 import onnx
 
 from onnxdbg.graph import ops
-from onnxdbg.graph.model import Model, read_weights, reads, subgraphs
+from onnxdbg.graph.model import Model, external_bytes, read_weights, reads, subgraphs
 
 
 class Origin(IntEnum):
@@ -118,6 +118,10 @@ class Graph:
         holder = onnx.ModelProto(graph=onnx.GraphProto(initializer=[self.initializers[name]]))
         read_weights(holder, self.model.weights)
         return onnx.numpy_helper.to_array(holder.graph.initializer[0])
+
+    def weight_bytes(self, at: int) -> int:
+        """Of the large weights that the node reads."""
+        return external_bytes(self.initializers[name] for name in self.reads[at] if name in self.initializers)
 
     def node_origin(self, at: int) -> Origin:
         return max((self.origin[name] for name in self.writes[at]), default=Origin.DATA)

@@ -24,7 +24,7 @@ class Model:
         return proto
 
     def weight_bytes(self) -> int:
-        return sum(int(external_entries(tensor)["length"]) for tensor in external_tensors(self.proto))
+        return external_bytes(all_tensors(self.proto))
 
 
 def read_weights(proto: onnx.ModelProto, folder: Path | None) -> None:
@@ -42,6 +42,10 @@ def read_weights(proto: onnx.ModelProto, folder: Path | None) -> None:
 
 def external_entries(tensor: onnx.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def external_bytes(tensors: Iterable[onnx.TensorProto]) -> int:
+    return sum(int(external_entries(tensor).get("length", 0)) for tensor in tensors)
 
 
 def external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

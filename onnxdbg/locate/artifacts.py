@@ -73,7 +73,7 @@ def _outputs_contradict(runner: SubgraphRunner, state: SearchState, run: Subgrap
 def _made_wrong(
     trace: ReferenceTrace, run: SubgraphRun, name: str, nodes: Sequence[int], results: Sequence[str]
 ) -> list[str]:
-    """Those results that come out clearly wrong on the reference when it is given the run's `name`."""
+    """Replay `nodes` on the reference with the target's value of `name`, and return the results that this spoils."""
     if not trace.expected[name].size:  # it has no values to be wrong about, so any result tells
         return list(results)
     # The reference refuses many a wrong dtype or shape, which a target may then mend or not.

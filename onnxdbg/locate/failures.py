@@ -19,6 +19,7 @@ from onnxdbg.runner.outcome import WORD, Failure, same_fault
 from onnxdbg.tolerance.groups import unexplained
 
 MOST_GUESSES, SMALL_STRETCH = 3, 15
+HEAVY_BYTES = 4 << 20  # of a node's weights; from here on they take longer to convert than the node
 PART_OF_MESSAGE = 0.6  # of its words; a long message has lost its middle
 _NAME = re.compile(r"[^\s'\"(),<>\[\]]+")
 
@@ -71,10 +72,11 @@ class FailureSearch:
             nodes = nodes[: first_showing(nodes, self._shows)]
             anchor = nodes[-1]
         # An importer goes node by node, so only what comes before the anchor can matter.
-        if self.failure.stage == "import" and (
-            group := grow_upstream(self.graph, anchor, nodes, self._shows)
-        ):
-            return group
+        if self.failure.stage == "import":
+            light = [at for at in nodes if self.graph.weight_bytes(at) < HEAVY_BYTES]
+            for among in (light, nodes):
+                if group := grow_upstream(self.graph, anchor, among, self._shows):
+                    return group
         if self.failure.stage in ("import", "compile"):
             return grow(self.graph, anchor, nodes, self._shows)
         group = grow(self.graph, anchor, nodes, self._shows, LARGEST_FUSION)

@@ -61,8 +61,7 @@ class _SecondRun:
     def start(self) -> None:
         session = self.runner.session
         if self._worker is None:
-            self._worker = session.runner(session.target.target, session.timeout)
-            self._worker.deadline = session.target.deadline
+            self._worker = session.second_target
             self.keeps_pace = not session.target.is_warm  # the two load side by side
             self._thread.start()
 
@@ -72,7 +71,8 @@ class _SecondRun:
 
     def stop(self) -> None:
         if self._worker:
-            self._worker.abort() if self._thread.is_alive() else self._worker.close()
+            if self._thread.is_alive():
+                self.runner.session.drop_second_target()
             self._thread.join()
 
     def _expose(self) -> None:

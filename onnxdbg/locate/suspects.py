@@ -152,7 +152,10 @@ class Suspects:
             self._clear(at, alone)
 
     def _is_right_as_an_integer_kernel(self, at: int) -> bool:
-        """Between quantizations a target may have no float result, and gives back its codes, decoded."""
+        """Whether the node is right together with the DequantizeLinear and QuantizeLinear nodes around it.
+
+        A target that runs them as one integer kernel has no exact float result to expose.
+        """
         graph = self.graph
         after = graph.children(at)
         if not after or any(graph.ops[other] != "QuantizeLinear" for other in after):

@@ -21,7 +21,7 @@ from onnxdbg.rewrite.on_target import add_target, search_target
 from onnxdbg.rewrite.outputs import note_error_on_this_cpu, outputs_note
 from onnxdbg.rewrite.results import RewriteResults
 from onnxdbg.rewrite.runner import RewriteRunner
-from onnxdbg.rewrite.search import Comparison
+from onnxdbg.rewrite.search import RewriteSearch
 from onnxdbg.rewrite.sites import Metric, Ranking
 from onnxdbg.runner.store import Stored
 
@@ -65,12 +65,12 @@ def compare_with_rewrite(
     return report
 
 
-def _compare(session: Session, model: Model, feeds: dict[str, Stored], rewrite: Rewrite) -> Comparison:
+def _compare(session: Session, model: Model, feeds: dict[str, Stored], rewrite: Rewrite) -> RewriteSearch:
     trace = run_reference(session, model, feeds)
-    comparison = Comparison(RewriteRunner(trace, rewrite, session.reference))
+    comparison = RewriteSearch(RewriteRunner(trace, rewrite, session.reference))
     comparison.try_whole()
     if comparison.untouched.failure and session.target.target is not session.reference.target:
-        on_target = Comparison(RewriteRunner(trace, rewrite, session.target))
+        on_target = RewriteSearch(RewriteRunner(trace, rewrite, session.target))
         on_target.try_whole()
         if on_target.untouched.values:
             session.note(
@@ -80,7 +80,7 @@ def _compare(session: Session, model: Model, feeds: dict[str, Stored], rewrite: 
     return comparison.run()
 
 
-def _judge_scales(session: Session, comparisons: Sequence[Comparison]) -> None:
+def _judge_scales(session: Session, comparisons: Sequence[RewriteSearch]) -> None:
     """Whether a scale suits its tensor shows only beside the other scales, and over all samples."""
     checks = [[one.check(region) for region in one.regions] for one in comparisons]
     calibration = [[stats for check in sample for stats in check.calibration] for sample in checks]

@@ -19,7 +19,7 @@ from onnxdbg.rewrite.alignment import Region
 from onnxdbg.rewrite.load import Rewrite
 from onnxdbg.rewrite.results import RewriteResults
 from onnxdbg.rewrite.runner import RewriteRunner
-from onnxdbg.rewrite.search import Comparison
+from onnxdbg.rewrite.search import RewriteSearch
 from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
 
@@ -101,7 +101,7 @@ class _RewrittenContainer(Container):
             pairs = self.results.alignment.pairs
             captured = {n: p.name for n, p in pairs.items() if n in trace.feeds and p.name in feeds}
             extra = cast("dict[str, Stored]", feeds)
-            comparison = Comparison(
+            comparison = RewriteSearch(
                 RewriteRunner(trace, Rewrite(model, names | captured), runner.worker, extra)
             )
             comparison.try_whole()

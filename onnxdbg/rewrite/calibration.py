@@ -172,5 +172,5 @@ def _is_coarse(one: CalibrationStats, stats: Sequence[CalibrationStats]) -> bool
 
 
 def _usual(worst_first: Sequence[float], default: float) -> float:
-    """Past the few that may be wrong too."""
+    """A high but ordinary value among the other scales. The worst few are skipped, as they may be wrong too."""
     return worst_first[min(len(worst_first) // 2, FEW)] if worst_first else default

@@ -14,7 +14,7 @@ from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.rewrite.alignment import Region
 from onnxdbg.rewrite.judge import RegionCheck, failed
 from onnxdbg.rewrite.nodes import changes
-from onnxdbg.rewrite.search import Comparison
+from onnxdbg.rewrite.search import RewriteSearch
 from onnxdbg.runner.outcome import Failure, same_fault
 from onnxdbg.runner.runner import OutOfTimeError
 
@@ -32,7 +32,7 @@ class Fault:
     facts: list[str]
 
 
-def faults(comparison: Comparison) -> list[Fault]:
+def faults(comparison: RewriteSearch) -> list[Fault]:
     failure = comparison.untouched.failure
     if failure and _fails_everywhere(comparison, failure):
         return [_whole(failure, "Nearly every part of it fails in that way, so no node is at fault.")]
@@ -49,7 +49,7 @@ def faults(comparison: Comparison) -> list[Fault]:
     return found or list(_accumulated_overflow(comparison))
 
 
-def _merged(comparison: Comparison, regions: Sequence[Region]) -> list[Fault]:
+def _merged(comparison: RewriteSearch, regions: Sequence[Region]) -> list[Fault]:
     """Overlapping regions show one fault when it lies in what they share."""
     alignment = comparison.alignment
     found: list[Fault] = []
@@ -76,7 +76,7 @@ def _merged(comparison: Comparison, regions: Sequence[Region]) -> list[Fault]:
     return found
 
 
-def _evidence(comparison: Comparison, region: Region, nodes: Sequence[int]) -> list[str]:
+def _evidence(comparison: RewriteSearch, region: Region, nodes: Sequence[int]) -> list[str]:
     alignment, found = comparison.alignment, []
     for at in nodes if len(nodes) == 1 else ():
         if (other := alignment.namesake(region, at)) is not None:
@@ -105,7 +105,7 @@ def _whole(failure: Failure, remark: str) -> Fault:
     return Fault([], [], check, [*check.facts, remark])
 
 
-def _fails_everywhere(comparison: Comparison, failure: Failure) -> bool:
+def _fails_everywhere(comparison: RewriteSearch, failure: Failure) -> bool:
     runner = comparison.runner
     alike = [at for at, one in runner.failures.items() if same_fault(failure, one)]
     many = len({runner.theirs.ops[at] for at in alike}) >= min(
@@ -114,7 +114,7 @@ def _fails_everywhere(comparison: Comparison, failure: Failure) -> bool:
     return many and all(comparison.check(region).verdict == "diverged" for region in comparison.regions)
 
 
-def _with_failure(comparison: Comparison, found: list[Fault], failure: Failure) -> list[Fault]:
+def _with_failure(comparison: RewriteSearch, found: list[Fault], failure: Failure) -> list[Fault]:
     """The rewrite does not run, though each region does on the reference's values."""
     runner = comparison.runner
     own = [
@@ -140,7 +140,7 @@ def _with_failure(comparison: Comparison, found: list[Fault], failure: Failure) 
     return [*found, Fault(comparison.alignment.suspects(region, ()), [region], check, facts)]
 
 
-def _first_refused(comparison: Comparison, failure: Failure) -> int | None:
+def _first_refused(comparison: RewriteSearch, failure: Failure) -> int | None:
     """With the types that the rewrite declares, which the runs of its regions leave out."""
     runner = comparison.runner
     theirs, cutter = runner.theirs, Cutter(runner.theirs, runner.feeds(comparison.alignment.pairs))
@@ -160,7 +160,7 @@ def _first_refused(comparison: Comparison, failure: Failure) -> int | None:
     return first_showing(nodes, shows) - 1
 
 
-def _accumulated_overflow(comparison: Comparison) -> Iterator[Fault]:
+def _accumulated_overflow(comparison: RewriteSearch) -> Iterator[Fault]:
     """Small errors can add up to a NaN that no region makes of the reference's values."""
     ours = comparison.runner.ours
 

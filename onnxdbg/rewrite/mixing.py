@@ -18,14 +18,14 @@ from onnxdbg.graph.order import sort_and_name
 from onnxdbg.graph.types import element_type, is_array, static_dims
 from onnxdbg.inspectors._measure import HALF_MAX
 from onnxdbg.inspectors._precision import FLOAT16, is_float
-from onnxdbg.rewrite.search import Comparison
+from onnxdbg.rewrite.search import RewriteSearch
 from onnxdbg.runner.store import Stored, numpy_dtype
 
 
 class Mixer:
     """Keeps what `diff` learnt of how the two graphs pair up. It holds no worker, so it may outlive the search."""
 
-    def __init__(self, comparisons: Sequence[Comparison]) -> None:
+    def __init__(self, comparisons: Sequence[RewriteSearch]) -> None:
         first = comparisons[0]
         self.ours, self.theirs, self.pairs = first.runner.ours, first.runner.theirs, first.alignment.pairs
         self.traces = [one.expected for one in comparisons]

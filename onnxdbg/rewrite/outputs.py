@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from onnxdbg.engine.final_outputs import describe_distance
 from onnxdbg.engine.results import GraphResult
 from onnxdbg.inspectors._compare import mismatch
-from onnxdbg.rewrite.search import Comparison
+from onnxdbg.rewrite.search import RewriteSearch
 from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
 from onnxdbg.targets import ORT
 from onnxdbg.tolerance.thresholds import FAR_APART, OTHER_ERROR_FACTOR
 
 
-def outputs_note(comparison: Comparison, result: GraphResult) -> str:
+def outputs_note(comparison: RewriteSearch, result: GraphResult) -> str:
     """How far they differ, and why."""
     if not mismatch(*result.outputs):
         return ""
@@ -36,7 +36,7 @@ def outputs_note(comparison: Comparison, result: GraphResult) -> str:
     return f"{describe_distance(result.outputs)} {cause}"
 
 
-def note_error_on_this_cpu(comparison: Comparison) -> None:
+def note_error_on_this_cpu(comparison: RewriteSearch) -> None:
     """The reference computes what the rewrite says. onnxruntime, as people run it, may saturate or skip roundings."""
     runner, session, pairs = comparison.runner, comparison.session, comparison.alignment.pairs
     lossy = any(comparison.check(region).lossy for region in comparison.regions)

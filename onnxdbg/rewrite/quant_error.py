@@ -26,9 +26,13 @@ from onnxdbg.rewrite.precision_loss import PrecisionLoss
 from onnxdbg.rewrite.runner import RewriteRunner
 from onnxdbg.rewrite.weights import Match, Weight, match, unread_codes, weights_of
 from onnxdbg.runner.store import Stored, numpy_dtype
-from onnxdbg.tolerance.thresholds import CODE_NOISE_PEAK_MARGIN, MOST_TUNED_STEPS, TUNED_ERROR_FACTOR
+from onnxdbg.tolerance.thresholds import (
+    CODE_NOISE_PEAK_MARGIN,
+    GROUP_DRAWS,
+    MOST_TUNED_STEPS,
+    TUNED_ERROR_FACTOR,
+)
 
-DRAWS = 3
 NEAR_INT32_LIMIT = 0.99 * 2**31
 
 Values = Mapping[str, Stored]
@@ -52,7 +56,7 @@ class QuantErrorModel:
         self.unknown = False  # whether the reach of its rounding could not be measured
 
     def explains(self) -> bool:
-        """If not, `baseline` is then as near to the rewrite's values as visible rounding takes it."""
+        """Whether rounding explains the rewrite's values. If not, `baseline` keeps the known rounding."""
         if self._agrees(self.baseline):
             return True
         faithful = [one for one in self._matches if one.faithful]
@@ -187,7 +191,10 @@ class QuantErrorModel:
         return True
 
     def _within_reach(self, faithful: Sequence[Match]) -> bool:
-        """A full step on every code moves the result about 3.5 times as far as rounding does."""
+        """Whether codes that we cannot read or replay could have caused the difference.
+
+        The bound is the effect of moving each by a full step, about 3.5 times that of rounding it.
+        """
         runner, region, pairs, theirs = (
             self.runner,
             self.region,
@@ -201,7 +208,7 @@ class QuantErrorModel:
             return False
         outputs = [name for name in region.outputs if is_array(self.actual[name])]
         wanted = self.loss.alignment.their_names(outputs)
-        for draw in range(DRAWS):
+        for draw in range(GROUP_DRAWS):
             moved = perturb_codes(
                 runner, region.others, wanted, self.loss.fed, weights, self.loss.inner_quantizers, draw
             )

@@ -15,7 +15,7 @@ from onnxdbg.records import Case, Finding, Tensor
 from onnxdbg.rewrite.alignment import Region
 from onnxdbg.rewrite.case import case_maker
 from onnxdbg.rewrite.faults import Fault, faults
-from onnxdbg.rewrite.search import Comparison
+from onnxdbg.rewrite.search import RewriteSearch
 from onnxdbg.runner.outcome import Outcome
 from onnxdbg.runner.store import Stored
 from onnxdbg.tolerance.groups import Criteria, unexplained
@@ -24,9 +24,9 @@ _ORDER = ("match", "tolerated", "inherited", "diverged", "unchecked")
 
 
 class RewriteResults:
-    """Tells the checks of a comparison's regions at the nodes of the original."""
+    """Turns the check of each region into results and findings for the original's nodes."""
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: RewriteSearch) -> None:
         self.comparison = comparison
         self.runner = comparison.runner
         self.alignment = comparison.alignment

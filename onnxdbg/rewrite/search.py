@@ -24,7 +24,7 @@ from onnxdbg.tolerance.thresholds import MERGING_FACTOR, MOST_MERGED_ERROR
 NEAREST_FAULTS = 3
 
 
-class Comparison:
+class RewriteSearch:
     """The original and the rewrite on one sample, with a check for each region."""
 
     def __init__(self, runner: RewriteRunner) -> None:
@@ -45,7 +45,7 @@ class Comparison:
                 Subgraph(self.runner.theirs.model, self.runner.feeds(self.alignment.pairs))
             )
 
-    def run(self) -> Comparison:
+    def run(self) -> RewriteSearch:
         try:
             self.runner.expose(self.alignment.pairs)
             self._judge()

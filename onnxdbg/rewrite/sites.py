@@ -22,7 +22,7 @@ from onnxdbg.records import Site
 from onnxdbg.rewrite.alignment import Region
 from onnxdbg.rewrite.inject import Outputs, injected
 from onnxdbg.rewrite.mixing import Mixer
-from onnxdbg.rewrite.search import Comparison
+from onnxdbg.rewrite.search import RewriteSearch
 from onnxdbg.runner.runner import OutOfTimeError
 from onnxdbg.runner.store import Stored
 
@@ -58,7 +58,7 @@ def largest_error(expected: Outputs, actual: Outputs) -> float:
 class Ranking:
     """Measures what each site costs the final outputs."""
 
-    def __init__(self, session: Session, comparisons: Sequence[Comparison], metric: Metric | None) -> None:
+    def __init__(self, session: Session, comparisons: Sequence[RewriteSearch], metric: Metric | None) -> None:
         self.mixer = Mixer(comparisons)
         self.session = session
         self.comparisons = comparisons
@@ -226,7 +226,7 @@ class Ranking:
         return list(places.values())
 
 
-def _errors(comparison: Comparison, region: Region) -> dict[str, Stored]:
+def _errors(comparison: RewriteSearch, region: Region) -> dict[str, Stored]:
     """What the region adds. The rounding of its inputs is left to the sites that made them."""
     check, errors = comparison.check(region), {}
     for name, value in check.actual.items():

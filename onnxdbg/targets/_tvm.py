@@ -95,7 +95,7 @@ class TVM(Target):
         feeds = tensor_inputs(job, "the Relax importer")
         shapes = None if self.dynamic else {name: list(value.shape) for name, value in feeds.items()}
         importer = getattr(getattr(frontend, "onnx_frontend", None), "ONNXGraphImporter", None)
-        with watched_import(job, importer, RelaxPrinter):
+        with watched_import(job, importer, RelaxPrinter), _without_checker():
             return frontend.from_onnx(model, shape_dict=shapes), feeds
 
     def _prepare(self, job: Job, module: Any) -> Any:
@@ -187,6 +187,18 @@ def _without_torch() -> Iterator[None]:
     finally:
         if hidden:
             del sys.modules["torch"]
+
+
+@contextlib.contextmanager
+def _without_checker() -> Iterator[None]:
+    """The importer only prints what ONNX's checker says, yet copying the weights for it takes most of an import."""
+    import onnx
+
+    check, onnx.checker.check_model = onnx.checker.check_model, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        onnx.checker.check_model = check
 
 
 def _to_numpy(value: Any) -> Any:

@@ -19,12 +19,20 @@ from onnxdbg.records import Difference, Limit
 from onnxdbg.tolerance.error_bound import error_bound, offset_bound
 from onnxdbg.tolerance.mismatch import gap
 from onnxdbg.tolerance.perturb import FIRST_OPSET, Noise, is_round, perturb_floats
-from onnxdbg.tolerance.thresholds import NOISE_MARGIN, SMALLEST_MASK, SPREAD_FACTOR, WIDEST_USEFUL_BOUND
+from onnxdbg.tolerance.thresholds import (
+    GROUP_DRAWS,
+    KERNEL_NOISE,
+    MOST_GROUP_DRAWS,
+    NOISE_MARGIN,
+    REDUCED_KERNEL_NOISE,
+    SMALLEST_MASK,
+    SPREAD_FACTOR,
+    WIDEST_USEFUL_BOUND,
+)
 
 if TYPE_CHECKING:
     from onnxdbg.tolerance.groups import GroupMismatch
 
-DRAWS, MOST_DRAWS = 3, 7
 MOST_PERTURBED = 1000
 PERTURBED_TYPES = ("float16", "float32", "float64")
 _NOISES: weakref.WeakKeyDictionary[ReferenceTrace, dict[str, Noise | None]] = weakref.WeakKeyDictionary()
@@ -43,7 +51,7 @@ def within_noise(group: GroupMismatch) -> str | None:
     if difference is None:
         return None
     # One draw that flips a comparison must not excuse everything, so as a rule most must agree.
-    needed, most = (1, MOST_DRAWS) if group.criteria.any_draw else (DRAWS // 2 + 1, DRAWS)
+    needed, most = (1, MOST_GROUP_DRAWS) if group.criteria.any_draw else (GROUP_DRAWS // 2 + 1, GROUP_DRAWS)
     steps = (
         max(1, trace.limit(nodes).l2 / trace.precision(nodes).rounding) if group.criteria.whole_limit else 1
     )
@@ -147,7 +155,10 @@ def _noises(trace: ReferenceTrace, names: list[str]) -> dict[str, Noise]:
 
 
 def _ends_a_kernel(graph: Graph, at: int) -> bool:
-    """A quantization, unless it is half of two pairs in a row, whose merging gets a verdict of its own."""
+    """Whether the node is a QuantizeLinear that a target may fuse into an integer kernel.
+
+    Two quantize and dequantize pairs in a row do not count: the rule `merged_quantization` judges those.
+    """
     if graph.ops[at] != "QuantizeLinear" or any(
         graph.ops[p] == "DequantizeLinear" for p in graph.parents(at)
     ):
@@ -179,5 +190,5 @@ def _noise(trace: ReferenceTrace, name: str) -> Noise | None:
         stored.dtype,
         max(float(magnitudes.mean(dtype=np.float64)), 1e-30),
         precision.rounding,
-        step / (2 if precision.reduced else 64),
+        step * (REDUCED_KERNEL_NOISE if precision.reduced else KERNEL_NOISE),
     )

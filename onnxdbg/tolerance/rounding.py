@@ -14,13 +14,15 @@ from onnxdbg.tolerance.error_bound import error_bound, offset_bound, row_length
 from onnxdbg.tolerance.mismatch import NodeMismatch, gap
 from onnxdbg.tolerance.perturb import perturb_inputs
 from onnxdbg.tolerance.thresholds import (
+    AS_FAR_FACTOR,
     BOUNDARY_STEPS,
     MOST_FLIPPED_SHARE,
+    MOST_NODE_DRAWS,
     MOST_REFERENCE_ERROR,
+    NODE_DRAWS,
     NOISE_MARGIN,
 )
 
-DRAWS, MOST_DRAWS = 4, 20
 LARGE_OFFSET = "normalizing values with a large offset magnifies rounding"
 
 
@@ -152,7 +154,7 @@ def _is_sensitive(node: NodeMismatch) -> bool:
     """Whether the reference moves as far when its inputs move by one rounding step."""
     expected, jumps = node.expected, _jumps(node)
     free, reach = np.zeros(expected.shape, bool), np.zeros(expected.shape)
-    for draws in (range(DRAWS + 1), range(DRAWS + 1, MOST_DRAWS + 1)):
+    for draws in (range(NODE_DRAWS + 1), range(NODE_DRAWS + 1, MOST_NODE_DRAWS + 1)):
         for draw in draws:
             inputs = perturb_inputs(node, draw, spare_round=jumps)
             if inputs and (result := node.on_reference(inputs)) is not None:
@@ -181,6 +183,6 @@ def inexact_reference(node: NodeMismatch) -> str | None:
         return None
     if node.agrees(node.actual, exact) and not ours.nonfinite:
         return "the target is closer to a float64 evaluation than the reference is"
-    if theirs.l2 <= 2 * ours.l2 and theirs.peak <= 2 * ours.peak:
+    if theirs.l2 <= AS_FAR_FACTOR * ours.l2 and theirs.peak <= AS_FAR_FACTOR * ours.peak:
         return "the reference is about as far from a float64 evaluation as the target is"
     return None

@@ -33,9 +33,20 @@ TEXT_DECIMALS_ERROR = 5e-7  # derived: C's "%f" keeps six decimals
 MOST_FLIPPED_SHARE = 0.02  # chosen: of the codes of an integer operator, in float32
 MOST_REFERENCE_ERROR = 1e-3  # chosen: a reference further than this from float64 is not merely rounding
 NOISE_MARGIN = 4  # chosen: times the effect that perturbing by one rounding step has on the reference
+NODE_DRAWS, MOST_NODE_DRAWS = 4, 20  # chosen: random perturbations of the inputs, at first and at most
+AS_FAR_FACTOR = 2  # chosen: times the reference's own distance from a float64 evaluation
+FEW_CODES = 2  # chosen: so few codes may all go the same way by chance
 
 # Several nodes together
 
+GROUP_DRAWS, MOST_GROUP_DRAWS = (
+    3,
+    7,
+)  # chosen: random perturbations of a group, as a rule and before it is blamed
+KERNEL_NOISE, REDUCED_KERNEL_NOISE = (
+    1 / 64,
+    1 / 2,
+)  # chosen: in steps, before an integer kernel rounds its result
 FAR_APART = (1e-3, 0.05)  # chosen: the range of the final error above which a match says so at the top
 MOST_REQUANTIZED_SHARE = 1 / 3  # chosen: of the codes of a fused integer kernel
 SPREAD_FACTOR = 2  # chosen: a gross difference may take in this many times the elements that noise moves
