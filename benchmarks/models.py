@@ -1,5 +1,6 @@
 """Published models with realistic inputs."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -53,3 +54,16 @@ def distilgpt2(folder: Path) -> tuple[Path, Feeds]:
 
 def exported(folder: Path, name: str) -> tuple[Path, Feeds]:
     return folder / f"{name}.onnx", dict(np.load(folder / f"{name.removesuffix('-float16')}.npz"))
+
+
+def by_name(name: str, folder: Path) -> tuple[Path, Feeds]:
+    """`folder` holds what the export scripts wrote. The name minilm1 is MiniLM at batch 1."""
+    loaders = {
+        "minilm": minilm,
+        "minilm1": partial(minilm, batch=1),
+        "piper": piper,
+        "kokoro": kokoro,
+        "resnet18": partial(resnet18, folder),
+        "distilgpt2": partial(distilgpt2, folder),
+    }
+    return loaders.get(name, partial(exported, folder, name))()

@@ -27,6 +27,7 @@ def on_openvino(path: str, feeds: Feeds) -> np.ndarray:
 
 
 def on_tvm(path: str, feeds: Feeds) -> np.ndarray:
+    sys.modules.setdefault("torch", None)  # as in onnxdbg's worker; TVM would spend seconds on importing it
     import onnx
     import tvm
     from tvm.relax.frontend.onnx import from_onnx

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import onnxdbg
@@ -43,17 +42,9 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", metavar="MODEL:TARGET")
     parser.add_argument("--exported", type=Path, metavar="FOLDER", help="what export_models.py wrote")
     options = parser.parse_args()
-    loaders = {
-        "minilm": models.minilm,
-        "minilm1": partial(models.minilm, batch=1),
-        "piper": models.piper,
-        "kokoro": models.kokoro,
-        "resnet18": partial(models.resnet18, options.exported),
-        "distilgpt2": partial(models.distilgpt2, options.exported),
-    }
     for run in options.runs or DOWNLOADED + (EXPORTED if options.exported else []):
         model, target = run.split(":")
-        path, feeds = loaders.get(model, partial(models.exported, options.exported, model))()
+        path, feeds = models.by_name(model, options.exported)
         began = time.perf_counter()
         report = onnxdbg.diff(path, feeds, TARGETS.get(target, target), progress=False)
         print(f"\n{run}: {time.perf_counter() - began:.0f} s, coverage {report.coverage:.3f}\n{report}")

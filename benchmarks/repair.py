@@ -145,15 +145,11 @@ def cases(folder: Path) -> bool:
 
 
 def whole_model(name: str, target: str, folder: Path, budget: float) -> bool:
-    if name in ("piper", "kokoro"):
-        path, feeds = getattr(models, name)()
-    elif name == "distilgpt2":
-        path, feeds = models.distilgpt2(folder)
-    else:
-        path = Path(name) if name.endswith(".onnx") else folder / f"{name}.onnx"
-        feeds = dict(np.load(path.with_suffix(".npz")))
+    if name.endswith(".onnx"):
+        folder, name = Path(name).parent, Path(name).stem
+    path, feeds = models.by_name(name, folder)
     result = timed(path, feeds, by_name(target), budget=budget)
-    print(result.row(f"{Path(name).stem} on {target}"), result.repair, sep="\n\n", flush=True)
+    print(result.row(f"{name} on {target}"), result.repair, sep="\n\n", flush=True)
     is_true = (
         not result.repair.ok
         or name in ("piper", "kokoro")

@@ -39,7 +39,7 @@ def against_polygraphy(folder: Path) -> Iterator[Row]:
     ours = python("-m", "onnxdbg", "diff", good, "--inputs", "in.npz", "--converted", "bad.onnx", "--json")
     findings = json.loads(measure(ours, status=1, cwd=folder).output)["findings"]
     assert [finding["nodes"] for finding in findings] == [[SOFTMAX]], findings
-    yield _faster("Wrong Softmax axis in MiniLM", median_seconds(ours, status=1, cwd=folder), theirs, 2)
+    yield _faster("Wrong Softmax axis in MiniLM", median_seconds(ours, status=1, cwd=folder), theirs, 5)
 
     polygraphy("data merge in.json golden.json -o layers.json", runs=1)
     check = "run polygraphy_debug.onnx --onnxrt --load-inputs layers.json --load-outputs golden.json"
@@ -56,7 +56,7 @@ def minilm_on_tvm(folder: Path) -> Iterator[Row]:
     plain = median_seconds(python("-m", "benchmarks.plain_check", path, inputs, "tvm"))
     ours = median_seconds(python("-m", "onnxdbg", "diff", path, "--inputs", inputs, "--target", "tvm"))
     figures = f"{ours:.1f} s; plain check {plain:.1f} s; {ours / plain:.2f}x"
-    yield Row("MiniLM on TVM, no fault", figures, "at most 2x", ours <= 2 * plain)
+    yield Row("MiniLM on TVM, no fault", figures, "at most 1.5x", ours <= 1.5 * plain)
 
 
 def second_diff(folder: Path) -> Iterator[Row]:

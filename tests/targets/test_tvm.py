@@ -1,3 +1,4 @@
+import importlib.util
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +9,7 @@ from support import parse
 from onnxdbg import OnnxdbgError
 from onnxdbg.runner.job import Job
 from onnxdbg.targets import TVM
+from onnxdbg.targets._tvm_kernels import KernelCache
 from onnxdbg.targets._tvm_text import RelaxPrinter
 from onnxdbg.targets._tvm_watch import watched_import
 
@@ -117,3 +119,50 @@ def test_a_pass_object_is_refused_with_the_way_round():
 
     with pytest.raises(OnnxdbgError, match="pipeline=lambda module"):
         TVM(pipeline=relax.transform.FuseOps())
+
+
+def test_a_target_may_be_a_mapping(make, run, run_code):
+    model = parse("g (float[3,4] x) => (float[3,4] y) { y = Neg(x) }")
+    target = make("TVM", target={"kind": "llvm", "opt-level": 1})
+    assert np.array_equal(run(target, model, {"x": X}).arrays["y"], -X)
+    assert run_code(target, model, {"x": X}) == [((-X).tolist(), "float32")]
+
+
+def test_only_the_very_same_kernel_is_reused(monkeypatch):
+    support.python_with(support.TVM)
+    import tvm
+    from tvm.relax.frontend.onnx import from_onnx
+
+    built, build = [], tvm.tirx.build
+    monkeypatch.setattr(
+        tvm.tirx,
+        "build",
+        lambda module, *a, **k: built.append(len(module.functions)) or build(module, *a, **k),
+    )
+    cache = KernelCache()
+
+    def on_tvm(nodes):
+        module = from_onnx(parse(f"g (float[3,4] x) => (float[3,4] y) {{ {nodes} }}"))
+        with cache.in_use():
+            machine = tvm.relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
+        return machine["main"](tvm.runtime.tensor(X)).numpy()
+
+    assert np.allclose(on_tvm("y = Softmax<axis=0>(x)").sum(0), 1)
+    assert np.allclose(on_tvm("y = Softmax<axis=1>(x)").sum(1), 1)  # of the same name and shapes
+    assert np.allclose(on_tvm("n = Neg(x)  y = Softmax<axis=0>(n)").sum(0), 1)
+    assert np.array_equal(on_tvm("y = Neg(x)"), -X)
+    assert built == [1, 1, 1]
+
+
+def test_a_pipeline_function_can_import_torch(make, run):
+    def uses_torch(module):
+        import torch
+
+        assert torch.ones(1).item() == 1
+        return module
+
+    if not importlib.util.find_spec("torch"):
+        support.missing("needs torch")
+    model = parse("g (float[3,4] x) => (float[3,4] y) { y = Neg(x) }")
+    assert np.array_equal(run(make("TVM"), model, {"x": X}).arrays["y"], -X)  # this worker starts without it
+    assert np.array_equal(run(make("TVM", pipeline=uses_torch), model, {"x": X}).arrays["y"], -X)
