@@ -58,6 +58,7 @@ class Session:
         self._show = show
         self._activity = "starting"
         self._runners: list[Runner] = []
+        self._second: Runner | None = None
 
     def start(self, target: Target, reference: Target) -> None:
         """Returns at once: the workers load while the caller does."""
@@ -81,15 +82,24 @@ class Session:
         """onnx.reference, started when a second opinion is first wanted."""
         return self.runner(Evaluator(), SECOND_OPINION_SECONDS)
 
-    @cached_property
+    @property
+    def has_second_target(self) -> bool:
+        return self._second is not None
+
     def second_target(self) -> Runner:
-        """Another worker of the target, for a run beside the first one's."""
-        second = self.runner(self.target.target, self.timeout)
-        second.deadline, second.tick = self.deadline, lambda: None  # it waits in another thread
-        return second
+        """Another worker of the target, for a run beside the first one's. The first call starts it."""
+        if self._second is None:
+            self._second = self.runner(self.target.target, self.timeout)
+            self._second.deadline, self._second.tick = (
+                self.deadline,
+                lambda: None,
+            )  # it waits in another thread
+        return self._second
 
     def drop_second_target(self) -> None:
-        vars(self).pop("second_target").abort()
+        if self._second is not None:
+            self._second.abort()
+        self._second = None
 
     def runner(self, target: Target, timeout: float) -> Runner:
         self._runners.append(_JournalingRunner(target, self.workspace, timeout, self._tick, self.journal))

@@ -72,7 +72,9 @@ def compare_with_module(
     if next_stage is None:
         return result
     if any(tensor.actual_dtype is None for one in each for tensor in one.outputs):
-        session.note("The export does not run on onnxruntime, so nothing that comes after it was tried.")
+        result.notes.append(
+            "The export does not run on onnxruntime, so nothing that comes after it was tried."
+        )
         return result
     return combine(result, next_stage(model, feeds), session)
 

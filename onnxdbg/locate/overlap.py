@@ -8,12 +8,19 @@ import threading
 from collections.abc import Callable, Sequence
 
 from onnxdbg.engine.batches import PART_BYTES
+from onnxdbg.engine.session import Session
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.runner.runner import Runner
 
 SLOW_NODES = 32  # from here on, a conversion takes about as long as starting a worker
 MOST_WEIGHT_BYTES = 512 << 20
 GRACE_SECONDS = 0.5
+
+
+def load_second_worker(runner: SubgraphRunner) -> None:
+    """Call this before anything waits for the first worker, so that the two load side by side."""
+    if not runner.session.target.is_warm and _is_worthwhile(runner, range(len(runner.graph))):
+        runner.session.second_target()
 
 
 def with_exposed_run(
@@ -61,8 +68,8 @@ class _SecondRun:
     def start(self) -> None:
         session = self.runner.session
         if self._worker is None:
-            self._worker = session.second_target
-            self.keeps_pace = not session.target.is_warm  # the two load side by side
+            self.keeps_pace = session.has_second_target
+            self._worker = session.second_target()
             self._thread.start()
 
     def finishes_within(self, seconds: float) -> bool:
@@ -87,15 +94,15 @@ class _SecondRun:
 def _is_worthwhile(runner: SubgraphRunner, nodes: Sequence[int]) -> bool:
     return (
         runner.session.target.target.compiles_slowly
-        and (len(nodes) >= SLOW_NODES or (len(nodes) > 1 and _costs_no_wait(runner.session.target)))
+        and (len(nodes) >= SLOW_NODES or (len(nodes) > 1 and _costs_no_wait(runner.session)))
         and (os.cpu_count() or 1) > 1
         and runner.graph.model.weight_bytes() <= MOST_WEIGHT_BYTES
         and sum(map(runner.trace.written_bytes, nodes)) <= PART_BYTES
     )
 
 
-def _costs_no_wait(first: Runner) -> bool:
+def _costs_no_wait(session: Session) -> bool:
     # A diff in another thread is one of several, as in a sweep, and they keep the cores busy already.
     return threading.current_thread() is threading.main_thread() and (
-        not first.is_warm or first.has_idle_twin
+        not session.target.is_warm or session.has_second_target or session.target.has_idle_twin
     )

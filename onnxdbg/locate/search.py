@@ -11,7 +11,7 @@ from onnxdbg.locate import evidence, target_probes
 from onnxdbg.locate.exposed import ExposedRun, run_exposed
 from onnxdbg.locate.failures import FailureSearch
 from onnxdbg.locate.outputs import Outputs
-from onnxdbg.locate.overlap import with_exposed_run
+from onnxdbg.locate.overlap import load_second_worker, with_exposed_run
 from onnxdbg.locate.randomness import substitute_random_nodes
 from onnxdbg.locate.regions import Regions
 from onnxdbg.locate.results import finding_of
@@ -44,6 +44,7 @@ class Search:
 
     def run(self) -> SearchState:
         state = self.state
+        load_second_worker(self.runner)
         try:
             with self.session.reference_within_budget():  # on the target's values, a Loop may never end
                 self._five_steps()
