@@ -17,4 +17,5 @@ model = onnx.parser.parse_model("""
 """)
 scores = np.random.default_rng(0).random((3, 4), np.float32)
 
-print(onnxdbg.diff(model, {"scores": scores}, "tvm"))
+report = onnxdbg.diff(model, {"scores": scores}, "tvm")
+print(report, report.repair(), sep="\n\n")
