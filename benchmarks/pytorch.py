@@ -1,6 +1,7 @@
 """Real networks against their PyTorch modules: correct exports, planted exporter faults, and PyTorch's own check.
 
-Needs torch, onnxscript and transformers:  python -m benchmarks.pytorch [resnet18] [smollm2]
+Needs onnxdbg[torch] and transformers 5, in an environment without the `lab` extra:
+python -m benchmarks.pytorch [resnet18] [smollm2]
 """
 
 import sys

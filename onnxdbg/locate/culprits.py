@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx
 
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.types import is_array, value_info
+from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.runner.outcome import Failure, same_fault
 
 MOST_SWAPS = 4
+SIGNED_TYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64")
 
 
 def culprits_of_failure(runner: SubgraphRunner, group: list[int], run: SubgraphRun) -> list[int]:
@@ -69,6 +72,30 @@ def _fails_with_any_other(runner: SubgraphRunner, group: list[int], member: int,
         if not writes:
             body.output.append(value_info(other if reads else name, value, [None] * len(value.shape)))
     return same_fault(failure, runner.submit(rest, [output.name for output in body.output], subgraph).failure)
+
+
+def is_wrong_after_any_other(runner: SubgraphRunner, run: SubgraphRun, member: int, name: str) -> bool:
+    """Whether `name` is wrong in just the same way when an unrelated operator gives this first member's result."""
+    graph, trace = runner.graph, runner.trace
+    written, *more = graph.writes[member]
+    if more or not set(graph.parents(member)).isdisjoint(run.nodes) or not is_array(trace.expected[written]):
+        return False
+    rest = [at for at in run.nodes if at != member]
+    subgraph = runner.cutter.cut(rest, [name])
+    if written not in subgraph.feeds or trace.expected[written].dtype not in SIGNED_TYPES:
+        return False
+    body, other, value = subgraph.model.proto.graph, f"{written}~other", trace.array(written)
+    op, reads, fed = (
+        ("Max", [other, other], value) if graph.ops[member] == "Neg" else ("Neg", [other], -value)
+    )
+    body.node.insert(0, onnx.helper.make_node(op, reads, [written], name=other))
+    next(declared for declared in body.input if declared.name == written).name = other
+    del subgraph.feeds[written]
+    subgraph.feeds.update(runner.session.workspace.store({other: np.asarray(fed)}))
+    swapped = runner.submit(rest, [name], subgraph)
+    return not swapped.failure and not mismatch(
+        trace.compare(name, swapped.values[name], trace.limit(rest), expected=run.values[name])
+    )
 
 
 def data_nodes(graph: Graph, group: Sequence[int]) -> list[int]:

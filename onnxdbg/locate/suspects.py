@@ -12,7 +12,7 @@ from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.inspectors._compare import Mismatch, mismatch
 from onnxdbg.locate import evidence
 from onnxdbg.locate.artifacts import is_artifact
-from onnxdbg.locate.culprits import data_nodes
+from onnxdbg.locate.culprits import data_nodes, is_wrong_after_any_other
 from onnxdbg.locate.overflow import overflow_behind, right_on_small_values
 from onnxdbg.locate.state import SearchState
 from onnxdbg.locate.target_probes import changes_any_output
@@ -145,7 +145,8 @@ class Suspects:
         elif group and run and found:
             # If the node cannot run alone at all, its neighbours are there for that and have no part in the fault.
             upstream = [other for other in data_nodes(self.graph, group) if other < at and not alone.pending]
-            self._blame([*upstream, at], found, run)
+            needed = [other for other in upstream if not is_wrong_after_any_other(runner, run, other, name)]
+            self._blame([*needed, at], found, run)
         elif runner.unstable:
             self.state.give_up(at, Reason.VARIES)
         elif not evidence.turns_out_unstable(runner, runner.expose(live)):

@@ -11,6 +11,7 @@ import json
 import os
 import queue
 import signal
+import signal
 import sys
 import threading
 import time
@@ -57,7 +58,10 @@ class Server:
         if self.target is not None and self.sources_changed():
             return {"stale": True}
         self.target = unpack(**packed)
-        return load(self.target)
+        facts = load(self.target)
+        if self.target.crash_handler_can_hang:
+            signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+        return facts
 
     def sources_changed(self) -> bool:
         changed = False

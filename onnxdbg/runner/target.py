@@ -36,6 +36,7 @@ class Target:
     python: str = sys.executable
     install: ClassVar[str] = ""  # the command that installs the converter
     compiles_slowly: ClassVar[bool] = False  # and on one core, so that a second worker pays off
+    crash_handler_can_hang: ClassVar[bool] = False  # so the worker removes it, and a crash is seen at once
 
     precision: str = "float32"
     narrows: Mapping[str, str] = MappingProxyType({})

@@ -39,6 +39,7 @@ class TVM(Target):
     name = "tvm"
     install = "pip install apache-tvm onnx"
     compiles_slowly = True
+    crash_handler_can_hang = True  # it calls malloc, whose lock is held when a corrupt heap crashes
 
     def __init__(
         self,

@@ -22,7 +22,8 @@ def test_the_culprit_is_named_and_a_fixed_release_matches(release, name):
     if facts.get("only_without_vnni") and not _saturates():
         pytest.skip("onnxruntime saturates integer products only on x86 without VNNI")
     options = {"INFERENCE_PRECISION_HINT": "f32"} if facts["target"] == "openvino" else {}
-    report = onnxdbg.diff(*case(name), by_name(facts["target"], python=python_with(release), **options))
+    target = by_name(facts["target"], python=python_with(release), **options)
+    report = onnxdbg.diff(*case(name), target)
     if release in facts["passes_on"]:
         assert (report.status, report.coverage) == ("match", 1), report
         return

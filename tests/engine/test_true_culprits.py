@@ -108,3 +108,14 @@ def test_a_float16_cast_that_clamps_is_a_fault():
     model = parse("g (float[2] x) => (float16[2] y) {[cast] y=Cast<to=10>(x)}")
     target = Interpreter([("y", lambda value, run: value.clip(-65504, 65504))])
     assert blamed(onnxdbg.diff(model, np.float32([1e6, 2]), target)) == [("nonfinite", ["cast"])]
+
+
+@pytest.mark.parametrize(("after", "culprits"), [(None, ["n3"]), ("Abs", ["n2", "n3"])])
+def test_a_producer_is_blamed_only_if_no_other_would_do(after, culprits):
+    def target(model, feeds):
+        producers = {node.output[0]: node.op_type for node in model.graph.node}
+        cosines = [node for node in model.graph.node if node.op_type == "Cos" and node.input[0] in producers]
+        wrong = [node.name for node in cosines if after in (None, producers[node.input[0]])]
+        return Planted(dict.fromkeys(wrong, "values"))(model, feeds)
+
+    assert blamed(onnxdbg.diff(chain(6), X, target)) == [("values", culprits)]

@@ -1,3 +1,4 @@
+import ctypes
 import importlib.util
 from types import SimpleNamespace
 
@@ -6,6 +7,7 @@ import pytest
 import support
 from support import parse
 
+import onnxdbg
 from onnxdbg import OnnxdbgError
 from onnxdbg.runner.job import Job
 from onnxdbg.targets import TVM
@@ -166,3 +168,13 @@ def test_a_pipeline_function_can_import_torch(make, run):
     model = parse("g (float[3,4] x) => (float[3,4] y) { y = Neg(x) }")
     assert np.array_equal(run(make("TVM"), model, {"x": X}).arrays["y"], -X)  # this worker starts without it
     assert np.array_equal(run(make("TVM", pipeline=uses_torch), model, {"x": X}).arrays["y"], -X)
+
+
+def test_a_crash_does_not_go_through_tvms_handler_which_can_hang(make):
+    def crashes(module):
+        ctypes.string_at(0)
+
+    model = parse("g (float[3,4] x) => (float[3,4] y) { y = Neg(x) }")
+    report = onnxdbg.diff(model, {"x": X}, make("TVM", pipeline=crashes))
+    assert "SIGSEGV" in report.first.message
+    assert "Segfault encountered" not in report.log

@@ -230,6 +230,9 @@ def test_findings_appear_while_the_search_goes_on_and_stay_when_it_is_stopped(no
     finally:
         notebook.kernel("interrupt")
     expect(progress).to_contain_text(re.compile(r"was stopped.*softmax \(Softmax\)"))
+    notebook.page.evaluate(
+        "running.then(() => {})"
+    )  # or the kernel drops the next cell with this one's error
 
 
 def test_every_kind_of_value_is_shown(notebook):
