@@ -11,7 +11,6 @@ import json
 import os
 import queue
 import signal
-import signal
 import sys
 import threading
 import time
