@@ -202,7 +202,8 @@ class FailureSearch:
         victims = self.graph.downstream(culprits[-1:], group)
         facts = [describe_failure(run.failure)]
         if victims:
-            culprit, victim = self.graph.ops[culprits[-1]], self.graph.label(victims[-1])
+            named = [at for at in victims if self.graph.names[at] in _NAME.findall(run.failure.message)]
+            culprit, victim = self.graph.ops[culprits[-1]], self.graph.label((named or victims)[-1])
             lost = may_lose_shape(self.graph, culprits[-1], group)
             what = (
                 "probably loses its static shape here"

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from onnxdbg.engine.final_outputs import describe_distance
+from onnxdbg.engine.shrink import first_showing, grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.inspectors._compare import mismatch
 from onnxdbg.locate import evidence
 from onnxdbg.locate.fusions import locate_fusion, wrong_part
 from onnxdbg.locate.state import Blame, SearchState
 from onnxdbg.records import Tensor
-from onnxdbg.runner.outcome import Failure
+from onnxdbg.runner.outcome import Failure, same_fault
 from onnxdbg.runner.store import Stored
 from onnxdbg.tolerance.groups import Criteria, unexplained
 from onnxdbg.tolerance.nodes import NodeCheck
@@ -41,6 +42,8 @@ class Outputs:
         """Whether another round is needed."""
         runner, state = self.runner, self.state
         if whole.failure:
+            if not state.blames and whole.failure.kind != "timeout" and self._cut_differently(whole, checks):
+                return True
             runner.session.note(
                 f"The target fails on the rest of the model, which ran in parts: {whole.failure.message}"
             )
@@ -80,6 +83,19 @@ class Outputs:
         ):
             return True
         self._leave_unexplained(wrong, criteria)
+        return False
+
+    def _cut_differently(self, whole: SubgraphRun, checks: Mapping[int, NodeCheck]) -> bool:
+        """The user's model runs, so our cut made this failure. Substitute a node that it needs and that has passed."""
+
+        def fails(nodes: Sequence[int]) -> bool:
+            return same_fault(whole.failure, self.runner.run(nodes).failure)
+
+        among = list(whole.nodes[: first_showing(whole.nodes, fails)])
+        for at in grow(self.graph, among[-1], among, fails) or ():
+            if at in checks and not checks[at].pending and not checks[at].mismatch:
+                self.state.substitute(at, checks[at])
+                return True
         return False
 
     def record_first(self, whole: SubgraphRun) -> None:

@@ -119,3 +119,25 @@ def test_a_producer_is_blamed_only_if_no_other_would_do(after, culprits):
         return Planted(dict.fromkeys(wrong, "values"))(model, feeds)
 
     assert blamed(onnxdbg.diff(chain(6), X, target)) == [("values", culprits)]
+
+
+@pytest.mark.parametrize("faults", [{}, {"b": ("fusion", "a")}, {"c": ("fusion", "b")}])
+def test_a_failure_that_our_cut_makes_is_avoided_and_hides_no_fusion(faults):
+    model = parse("""g (float[3,4] x, float[2] big) => (int32[2] i, float[3,4] y) {
+        [cast] i = Cast<to=6>(big)  [a] s = Sin(x)  [b] t = Neg(s)  [c] y = Cos(t) }""")
+
+    def target(model, feeds):
+        names, outputs = (
+            {node.name for node in model.graph.node},
+            {value.name for value in model.graph.output},
+        )
+        if names == {"a", "b", "c"} and outputs == {"y"}:
+            raise RuntimeError("a fault that only a cut has")
+        results = Planted(faults)(model, feeds)
+        return [
+            np.where(y < 0, 7, y) if y.dtype == np.int32 else y for y in results
+        ]  # out of range, so allowed
+
+    report = onnxdbg.diff(model, X | {"big": np.float32([1, -1e20])}, target)
+    assert [finding.nodes for finding in report.findings] == [[a, b] for b, (_, a) in faults.items()]
+    assert report.ok == (not faults), report
