@@ -10,7 +10,6 @@ import json
 import os
 import pty
 import shutil
-import signal
 import subprocess
 import tempfile
 import termios
@@ -56,7 +55,7 @@ def first_in_terminal(command: list[str]) -> float:
             while b"onnxdbg: found" not in shown:
                 shown += os.read(ours, 4096)
         seconds = time.perf_counter() - began
-        process.send_signal(signal.SIGINT)
+        process.terminate()
     os.close(ours)
     return seconds
 
