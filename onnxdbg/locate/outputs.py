@@ -48,14 +48,9 @@ class Outputs:
                 f"The target fails on the rest of the model, which ran in parts: {whole.failure.message}"
             )
             return False
-        twins = {tensor.name: tensor for check in checks.values() for tensor in check.tensors}
+        twins = _tensors_of(checks)
         tolerated = any(check.passes_on_difference for check in checks.values())
-        tensors = [
-            tensor for name, tensor in runner.compared_outputs(whole).items() if name in self.graph.producer
-        ]
-        agree = all(
-            self._agrees(tensor, twins.get(tensor.name), whole, exposed, tolerated) for tensor in tensors
-        )
+        agree = self._all_agree(whole, exposed, twins, tolerated)
         # A round that ended early has substituted nodes without looking at the outputs.
         self.changed_by_exposing |= not agree or (
             self._last is None and whole is not self._first and self._first_differs()
@@ -69,7 +64,7 @@ class Outputs:
             ):
                 return True
         pending = any(check.pending for check in checks.values())
-        large = runner.largest_error(whole) > LARGE_ERROR_FACTOR * runner.trace.limit(whole.nodes).l2
+        large = self._is_far_off(whole)
         if (pending or large or not agree) and state.substitute_tolerated(checks):
             return True
         # Where both runs agree, each node has passed, so each may use all of its limit.
@@ -85,11 +80,19 @@ class Outputs:
         self._leave_unexplained(wrong, criteria)
         return False
 
+    def differ_only_by_rounding(
+        self, whole: SubgraphRun, exposed: Mapping[str, Stored], checks: Mapping[int, NodeCheck]
+    ) -> bool:
+        """Whether the outputs are near the reference's, and exposing leaves them as they are."""
+        return not self._is_far_off(whole) and self._all_agree(whole, exposed, _tensors_of(checks), True)
+
     def _cut_differently(self, whole: SubgraphRun, checks: Mapping[int, NodeCheck]) -> bool:
         """The user's model runs, so our cut made this failure. Substitute a node that it needs and that has passed."""
+        failure = whole.failure
+        assert failure
 
         def fails(nodes: Sequence[int]) -> bool:
-            return same_fault(whole.failure, self.runner.run(nodes).failure)
+            return same_fault(failure, self.runner.run(nodes).failure)
 
         among = list(whole.nodes[: first_showing(whole.nodes, fails)])
         for at in grow(self.graph, among[-1], among, fails) or ():
@@ -172,6 +175,18 @@ class Outputs:
             )
         return found is not None
 
+    def _is_far_off(self, whole: SubgraphRun) -> bool:
+        return self.runner.largest_error(whole) > LARGE_ERROR_FACTOR * self.runner.trace.limit(whole.nodes).l2
+
+    def _all_agree(
+        self, whole: SubgraphRun, exposed: Mapping[str, Stored], twins: Mapping[str, Tensor], tolerated: bool
+    ) -> bool:
+        return all(
+            self._agrees(tensor, twins.get(name), whole, exposed, tolerated)
+            for name, tensor in self.runner.compared_outputs(whole).items()
+            if name in self.graph.producer
+        )
+
     def _agrees(
         self,
         tensor: Tensor,
@@ -192,3 +207,7 @@ class Outputs:
         if tolerated or found.kind != "values" or ours is None or theirs is None or ours.unequal:
             return False
         return ours.l2 <= COMPARABLE_FACTOR * theirs.l2 and ours.peak <= COMPARABLE_FACTOR * theirs.peak
+
+
+def _tensors_of(checks: Mapping[int, NodeCheck]) -> dict[str, Tensor]:
+    return {tensor.name: tensor for check in checks.values() for tensor in check.tensors}

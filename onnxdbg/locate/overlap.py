@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 
-from onnxdbg.engine.batches import PART_BYTES
+from onnxdbg.engine.batches import parts
 from onnxdbg.engine.session import Session
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.runner.runner import Runner
@@ -26,7 +26,7 @@ def load_second_worker(runner: SubgraphRunner) -> None:
 def with_exposed_run(
     runner: SubgraphRunner, nodes: Sequence[int], run_whole: Callable[[], SubgraphRun], *, after_import: bool
 ) -> SubgraphRun:
-    """The result of `run_whole`. If that works, the exposed run of `nodes` may be cached by then.
+    """The result of `run_whole`. If that works, the exposed run of `nodes`, or its first part, may be cached by then.
 
     With `after_import`, the second worker starts only once the first has got past the import.
     """
@@ -88,7 +88,8 @@ class _SecondRun:
         with contextlib.suppress(Exception):
             self._worker.wait_until_loaded()
             self.keeps_pace = True
-            self.runner.expose(self.nodes, worker=self._worker)
+            first = next(parts(self.nodes, self.runner.trace.written_bytes))
+            self.runner.expose(first, worker=self._worker)
 
 
 def _is_worthwhile(runner: SubgraphRunner, nodes: Sequence[int]) -> bool:
@@ -97,7 +98,6 @@ def _is_worthwhile(runner: SubgraphRunner, nodes: Sequence[int]) -> bool:
         and (len(nodes) >= SLOW_NODES or (len(nodes) > 1 and _costs_no_wait(runner.session)))
         and (os.cpu_count() or 1) > 1
         and runner.graph.model.weight_bytes() <= MOST_WEIGHT_BYTES
-        and sum(map(runner.trace.written_bytes, nodes)) <= PART_BYTES
     )
 
 

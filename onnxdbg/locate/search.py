@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from onnxdbg.engine.reasons import Reason
@@ -10,6 +10,7 @@ from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.locate import evidence, target_probes
 from onnxdbg.locate.exposed import ExposedRun, run_exposed
 from onnxdbg.locate.failures import FailureSearch
+from onnxdbg.locate.masked import spoilt_nodes_pass
 from onnxdbg.locate.outputs import Outputs
 from onnxdbg.locate.overlap import load_second_worker, with_exposed_run
 from onnxdbg.locate.randomness import substitute_random_nodes
@@ -21,7 +22,7 @@ from onnxdbg.locate.suspects import Suspects
 from onnxdbg.locate.whole_model import blame_failure, blame_value_info, judge_by_outputs
 from onnxdbg.runner.outcome import Failure, same_fault
 from onnxdbg.runner.runner import OutOfTimeError
-from onnxdbg.tolerance.nodes import check_exposed
+from onnxdbg.tolerance.nodes import NodeCheck, check_exposed
 
 
 class Search:
@@ -87,7 +88,11 @@ class Search:
             checks = check_exposed(self.runner, seen.nodes, seen.values)
             self.state.record(checks)
             # 4. Isolated: a suspect must be wrong again on the reference's inputs.
-            if self.suspects.settle(checks) or self.regions.check(self._unexposable(seen)):
+            if self.suspects.settle(checks):
+                if self._fault_dies_out(whole, seen, checks):
+                    return
+                continue
+            if self.regions.check(self._unexposable(seen)):
                 continue
             # 5. Shrink: outputs that no exposed node accounts for lead to the fewest nodes that show it.
             if self.outputs.account_for(whole, seen.values, checks):
@@ -127,6 +132,18 @@ class Search:
             self._first = whole
             self.outputs.record_first(whole)
         return whole
+
+    def _fault_dies_out(self, whole: SubgraphRun, seen: ExposedRun, checks: Mapping[int, NodeCheck]) -> bool:
+        """Whether the runs so far, with a small one more, already vouch for all that is left."""
+        runner, state = self.runner, self.state
+        if whole.failure or seen.failures or seen.fallback - state.fallback or runner.unstable:
+            return False
+        state.outputs_explained = (
+            bool(state.blames)
+            and self.outputs.differ_only_by_rounding(whole, seen.values, checks)
+            and spoilt_nodes_pass(runner, state, whole, checks)
+        )
+        return state.outputs_explained
 
     def _is_users_failure(self, whole: SubgraphRun) -> bool:
         """Once the model has run, a failure of what is left of it is the doing of our cuts."""
