@@ -39,7 +39,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def installed(python):
-    code = "import converter, numpy, onnx; print(converter.version, numpy.version, onnx.version)"
+    code = "from importlib.metadata import version; print(*map(version, ['converter', 'numpy', 'onnx']))"
     return subprocess.check_output([python, "-c", code], encoding="utf-8").split()
 
 

@@ -183,9 +183,13 @@ def test_a_session_key_that_is_not_found_is_a_note():
 
 def test_auto_is_no_match_for_a_device_that_did_not_run(make):
     target = make("OpenVINO", "AUTO:GPU,CPU")
-    report = onnxdbg.diff(SHAPE_ARITHMETIC, [X], target)
     assert target.properties["ENABLE_STARTUP_FALLBACK"] is False
-    assert report.ok == report.step("soft").placement.startswith("GPU")
+    try:
+        report = onnxdbg.diff(SHAPE_ARITHMETIC, [X], target)
+    except onnxdbg.OnnxdbgError as refusal:  # without an OpenCL library
+        assert "gpu_plugin" in str(refusal)
+    else:
+        assert report.ok == report.step("soft").placement.startswith("GPU")
 
 
 def test_two_builds_are_reported_and_the_repair_works(tmp_path):
