@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from onnxdbg.engine.batches import parts, run_together
 from onnxdbg.engine.reasons import Reason
@@ -19,6 +20,7 @@ from onnxdbg.locate.target_probes import changes_any_output
 from onnxdbg.tolerance.groups import Criteria, GroupMismatch, unexplained
 from onnxdbg.tolerance.nodes import NodeCheck, check_alone
 from onnxdbg.tolerance.rules import Scope, explain
+from onnxdbg.tolerance.thresholds import LARGE_ERROR_FACTOR
 
 
 class Suspects:
@@ -130,12 +132,7 @@ class Suspects:
             return
         runner.session.tell(f"finding the context of {self.graph.label(at)}")
         live = [other for other in among if other not in self.state.substituted]
-        group = grow(
-            self.graph,
-            at,
-            live,
-            lambda nodes: bool(unexplained(runner, runner.run(nodes, [name]), only=[name])),
-        )
+        group = self._smallest_context(at, seen, live)
         run = None if group is None else runner.run(group, [name])
         found = run and unexplained(runner, run, Criteria(any_draw=True), [name])
         if group and name not in self.graph.boundary(group) and not unexplained(runner, runner.run(group)):
@@ -151,6 +148,21 @@ class Suspects:
             self.state.give_up(at, Reason.VARIES)
         elif not evidence.turns_out_unstable(runner, runner.expose(live)):
             self._clear(at, alone)
+
+    def _smallest_context(self, at: int, seen: Mismatch, among: Sequence[int]) -> list[int] | None:
+        """The fewest nodes with which it is wrong as it was seen to be."""
+        runner, name = self.runner, seen.tensor.name
+
+        def shows(nodes: Sequence[int], least: float = 0) -> bool:
+            found = unexplained(runner, runner.run(nodes, [name]), only=[name])
+            return found is not None and (found.tensor.error is None or found.tensor.error >= least)
+
+        group = grow(self.graph, at, among, shows)
+        # A cut can open the way for another fusion, with a far smaller error that the user's model never has.
+        least = (seen.tensor.error or 0) / LARGE_ERROR_FACTOR
+        if group and not shows(group, least):
+            return grow(self.graph, at, among, partial(shows, least=least)) or group
+        return group
 
     def _is_right_as_an_integer_kernel(self, at: int) -> bool:
         """Whether the node is right together with the DequantizeLinear and QuantizeLinear nodes around it.

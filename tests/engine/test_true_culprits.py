@@ -141,3 +141,15 @@ def test_a_failure_that_our_cut_makes_is_avoided_and_hides_no_fusion(faults):
     report = onnxdbg.diff(model, X | {"big": np.float32([1, -1e20])}, target)
     assert [finding.nodes for finding in report.findings] == [[a, b] for b, (_, a) in faults.items()]
     assert report.ok == (not faults), report
+
+
+def grossly_after_both_and_slightly_after_one(model, feeds):
+    names = {node.name for node in model.graph.node}
+    fault = "values" if {"far", "near"} <= names else "slight" if "near" in names else None
+    return Planted({"last": fault})(model, feeds)
+
+
+def test_a_slight_fault_of_the_cut_does_not_replace_the_gross_one_of_the_model():
+    model = parse("g (float[3,4] x) => (float[3,4] y) {[far] a=Sin(x) [near] b=Cos(a) [last] y=Tanh(b)}")
+    report = onnxdbg.diff(model, None, grossly_after_both_and_slightly_after_one)
+    assert [finding.nodes for finding in report.findings] == [["far", "near", "last"]], report
