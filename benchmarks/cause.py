@@ -12,8 +12,8 @@ import onnx
 import onnxdbg
 from benchmarks.measure import ROOT
 from benchmarks.models import minilm
-from onnxdbg import causes
-from onnxdbg.runner import worker
+from onnxdbg.search import causes
+from onnxdbg.worker import process as worker
 
 CASES = (
     "ort-div-mul-integer",

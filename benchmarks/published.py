@@ -12,7 +12,7 @@ from pathlib import Path
 
 import onnxdbg
 from benchmarks import models
-from onnxdbg.render.summary import repeats, title
+from onnxdbg.present.summary import repeats, title
 from onnxdbg.targets import OpenVINO
 
 TARGETS = {

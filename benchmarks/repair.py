@@ -26,7 +26,7 @@ import psutil
 import onnxdbg
 from benchmarks import models
 from benchmarks.measure import ROOT
-from onnxdbg.targets._resolve import by_name
+from onnxdbg.targets.resolve import by_name
 
 sys.path.insert(0, str(ROOT / "tests"))
 import support

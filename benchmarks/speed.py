@@ -14,7 +14,7 @@ import onnx
 import onnxdbg
 from benchmarks import models, plain_check
 from benchmarks.measure import Row, measure, median_seconds, python
-from onnxdbg.runner import worker
+from onnxdbg.worker import process as worker
 
 SOFTMAX = "/encoder/layer.3/attention/self/Softmax"
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onnxdbg import inspectors, targets, testing
-    from onnxdbg.api import diff, trace
-    from onnxdbg.errors import OnnxdbgError
-    from onnxdbg.records import Finding, Step, Tensor
-    from onnxdbg.repairing.api import repair
+    from onnxdbg.api.diff import diff, trace
+    from onnxdbg.api.repair import repair
+    from onnxdbg.api.report import Report, load
+    from onnxdbg.base.errors import OnnxdbgError
+    from onnxdbg.base.records import Finding, Step, Tensor
     from onnxdbg.repairing.result import Repair
-    from onnxdbg.report import Report, load
-    from onnxdbg.runner.environments import env
     from onnxdbg.sweep import conformance, probe
+    from onnxdbg.worker.environments import env
 
 __version__ = "0.1.0"
 
@@ -40,26 +40,26 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Finding": "records",
-    "OnnxdbgError": "errors",
+    "Finding": "base.records",
+    "OnnxdbgError": "base.errors",
     "Repair": "repairing.result",
-    "Report": "report",
-    "Step": "records",
-    "Tensor": "records",
+    "Report": "api.report",
+    "Step": "base.records",
+    "Tensor": "base.records",
     "conformance": "sweep",
-    "diff": "api",
-    "env": "runner.environments",
-    "load": "report",
+    "diff": "api.diff",
+    "env": "worker.environments",
+    "load": "api.report",
     "probe": "sweep",
-    "trace": "api",
-    "repair": "repairing.api",
+    "trace": "api.diff",
+    "repair": "api.repair",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'onnxdbg' has no attribute {name!r}")
-    from onnxdbg.interrupts import uninterrupted
+    from onnxdbg.base.interrupts import uninterrupted
 
     with uninterrupted():
         module = import_module(f"onnxdbg.{_HOMES.get(name, name)}")

@@ -10,7 +10,7 @@ from onnxdbg.gate.baseline import read_baseline
 from onnxdbg.gate.reports import check_share, decide
 
 if TYPE_CHECKING:
-    from onnxdbg.report import Report
+    from onnxdbg.api.report import Report
 
 __all__ = ["assert_matches"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import onnxdbg
-from onnxdbg.runner import environments
+from onnxdbg.worker import environments
 
 
 def write_wheel(folder, name, version):

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from onnxdbg.inspectors._measure import measure
-from onnxdbg.records import Difference
+from onnxdbg.base.records import Difference
+from onnxdbg.measure.distance import measure
 
 SEEDED = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 FLOATS = arrays.arrays(st.sampled_from(["f2", "f4", "f8"]), arrays.array_shapes(min_dims=0, min_side=0))

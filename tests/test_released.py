@@ -12,8 +12,9 @@ import pytest
 from support import parse
 
 import onnxdbg
-from onnxdbg import cli, records
-from onnxdbg.render.saved_names import NEVER_SAVED, SAVED_NAMES
+from onnxdbg import cli
+from onnxdbg.base import records
+from onnxdbg.present.saved_names import NEVER_SAVED, SAVED_NAMES
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text("utf-8"))
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from onnxdbg import __version__
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
 
 COMMANDS = (
     "diff",

@@ -11,8 +11,8 @@ from onnxdbg.cli import output
 from onnxdbg.cli.options import files_read
 
 if TYPE_CHECKING:
+    from onnxdbg.api.report import Report
     from onnxdbg.gate.decision import Decision
-    from onnxdbg.report import Report
     from onnxdbg.sweep.result import Sweep
 
 

@@ -9,11 +9,11 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.writing import expand, paths_in
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.writing import expand, paths_in
 
 if TYPE_CHECKING:
-    from onnxdbg.runner.target import Target
+    from onnxdbg.worker.target import Target
 
 STATUSES = "Exit status: 0 match, 1 diverged, 2 refused, 3 inconclusive."
 TARGETS = "a name that `onnxdbg targets` lists, such as tvm, openvino or ort, or module:function"
@@ -64,7 +64,7 @@ def add_target(parser: ArgumentParser, default: str = "tvm if it is installed, e
 
 def target(options: Namespace, default: str | None = None) -> Target | None:
     """None if no option speaks of a target. `default` is the name for --python or --option alone."""
-    from onnxdbg.targets._resolve import default_name
+    from onnxdbg.targets.resolve import default_name
 
     if not (options.target or options.python or options.option):
         return None
@@ -87,7 +87,7 @@ def add_targets(parser: ArgumentParser) -> None:
 
 def targets(options: Namespace) -> list[Target]:
     """One target in several interpreters, several targets in one, or as many of each, in pairs."""
-    from onnxdbg.targets._resolve import default_name
+    from onnxdbg.targets.resolve import default_name
 
     names, pythons = options.target or [default_name()], options.python or [None]
     if 1 not in (len(names), len(pythons)) and len(names) != len(pythons):
@@ -177,7 +177,7 @@ def _add_option(parser: ArgumentParser) -> None:
 
 
 def _build_target(name: str, python: str | None, options: Namespace) -> Target:
-    from onnxdbg.targets._resolve import by_name
+    from onnxdbg.targets.resolve import by_name
 
     settings = {}
     for option in options.option:

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.writing import JUNIT, PAGE, SAVED_REPORT, check_destination, check_distinct, expand
 from onnxdbg.cli.options import files_read
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.writing import JUNIT, PAGE, SAVED_REPORT, check_destination, check_distinct, expand
 
 if TYPE_CHECKING:
-    from onnxdbg.report import Report
+    from onnxdbg.api.report import Report
 
 EXIT_STATUS = {"match": 0, "diverged": 1, "inconclusive": 3}
 FILE_KINDS = {"html": PAGE, "save": SAVED_REPORT, "junit": JUNIT}
@@ -44,7 +44,7 @@ def check_files(options: Namespace) -> None:
         if path and not check_destination(path, kind, reads).absolute().parent.is_dir():
             raise OnnxdbgError(f"Cannot write {path}: it must name a file in a folder that exists.")
     if folder := paths["reproduce"]:
-        from onnxdbg.reproduce.folder import check_folder
+        from onnxdbg.present.reproduce.folder import check_folder
 
         check_folder(expand(folder), reads, [expand(paths[name] or "") for name in FILE_KINDS if paths[name]])
 
@@ -58,10 +58,10 @@ def finish(report: Report, options: Namespace) -> int:
 
 def write_files(report: Report, options: Namespace) -> None:
     """Call it once the result is printed. A file that is refused costs none of the others."""
-    from onnxdbg.render.text import printable
+    from onnxdbg.present.text import printable
 
     def reproduce(folder: str) -> None:
-        from onnxdbg.reproduce import write_cases
+        from onnxdbg.present.reproduce import write_cases
 
         for line in write_cases(report, expand(folder)):
             print(f"onnxdbg: {printable(line)}", file=sys.stderr)
@@ -89,8 +89,8 @@ def write_each(*writers: Callable[[], Any]) -> None:
 
 def print_result(result: Any, options: Namespace) -> None:
     """Anything that has `to_dict()` and a text."""
-    from onnxdbg.records import Result
-    from onnxdbg.render.text import summary
+    from onnxdbg.base.records import Result
+    from onnxdbg.present.text import summary
 
     if options.json:
         print_text(json.dumps(result.to_dict(), allow_nan=False))

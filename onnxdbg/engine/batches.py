@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
-from onnxdbg.runner.outcome import Failure
+from onnxdbg.worker.outcome import Failure
 
 PART_BYTES = 512 << 20
 MOST_FAILURES = 64

@@ -8,18 +8,18 @@ from typing import Any, cast
 
 import onnx
 
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import Finding
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.iterations import iterations
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.reference_run import run_reference
 from onnxdbg.engine.results import FAILURES, GraphResult, NodeResult, uniform
-from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph import ops
 from onnxdbg.graph.bodies import bodies, standalone
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
-from onnxdbg.records import Finding
-from onnxdbg.runner.store import Stored
 
 
 def with_bodies(graph: Graph, result: GraphResult, container: Callable[[int], Container]) -> GraphResult:

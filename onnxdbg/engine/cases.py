@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import onnx
 
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import Case, Limit
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.subgraphs import SubgraphRunner
-from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import is_array, value_info
-from onnxdbg.records import Case, Limit
-from onnxdbg.runner.store import Stored
-from onnxdbg.targets._code import with_widening
+from onnxdbg.worker.code import with_widening
 
 MOST_BYTES = 1900 << 20  # one protobuf holds 2 GB
 

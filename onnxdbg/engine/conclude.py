@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import Result, Status, Step, Tensor
 from onnxdbg.engine.final_outputs import outputs_warning
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.results import GraphResult, make_finding, merge
 from onnxdbg.engine.session import Session
-from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.model import Model
-from onnxdbg.inspectors._compare import BUILT_IN
-from onnxdbg.records import Result, Status, Step, Tensor
+from onnxdbg.measure.compare import BUILT_IN
 
 Inspector = Callable[[Step, Tensor], str | None]
 

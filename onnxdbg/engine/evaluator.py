@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import onnx
 
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.cut import Subgraph
-from onnxdbg.inspectors._precision import is_real_float
-from onnxdbg.runner.store import Stored
+from onnxdbg.measure.precision import is_real_float
 
 
 def evaluate(trace: ReferenceTrace, subgraph: Subgraph[Stored]) -> dict[str, Stored]:

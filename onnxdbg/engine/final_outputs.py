@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxdbg.base.records import Tensor
+from onnxdbg.base.thresholds import FAR_APART, LARGE_ERROR_FACTOR
 from onnxdbg.engine.results import GraphResult
-from onnxdbg.inspectors._compare import mismatch
-from onnxdbg.inspectors._precision import is_float
-from onnxdbg.records import Tensor
-from onnxdbg.tolerance.thresholds import FAR_APART, LARGE_ERROR_FACTOR
+from onnxdbg.measure.compare import mismatch
+from onnxdbg.measure.precision import is_float
 
 
 def outputs_warning(each: Sequence[GraphResult]) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from onnxdbg.runner.outcome import Outcome
-from onnxdbg.runner.store import Stored
+from onnxdbg.base.store import Stored
+from onnxdbg.worker.outcome import Outcome
 
 if TYPE_CHECKING:
     from onnxdbg.graph.model import Model

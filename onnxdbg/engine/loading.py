@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.session import Session
-from onnxdbg.graph.inputs import prepare_samples
 from onnxdbg.graph.load import load_model
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.opset import fit_versions
-from onnxdbg.runner.store import Stored
+from onnxdbg.inputs.samples import prepare_samples
 
 
 def load(

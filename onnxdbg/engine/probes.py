@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
+from onnxdbg.base.store import Stored, numpy_dtype
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph.cut import Subgraph
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import value_info
-from onnxdbg.runner.outcome import Failure, same_fault
-from onnxdbg.runner.runner import Runner
-from onnxdbg.runner.store import Stored, numpy_dtype
+from onnxdbg.worker.outcome import Failure, same_fault
+from onnxdbg.worker.runner import Runner
 
 
 def plain_values(trace: ReferenceTrace, dtype: str = "float32", shape: tuple[int, ...] = (2, 3)) -> Stored:

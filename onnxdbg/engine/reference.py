@@ -10,17 +10,17 @@ from typing import Any
 
 import onnx
 
+from onnxdbg.base.records import Limit, Tensor
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.session import Session
 from onnxdbg.graph import ops
 from onnxdbg.graph.bodies import bodies
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import walk
-from onnxdbg.inspectors._compare import compare, expected_only
-from onnxdbg.inspectors._precision import TF32, Precision
-from onnxdbg.records import Limit, Tensor
-from onnxdbg.runner.outcome import Outcome
-from onnxdbg.runner.store import Stored
+from onnxdbg.measure.compare import compare, expected_only
+from onnxdbg.measure.precision import TF32, Precision
+from onnxdbg.worker.outcome import Outcome
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import Tensor
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.batches import halves, parts
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.results import GraphResult, uniform
 from onnxdbg.engine.session import Session
-from onnxdbg.errors import OnnxdbgError
 from onnxdbg.graph.cut import Cutter
-from onnxdbg.graph.generate import advice_on_generated
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.limits import check_disk
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import inferred_types, static_bytes, value_info
-from onnxdbg.records import Tensor
-from onnxdbg.runner.outcome import Failure
-from onnxdbg.runner.store import Stored
+from onnxdbg.inputs.generate import advice_on_generated
+from onnxdbg.worker.outcome import Failure
 
 
 def run_reference(session: Session, model: Model, feeds: Mapping[str, Stored]) -> ReferenceTrace:

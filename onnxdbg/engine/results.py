@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import onnx
 
+from onnxdbg.base.records import Case, Finding, Step, Tensor, Verdict
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.graph.bodies import bodies
 from onnxdbg.graph.describe import attribute_texts, input_names
 from onnxdbg.graph.index import Graph
-from onnxdbg.records import Case, Finding, Step, Tensor, Verdict
-from onnxdbg.runner.outcome import Failure
+from onnxdbg.worker.outcome import Failure
 
 FAILURES = ("unsupported", "error", "crash", "timeout")  # the kinds of finding that leave no values
 STAGES = {"import": "The import", "compile": "Compiling", "run": "Running"}

@@ -9,17 +9,17 @@ from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import Finding
+from onnxdbg.base.store import Stored
+from onnxdbg.base.workspace import Workspace
 from onnxdbg.engine.journal import Journal
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.inspectors._precision import Precision, coarsest
-from onnxdbg.records import Finding
-from onnxdbg.runner import worker
-from onnxdbg.runner.outcome import Failure, Outcome
-from onnxdbg.runner.runner import Runner
-from onnxdbg.runner.store import Stored
-from onnxdbg.runner.target import Target
-from onnxdbg.runner.workspace import Workspace
+from onnxdbg.measure.precision import Precision, coarsest
 from onnxdbg.targets import Evaluator
+from onnxdbg.worker import process as worker
+from onnxdbg.worker.outcome import Failure, Outcome
+from onnxdbg.worker.runner import Runner
+from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
     from onnxdbg.graph.model import Model

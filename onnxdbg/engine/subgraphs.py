@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from onnxdbg.base.records import Tensor
+from onnxdbg.base.store import Stored, numpy_dtype
 from onnxdbg.engine.probes import recover
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph.cut import Cutter, Subgraph
 from onnxdbg.graph.types import is_array
-from onnxdbg.inspectors._compare import mismatch
-from onnxdbg.records import Tensor
-from onnxdbg.runner.outcome import Failure, Outcome
-from onnxdbg.runner.runner import Runner
-from onnxdbg.runner.store import Stored, numpy_dtype
+from onnxdbg.measure.compare import mismatch
+from onnxdbg.worker.outcome import Failure, Outcome
+from onnxdbg.worker.runner import Runner
 
 MOST_RETRIES = 7
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.phrases import some, type_text
-from onnxdbg.records import Finding, Result, Tensor
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.phrases import some, type_text
+from onnxdbg.base.records import Finding, Result, Tensor
 
 KIND = "accuracy"
 Metric = Callable[[dict[str, Any], dict[str, Any]], float]

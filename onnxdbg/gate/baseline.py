@@ -7,9 +7,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.render.data import FORMAT
-from onnxdbg.writing import expand
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.writing import expand
+from onnxdbg.present.data import FORMAT
 
 Baseline = Mapping[str, Any]
 _NUMBER = (int, float, str, type(None))  # "nan" and "inf" are strings
@@ -86,7 +86,7 @@ def _read_file(accept: str | os.PathLike[str]) -> Any:
             "Check the path, or write one first with --json."
         ) from None
     if start == b"PK":
-        from onnxdbg.report import load
+        from onnxdbg.api.report import load
 
         return load(path)
     if not content:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.phrases import count, some
+from onnxdbg.base.records import Result, Tensor
+from onnxdbg.base.writing import expand
 from onnxdbg.graph import ops
-from onnxdbg.graph.signature import Input
-from onnxdbg.graph.tensor_files import read_proto
-from onnxdbg.inspectors._measure import measure
-from onnxdbg.phrases import count, some
-from onnxdbg.records import Result, Tensor
-from onnxdbg.writing import expand
+from onnxdbg.inputs.signature import Input
+from onnxdbg.inputs.tensor_files import read_proto
+from onnxdbg.measure.distance import measure
 
 # The files were computed elsewhere, so all of the model's rounding adds up. ONNX's own runner allows 1e-3.
 MOST_ERROR, MOST_ERROR_IN_16_BITS = 1e-3, 5e-2

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from onnxdbg.records import Status
-from onnxdbg.render.text import printable
+from onnxdbg.base.records import Status
+from onnxdbg.present.text import printable
 
 Result = Literal["match", "accepted", "skipped", "diverged", "inconclusive"]
 

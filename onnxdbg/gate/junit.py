@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from onnxdbg.base.writing import JUNIT, PathLike, writing
 from onnxdbg.gate.decision import Check, Decision
-from onnxdbg.render.text import printable
-from onnxdbg.writing import JUNIT, PathLike, writing
+from onnxdbg.present.text import printable
 
 
 def write_junit(decision: Decision, path: PathLike, reads: Iterable[PathLike] = ()) -> None:

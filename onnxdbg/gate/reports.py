@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.phrases import count, some
+from onnxdbg.base.records import Finding, Result, Tensor
 from onnxdbg.gate import accuracy
 from onnxdbg.gate.baseline import Baseline
 from onnxdbg.gate.decision import Check, Decision
 from onnxdbg.gate.decision import Result as CheckResult
 from onnxdbg.gate.pairing import BOTH, Pairing
-from onnxdbg.phrases import count, some
-from onnxdbg.records import Finding, Result, Tensor
-from onnxdbg.render.data import plain
-from onnxdbg.render.summary import title
+from onnxdbg.present.data import plain
+from onnxdbg.present.summary import title
 
 GROWTH = 2  # an accepted final error may grow by this factor, since rounding differs between machines
 NOTHING: Baseline = {"status": "match", "findings": [], "steps": [], "outputs": []}

@@ -1,1 +1,1 @@
-"""Loading models and inputs, and cutting graphs."""
+"""Loading, indexing, cutting and editing graphs."""

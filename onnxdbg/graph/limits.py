@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from onnxdbg.errors import OnnxdbgError, ResourceError
+from onnxdbg.base.errors import OnnxdbgError, ResourceError
 from onnxdbg.graph.model import subgraphs
 
 MAX_NODES = 1_000_000  # with each call of a local function counted as its body

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.graph.limits import check_structure
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.order import sort_and_name

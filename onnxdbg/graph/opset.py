@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import onnx
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.graph.model import Model, walk
 from onnxdbg.graph.order import sort_and_name
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import onnx
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.graph.model import subgraphs
 
 Body = onnx.GraphProto | onnx.FunctionProto

@@ -10,10 +10,10 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.writing import expand, paths_in
 from onnxdbg.graph.limits import TOO_DEEP, size_text
 from onnxdbg.graph.model import external_entries, external_tensors
-from onnxdbg.writing import expand, paths_in
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_REMEDY = "Fetch the real file with `git lfs pull`."

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
+from onnxdbg.base.records import Case, Result, SourceLine
 from onnxdbg.graph.model import subgraphs, walk
-from onnxdbg.records import Case, Result, SourceLine
 
 SCOPES = "pkg.torch.onnx.name_scopes"
 STACK = "pkg.torch.onnx.stack_trace"

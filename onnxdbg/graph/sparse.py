@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.graph import limits
 from onnxdbg.graph.model import subgraphs, walk
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from onnxdbg.errors import OnnxdbgError, ResourceError
+from onnxdbg.base.errors import OnnxdbgError, ResourceError
 from onnxdbg.graph.limits import check_disk
 from onnxdbg.graph.model import external_entries, external_tensors
 from onnxdbg.graph.read import LFS_POINTER, LFS_REMEDY, Origin

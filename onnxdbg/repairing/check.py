@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import onnxdbg
+from onnxdbg.api.report import Report
 from onnxdbg.graph.model import Model
 from onnxdbg.repairing.runs import Runs, Values
-from onnxdbg.report import Report
 
 
 def check(

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from html import escape
 from typing import TYPE_CHECKING
 
-from onnxdbg.phrases import count, some
-from onnxdbg.render.summary import headline, repeats, title
-from onnxdbg.render.text import printable
+from onnxdbg.base.phrases import count, some
+from onnxdbg.present.summary import headline, repeats, title
+from onnxdbg.present.text import printable
 
 if TYPE_CHECKING:
     from onnxdbg.repairing.result import Edit, Repair

@@ -15,12 +15,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import onnx
 
+from onnxdbg.base.store import Stored, numpy_dtype
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.model import Model, read_weights, reads, subgraphs, walk
 from onnxdbg.graph.opset import STANDARD
 from onnxdbg.graph.types import is_array, static_dims
-from onnxdbg.runner.store import Stored, numpy_dtype
 
 MOST_STEERING_ITEMS = 16
 # Operator -> the inputs whose values decide the shape of its result. A Reduce operator has its axes at 1.

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxdbg.base.store import Stored
+from onnxdbg.base.workspace import Workspace
 from onnxdbg.graph.types import is_array
-from onnxdbg.runner.store import Stored
-from onnxdbg.runner.workspace import Workspace
 
 Draw = Callable[[np.ndarray, np.random.Generator], Any]
 

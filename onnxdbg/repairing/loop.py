@@ -6,14 +6,15 @@ import errno
 from contextlib import closing
 from functools import cached_property
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.api.report import Report
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.phrases import some
+from onnxdbg.base.records import Tensor
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
-from onnxdbg.inspectors._compare import mismatch
-from onnxdbg.phrases import some
-from onnxdbg.records import Tensor
-from onnxdbg.render.progress import Progress
-from onnxdbg.render.summary import unchecked
+from onnxdbg.measure.compare import mismatch
+from onnxdbg.present.progress import Progress
+from onnxdbg.present.summary import unchecked
 from onnxdbg.repairing import fresh
 from onnxdbg.repairing.check import check, clear_corrected
 from onnxdbg.repairing.facts import Facts
@@ -24,9 +25,8 @@ from onnxdbg.repairing.result import Repair, Status
 from onnxdbg.repairing.rounds import History, Round
 from onnxdbg.repairing.runs import Runs, Values
 from onnxdbg.repairing.tail import where_to_cut
-from onnxdbg.report import Report
-from onnxdbg.runner.outcome import Outcome
-from onnxdbg.runner.runner import exhausted
+from onnxdbg.worker.outcome import Outcome
+from onnxdbg.worker.runner import exhausted
 
 MOST_ROUNDS = 12
 # Rounding adds up along a model. On correct conversions it reached 3 times a node's limit in float32, and 8 times

@@ -12,9 +12,9 @@ from typing import Any
 import platformdirs
 
 from onnxdbg import targets
+from onnxdbg.base.writing import FileKind, writing
 from onnxdbg.repairing.problems import Problem
-from onnxdbg.runner.target import Target
-from onnxdbg.writing import FileKind, writing
+from onnxdbg.worker.target import Target
 
 DISABLED_RULES = "optimization.disable_specified_optimizers"
 PRECISION_HINT = "INFERENCE_PRECISION_HINT"

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import Cause, Finding, Limit, Result
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model, subgraphs
-from onnxdbg.records import Cause, Finding, Limit, Result
 from onnxdbg.repairing.facts import Facts
 from onnxdbg.repairing.patch import Patch, apply
 from onnxdbg.repairing.request import KINDS

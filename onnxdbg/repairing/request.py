@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnxdbg.base.records import Result
+    from onnxdbg.base.store import Stored
+    from onnxdbg.base.workspace import Workspace
     from onnxdbg.graph.model import Model
-    from onnxdbg.records import Result
-    from onnxdbg.runner.store import Stored
-    from onnxdbg.runner.target import Target
-    from onnxdbg.runner.workspace import Workspace
+    from onnxdbg.worker.target import Target
 
 # A user's inspector is left out, since only it could tell whether its finding is cured.
 KINDS = ("unsupported", "error", "crash", "timeout", "dtype", "shape", "nonfinite", "values", "accuracy")

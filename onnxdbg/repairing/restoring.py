@@ -7,13 +7,13 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
+from onnxdbg.base.records import Result
 from onnxdbg.gate.accuracy import final_error
 from onnxdbg.graph.model import Model
-from onnxdbg.records import Result
 from onnxdbg.repairing.request import Request
 from onnxdbg.repairing.result import Edit
 from onnxdbg.repairing.runs import Runs
-from onnxdbg.rewrite import Mixer
+from onnxdbg.search.rewrite import Mixer
 
 MOST_SITES_RECONSIDERED = 16
 FAULT = "Puts the original's nodes back, since the rewrite computes something else there."

@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from onnxdbg.records import Finding
-from onnxdbg.render.data import FORMAT, plain
+from onnxdbg.base.records import Finding
+from onnxdbg.present.data import FORMAT, plain
 
 if TYPE_CHECKING:
     import onnx
 
+    from onnxdbg.api.report import Report
     from onnxdbg.graph.model import Model
-    from onnxdbg.report import Report
 
 Status = Literal["repaired", "partial", "failed", "unneeded"]
 

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from onnxdbg.base.records import Limit, Tensor
+from onnxdbg.base.store import Stored, numpy_dtype
+from onnxdbg.base.workspace import Workspace
 from onnxdbg.engine.reference_run import run_reference
 from onnxdbg.engine.session import Session
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import is_array
-from onnxdbg.inspectors._compare import Mismatch, compare, mismatch
-from onnxdbg.inspectors._precision import coarsest
-from onnxdbg.records import Limit, Tensor
+from onnxdbg.measure.compare import Mismatch, compare, mismatch
+from onnxdbg.measure.precision import coarsest
 from onnxdbg.repairing.request import Request
-from onnxdbg.runner.outcome import Outcome
-from onnxdbg.runner.runner import Runner
-from onnxdbg.runner.store import Stored, numpy_dtype
-from onnxdbg.runner.target import Target
-from onnxdbg.runner.workspace import Workspace
+from onnxdbg.worker.outcome import Outcome
+from onnxdbg.worker.runner import Runner
+from onnxdbg.worker.target import Target
 
 Values = Mapping[str, Stored]
 

@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 import onnx
 
+from onnxdbg.base.writing import FileKind, check_destination, expand, writing
 from onnxdbg.graph.model import Model, all_tensors, external_entries
 from onnxdbg.graph.read import model_files
-from onnxdbg.writing import FileKind, check_destination, expand, writing
 
 MARK = "onnxdbg.repair"
 MOST_INLINE_BYTES = 128 << 20

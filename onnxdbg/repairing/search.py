@@ -21,8 +21,8 @@ from onnxdbg.repairing.rules import ORDERED, Place, Rule
 from onnxdbg.repairing.rules.folding import fold, settled
 from onnxdbg.repairing.rules.table import Level
 from onnxdbg.repairing.runs import Runs, Values
-from onnxdbg.runner.outcome import WORD
-from onnxdbg.runner.target import Target
+from onnxdbg.worker.outcome import WORD
+from onnxdbg.worker.target import Target
 
 MOST_TRIALS = 40  # on the target, for one problem
 MOST_FOLLOW_UPS = 6  # for one form that failed in a new way

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnxdbg.base.phrases import count, some
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph, Origin
-from onnxdbg.phrases import count, some
 from onnxdbg.repairing.facts import SIZED_BY_DATA, Facts
 from onnxdbg.repairing.problems import Case, Problem, locate
 from onnxdbg.repairing.rounds import History

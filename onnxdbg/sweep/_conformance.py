@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from concurrent.futures import Executor
 from typing import Any
 
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.render.progress import Progress
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.present.progress import Progress
 from onnxdbg.sweep.bench import Bench, Task
 from onnxdbg.sweep.cases import Case, Specimen
 from onnxdbg.sweep.node_tests import NodeTest, node_tests, operator

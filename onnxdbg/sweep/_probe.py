@@ -12,9 +12,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.phrases import count, some
-from onnxdbg.render.progress import Progress
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.phrases import count, some
+from onnxdbg.present.progress import Progress
 from onnxdbg.sweep.bench import Bench, Task, seconds
 from onnxdbg.sweep.cases import Case, Fault
 from onnxdbg.sweep.faults import Suspect, Triage, specimen_of

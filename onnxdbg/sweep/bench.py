@@ -12,13 +12,13 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.records import TargetInfo
-from onnxdbg.runner import worker
-from onnxdbg.runner.target import Target
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import TargetInfo
 from onnxdbg.sweep import trial
 from onnxdbg.sweep.cases import Case, Column, Specimen
-from onnxdbg.targets._resolve import default_reference, resolve
+from onnxdbg.targets.resolve import default_reference, resolve
+from onnxdbg.worker import process as worker
+from onnxdbg.worker.target import Target
 
 CLUSTER_WIDTH = 256  # cases in flight; an executor does not tell how many it runs at once
 GRACE_SECONDS = 5

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxdbg.errors import OnnxdbgError
-from onnxdbg.records import Finding, TargetInfo
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import Finding, TargetInfo
 
 if TYPE_CHECKING:
-    from onnxdbg.report import Report
+    from onnxdbg.api.report import Report
 
 # From the worst to the best.
 OUTCOMES = ("wrong", "crashed", "refused", "inconclusive", "match", "skipped")
@@ -49,7 +49,7 @@ class Case:
     @property
     def report(self) -> Report:
         """The whole report, unpacked anew each time so that a sweep holds no files."""
-        from onnxdbg.report import load
+        from onnxdbg.api.report import load
 
         if self._saved is None:
             raise OnnxdbgError(f"{self.name} has no report on {self.target.label}: {self.reason}")

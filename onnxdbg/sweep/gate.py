@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from onnxdbg.base.phrases import count, some
 from onnxdbg.gate.baseline import Baseline
 from onnxdbg.gate.decision import Check, Decision, Result
-from onnxdbg.phrases import count, some
 from onnxdbg.sweep.cases import Case, Column, Fault, refusal_words
 from onnxdbg.sweep.views.grid import fault_title
 

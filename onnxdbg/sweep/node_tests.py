@@ -21,7 +21,7 @@ import onnx
 import platformdirs
 from onnx import numpy_helper
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ import difflib
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxdbg.errors import NotFoundError, OnnxdbgError
-from onnxdbg.render.data import FORMAT, plain
+from onnxdbg.base.errors import NotFoundError, OnnxdbgError
+from onnxdbg.present.data import FORMAT, plain
 from onnxdbg.sweep.cases import Case, Column, Fault
 
 

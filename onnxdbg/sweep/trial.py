@@ -14,17 +14,17 @@ import cloudpickle
 import onnx
 
 import onnxdbg
-from onnxdbg.errors import OnnxdbgError, ResourceError
-from onnxdbg.records import Finding, TargetInfo
-from onnxdbg.render.summary import unchecked
-from onnxdbg.runner.runner import Runner
-from onnxdbg.runner.target import Target
-from onnxdbg.runner.workspace import Workspace
+from onnxdbg.base.errors import OnnxdbgError, ResourceError
+from onnxdbg.base.records import Finding, TargetInfo
+from onnxdbg.base.workspace import Workspace
+from onnxdbg.present.summary import unchecked
 from onnxdbg.sweep.agreement import agree
 from onnxdbg.sweep.cases import Case, Column, Specimen, outcome_of, refusal_words
+from onnxdbg.worker.runner import Runner
+from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
-    from onnxdbg.report import Report
+    from onnxdbg.api.report import Report
 
 NODE_TEST_TOLERANCE = 1e-3
 # Saving parses the target's source for its script, and two threads in Python 3.11's `ast.parse` can fail.

@@ -3,20 +3,20 @@
 The lower-case name of each converter is short for its default.
 """
 
-from onnxdbg.runner.job import Job
-from onnxdbg.runner.target import Target
-from onnxdbg.targets._command import Command
-from onnxdbg.targets._evaluator import Evaluator
-from onnxdbg.targets._iree import IREE
-from onnxdbg.targets._mnn import MNN
-from onnxdbg.targets._opencv import OpenCV
-from onnxdbg.targets._openvino import OpenVINO
-from onnxdbg.targets._ort import ORT
-from onnxdbg.targets._qnn import QNN
-from onnxdbg.targets._recorded import Recorded
-from onnxdbg.targets._relay import Relay
-from onnxdbg.targets._tract import Tract
-from onnxdbg.targets._tvm import TVM
+from onnxdbg.targets.custom.command import Command
+from onnxdbg.targets.custom.recorded import Recorded
+from onnxdbg.targets.evaluator import Evaluator
+from onnxdbg.targets.iree import IREE
+from onnxdbg.targets.mnn import MNN
+from onnxdbg.targets.opencv import OpenCV
+from onnxdbg.targets.openvino.target import OpenVINO
+from onnxdbg.targets.ort.qnn import QNN
+from onnxdbg.targets.ort.target import ORT
+from onnxdbg.targets.tract import Tract
+from onnxdbg.targets.tvm.relax import TVM
+from onnxdbg.targets.tvm.relay import Relay
+from onnxdbg.worker.job import Job
+from onnxdbg.worker.target import Target
 
 __all__ = [
     "IREE",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxdbg.tolerance.thresholds import FEW_CODES, MOST_CODE_BIAS
+from onnxdbg.base.thresholds import FEW_CODES, MOST_CODE_BIAS
 
 
 def is_rounding_of_codes(actual: np.ndarray, expected: np.ndarray, share: float = 1.0) -> bool:

@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.graph import ops
-from onnxdbg.graph.types import is_array
-from onnxdbg.records import Limit
-from onnxdbg.runner.store import Stored
-from onnxdbg.tolerance.thresholds import (
+from onnxdbg.base.records import Limit
+from onnxdbg.base.store import Stored
+from onnxdbg.base.thresholds import (
     MOST_SUM_ERROR,
     MULTI_STEP_FACTOR,
     PEAK_OVER_L2,
     SUM_ERROR_PER_TERM,
     WINOGRAD_L2,
 )
+from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.graph import ops
+from onnxdbg.graph.types import is_array
 
 
 def error_bound(trace: ReferenceTrace, nodes: Sequence[int]) -> tuple[Limit, str]:

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onnxdbg.base.thresholds import MOST_REQUANTIZED_SHARE
 from onnxdbg.engine.evaluator import in_float64
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Origin
-from onnxdbg.inspectors._measure import measure
-from onnxdbg.inspectors._precision import REAL_FLOATS, is_float
+from onnxdbg.measure.distance import measure
+from onnxdbg.measure.precision import REAL_FLOATS, is_float
 from onnxdbg.tolerance.codes import is_rounding_of_codes
 from onnxdbg.tolerance.error_bound import offset_bound
 from onnxdbg.tolerance.mismatch import NodeMismatch, gap
 from onnxdbg.tolerance.rounding import LARGE_OFFSET
-from onnxdbg.tolerance.thresholds import MOST_REQUANTIZED_SHARE
 
 if TYPE_CHECKING:
     from onnxdbg.tolerance.groups import GroupMismatch

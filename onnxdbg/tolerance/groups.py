@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from onnxdbg.base.records import Tensor
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
-from onnxdbg.inspectors._compare import Mismatch, mismatch
-from onnxdbg.records import Tensor
-from onnxdbg.runner.store import Stored
+from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.tolerance.nodes import NodeCheck, check_alone, check_exposed
 from onnxdbg.tolerance.rules import Scope, explain
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxdbg.base.records import Limit, Tensor
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.evaluator import in_float64
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.subgraphs import SubgraphRunner
-from onnxdbg.inspectors._measure import measure
-from onnxdbg.inspectors._precision import Precision, is_float, is_real_float
-from onnxdbg.records import Limit, Tensor
-from onnxdbg.runner.store import Stored
+from onnxdbg.measure.distance import measure
+from onnxdbg.measure.precision import Precision, is_float, is_real_float
 from onnxdbg.tolerance.moved import count_changed, is_compared_exactly
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxdbg.base.records import Tensor
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph import ops
-from onnxdbg.inspectors._compare import Mismatch
-from onnxdbg.inspectors._measure import HALF_MAX, saturation_limit
-from onnxdbg.inspectors._precision import REAL_FLOATS, Precision
-from onnxdbg.records import Tensor
+from onnxdbg.measure.compare import Mismatch
+from onnxdbg.measure.distance import HALF_MAX, saturation_limit
+from onnxdbg.measure.precision import REAL_FLOATS, Precision
 
 
 def is_compared_exactly(trace: ReferenceTrace, at: int) -> bool:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxdbg.base.records import Difference, Tensor
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.batches import parts, run_together
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.subgraphs import SubgraphRunner
-from onnxdbg.inspectors._compare import Mismatch, mismatch
-from onnxdbg.records import Difference, Tensor
-from onnxdbg.runner.store import Stored
+from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.tolerance.mismatch import NodeMismatch
 from onnxdbg.tolerance.moved import is_compared_exactly, wrongly_moved
 from onnxdbg.tolerance.rules import Scope, explain

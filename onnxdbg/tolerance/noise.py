@@ -9,17 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.engine.subgraphs import SubgraphRun
-from onnxdbg.graph import ops
-from onnxdbg.graph.index import Graph, Origin
-from onnxdbg.inspectors._measure import measure
-from onnxdbg.inspectors._precision import is_real_float
-from onnxdbg.records import Difference, Limit
-from onnxdbg.tolerance.error_bound import error_bound, offset_bound
-from onnxdbg.tolerance.mismatch import gap
-from onnxdbg.tolerance.perturb import FIRST_OPSET, Noise, is_round, perturb_floats
-from onnxdbg.tolerance.thresholds import (
+from onnxdbg.base.records import Difference, Limit
+from onnxdbg.base.thresholds import (
     GROUP_DRAWS,
     KERNEL_NOISE,
     MOST_GROUP_DRAWS,
@@ -29,6 +20,15 @@ from onnxdbg.tolerance.thresholds import (
     SPREAD_FACTOR,
     WIDEST_USEFUL_BOUND,
 )
+from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.engine.subgraphs import SubgraphRun
+from onnxdbg.graph import ops
+from onnxdbg.graph.index import Graph, Origin
+from onnxdbg.measure.distance import measure
+from onnxdbg.measure.precision import is_real_float
+from onnxdbg.tolerance.error_bound import error_bound, offset_bound
+from onnxdbg.tolerance.mismatch import gap
+from onnxdbg.tolerance.perturb import FIRST_OPSET, Noise, is_round, perturb_floats
 
 if TYPE_CHECKING:
     from onnxdbg.tolerance.groups import GroupMismatch

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Origin
 from onnxdbg.graph.model import Model
-from onnxdbg.inspectors._precision import Precision
+from onnxdbg.measure.precision import Precision
 from onnxdbg.tolerance.mismatch import NodeMismatch
 
 FIRST_OPSET = 7  # Sin, and broadcasting

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from onnxdbg.base.store import numpy_dtype
+from onnxdbg.base.thresholds import CLEARLY_WRONG_FACTOR, MOST_FLIPPED_SHARE
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.subgraphs import SubgraphRunner
 from onnxdbg.graph.index import Origin
-from onnxdbg.inspectors._measure import HALF_MAX, measure
-from onnxdbg.inspectors._precision import REAL_FLOATS, Precision, is_float
-from onnxdbg.runner.store import numpy_dtype
+from onnxdbg.measure.distance import HALF_MAX, measure
+from onnxdbg.measure.precision import REAL_FLOATS, Precision, is_float
 from onnxdbg.tolerance.error_bound import error_bound
-from onnxdbg.tolerance.thresholds import CLEARLY_WRONG_FACTOR, MOST_FLIPPED_SHARE
 
 POSITIVE_SHARE = 0.75  # both signs, and a mean that a normalization has to remove
 

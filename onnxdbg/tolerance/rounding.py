@@ -4,16 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxdbg.engine.reasons import Decision, Reason
-from onnxdbg.graph import ops
-from onnxdbg.inspectors._compare import mismatch
-from onnxdbg.inspectors._measure import HALF_MAX, measure
-from onnxdbg.inspectors._precision import is_float
-from onnxdbg.tolerance.codes import is_rounding_of_codes
-from onnxdbg.tolerance.error_bound import error_bound, offset_bound, row_length
-from onnxdbg.tolerance.mismatch import NodeMismatch, gap
-from onnxdbg.tolerance.perturb import perturb_inputs
-from onnxdbg.tolerance.thresholds import (
+from onnxdbg.base.thresholds import (
     AS_FAR_FACTOR,
     BOUNDARY_STEPS,
     MOST_FLIPPED_SHARE,
@@ -22,6 +13,15 @@ from onnxdbg.tolerance.thresholds import (
     NODE_DRAWS,
     NOISE_MARGIN,
 )
+from onnxdbg.engine.reasons import Decision, Reason
+from onnxdbg.graph import ops
+from onnxdbg.measure.compare import mismatch
+from onnxdbg.measure.distance import HALF_MAX, measure
+from onnxdbg.measure.precision import is_float
+from onnxdbg.tolerance.codes import is_rounding_of_codes
+from onnxdbg.tolerance.error_bound import error_bound, offset_bound, row_length
+from onnxdbg.tolerance.mismatch import NodeMismatch, gap
+from onnxdbg.tolerance.perturb import perturb_inputs
 
 LARGE_OFFSET = "normalizing values with a large offset magnifies rounding"
 

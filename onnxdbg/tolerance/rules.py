@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxdbg.base.records import Tensor
+from onnxdbg.base.thresholds import RETEST_FACTOR, WIDEST_USEFUL_BOUND
 from onnxdbg.engine.reasons import Decision, Reason
-from onnxdbg.records import Tensor
 from onnxdbg.tolerance import fused, noise, order, rounding, spec
 from onnxdbg.tolerance.retest import passes_retest
-from onnxdbg.tolerance.thresholds import RETEST_FACTOR, WIDEST_USEFUL_BOUND
 
 
 class Scope(Enum):

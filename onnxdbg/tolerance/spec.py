@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxdbg.base.store import numpy_dtype
+from onnxdbg.base.thresholds import LEAST_DRAWS, RANDOM_SIGMAS, RANDOM_SPREAD_FACTOR, TEXT_DECIMALS_ERROR
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph
-from onnxdbg.inspectors._precision import is_float, outside_range
-from onnxdbg.runner.store import numpy_dtype
+from onnxdbg.measure.precision import is_float, outside_range
 from onnxdbg.tolerance.mismatch import NodeMismatch
 from onnxdbg.tolerance.retest import is_right_on
-from onnxdbg.tolerance.thresholds import LEAST_DRAWS, RANDOM_SIGMAS, RANDOM_SPREAD_FACTOR, TEXT_DECIMALS_ERROR
 
 INT32_MAX = 2**31 - 1
 

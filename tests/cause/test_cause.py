@@ -11,7 +11,7 @@ import support
 
 import onnxdbg
 from onnxdbg.targets import ORT, TVM, OpenVINO
-from onnxdbg.targets._cause import least_subset
+from onnxdbg.worker.experiments import least_subset
 
 ORT_RELEASES = ("onnxruntime==1.32.0", "onnxruntime==1.24.4")
 TVM_26 = "apache-tvm==0.26.0"

@@ -5,8 +5,8 @@ import pytest
 import support
 
 import onnxdbg
+from onnxdbg.base.records import SourceLine
 from onnxdbg.graph.source import short_path, sources
-from onnxdbg.records import SourceLine
 
 STACK = """File "/home/alice/secret/net.py", line 20, in forward
     return self.blocks(x)

@@ -7,8 +7,8 @@ import pytest
 from support import CASES, HHB, OPENVINO, case, parse, python_with
 
 import onnxdbg
-from onnxdbg.targets._ort_reference import _saturates
-from onnxdbg.targets._resolve import by_name
+from onnxdbg.targets.ort.reference import _saturates
+from onnxdbg.targets.resolve import by_name
 
 FACTS = {path.parent.name: json.loads(path.read_text("utf-8")) for path in CASES.glob("*/case.json")}
 RUNS = sorted(

@@ -17,8 +17,8 @@ import support
 from planting import Planted, X, blamed, chain, on_onnxruntime
 
 import onnxdbg
-from onnxdbg.runner import worker
 from onnxdbg.targets import TVM
+from onnxdbg.worker import process as worker
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 HANGING = """

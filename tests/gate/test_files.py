@@ -11,8 +11,8 @@ from planting import Planted, X, chain
 from support import case, parse
 
 import onnxdbg
-from onnxdbg.render.text import summary
-from onnxdbg.reproduce import write_cases
+from onnxdbg.present.reproduce import write_cases
+from onnxdbg.present.text import summary
 
 MODEL, INPUTS = case("ort-div-mul-integer")
 

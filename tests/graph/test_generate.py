@@ -5,8 +5,8 @@ from onnx import numpy_helper
 from support import parse
 
 from onnxdbg import OnnxdbgError
-from onnxdbg.graph.inputs import prepare_samples
 from onnxdbg.graph.model import Model
+from onnxdbg.inputs.samples import prepare_samples
 
 
 def generate(inputs, body, shapes=None, **weights):

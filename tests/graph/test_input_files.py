@@ -10,8 +10,8 @@ from onnx import numpy_helper
 from support import missing, parse
 
 from onnxdbg import OnnxdbgError
-from onnxdbg.graph.inputs import prepare_samples
 from onnxdbg.graph.model import Model
+from onnxdbg.inputs.samples import prepare_samples
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) / 4
 IDS = np.array([5, 7])

@@ -8,8 +8,8 @@ from onnx import numpy_helper
 from support import parse
 
 from onnxdbg import OnnxdbgError
-from onnxdbg.graph.inputs import prepare_samples
 from onnxdbg.graph.model import Model
+from onnxdbg.inputs.samples import prepare_samples
 
 X, IDS = np.arange(6, dtype=np.float32).reshape(2, 3), np.array([4, 5], np.int64)
 TWO = "float[N,3] x, int64[N] ids"

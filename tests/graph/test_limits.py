@@ -6,11 +6,11 @@ from onnx import helper
 from support import parse
 
 from onnxdbg import OnnxdbgError
-from onnxdbg.errors import ResourceError
+from onnxdbg.base.errors import ResourceError
 from onnxdbg.graph import limits
-from onnxdbg.graph.inputs import prepare_samples
 from onnxdbg.graph.load import load_model
 from onnxdbg.graph.model import Model
+from onnxdbg.inputs.samples import prepare_samples
 
 
 def calling(*bodies):

@@ -4,13 +4,13 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from onnxdbg.base.workspace import Workspace
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.order import sort_and_name
 from onnxdbg.repairing.facts import Facts
 from onnxdbg.repairing.patch import patched
 from onnxdbg.repairing.rules import ORDERED, Place
-from onnxdbg.runner.workspace import Workspace
 
 
 def run(model, feeds):

@@ -11,7 +11,7 @@ from repair.forms import run
 from support import CASES, case, python_with
 
 import onnxdbg
-from onnxdbg.targets._resolve import by_name
+from onnxdbg.targets.resolve import by_name
 
 # The rule that each case should take. `python -m benchmarks.repair` runs all cases.
 RULES = {

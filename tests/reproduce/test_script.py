@@ -15,10 +15,10 @@ import pytest
 from support import HHB, parse, python_with
 
 from onnxdbg import OnnxdbgError
-from onnxdbg.inspectors._compare import compare, mismatch
-from onnxdbg.records import Case, Finding, Limit, Result, TargetInfo
-from onnxdbg.reproduce import write_case
-from onnxdbg.runner.workspace import Workspace
+from onnxdbg.base.records import Case, Finding, Limit, Result, TargetInfo
+from onnxdbg.base.workspace import Workspace
+from onnxdbg.measure.compare import compare, mismatch
+from onnxdbg.present.reproduce import write_case
 
 X = np.array([1, -2, 3], np.float32)
 LIMIT = Limit(1e-5, 8e-5)

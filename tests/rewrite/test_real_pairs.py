@@ -9,7 +9,7 @@ import pytest
 from support import parse
 
 import onnxdbg
-from onnxdbg.targets._ort_reference import _saturates
+from onnxdbg.targets.ort.reference import _saturates
 
 PAIRS = Path(__file__).parents[1] / "pairs"
 

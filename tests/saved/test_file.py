@@ -14,8 +14,8 @@ import pytest
 
 import onnxdbg
 from onnxdbg import OnnxdbgError
-from onnxdbg.records import Case, Difference, Finding, Limit, Result, Site, Step, TargetInfo, Tensor
-from onnxdbg.report import Report
+from onnxdbg.api.report import Report
+from onnxdbg.base.records import Case, Difference, Finding, Limit, Result, Site, Step, TargetInfo, Tensor
 
 VALUES = {
     "x": np.arange(6, dtype=np.float32).reshape(2, 3),

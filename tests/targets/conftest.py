@@ -6,10 +6,10 @@ import pytest
 import support
 
 from onnxdbg import targets
+from onnxdbg.base.workspace import Workspace
 from onnxdbg.graph.model import Model
-from onnxdbg.runner.runner import Runner
-from onnxdbg.runner.workspace import Workspace
-from onnxdbg.targets._resolve import resolve
+from onnxdbg.targets.resolve import resolve
+from onnxdbg.worker.runner import Runner
 
 RELEASES = {"TVM": support.TVM, "Relay": support.HHB, "OpenVINO": support.OPENVINO, "QNN": support.QNN}
 RELEASES |= {"OpenCV": "opencv-python-headless==5.1.0.95", "MNN": "mnn==3.6.1", "Tract": "tract==0.23.9"}

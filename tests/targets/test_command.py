@@ -16,7 +16,7 @@ from support import parse
 import onnxdbg
 from onnxdbg import OnnxdbgError
 from onnxdbg.targets import Command
-from onnxdbg.targets._resolve import by_name
+from onnxdbg.targets.resolve import by_name
 
 STAND_IN = str(Path(__file__).with_name("stand_in.py"))
 FILES = ["{model}", "{inputs}", "{outputs}"]

@@ -5,7 +5,7 @@ import pytest
 from support import parse
 
 from onnxdbg.targets import ORT
-from onnxdbg.targets._resolve import default_reference
+from onnxdbg.targets.resolve import default_reference
 
 X = np.array([[0.25, 0.75]], np.float32)
 

@@ -11,7 +11,7 @@ import pytest
 from support import parse
 
 from onnxdbg import OnnxdbgError, targets
-from onnxdbg.targets._resolve import resolve
+from onnxdbg.targets.resolve import resolve
 
 X = np.array([1, -2], np.float32)
 TWO = "g (float[2] x) => (float[2] a, float[2] b) { [neg] a = Neg(x) [abs] b = Abs(x) }"

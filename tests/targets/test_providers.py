@@ -16,9 +16,11 @@ import support
 from support import parse
 
 import onnxdbg
-from onnxdbg.runner import environments
-from onnxdbg.targets import ORT, _ort_probes, _ort_providers
-from onnxdbg.targets._listing import listing
+from onnxdbg.targets import ORT
+from onnxdbg.targets.listing import listing
+from onnxdbg.targets.ort import probes as _ort_probes
+from onnxdbg.targets.ort import providers as _ort_providers
+from onnxdbg.worker import environments
 
 CPU, OPENVINO, TENSORRT = "CPUExecutionProvider", "OpenVINOExecutionProvider", "TensorrtExecutionProvider"
 OPENVINO_BUILD = "onnxruntime-openvino==1.24.1"

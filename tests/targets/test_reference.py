@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 from support import parse
 
 import onnxdbg
-from onnxdbg.targets._ort_reference import Reference, make_products_unsigned
+from onnxdbg.targets.ort.reference import Reference, make_products_unsigned
 
 RNG = np.random.default_rng(0)
 CONSTANTS = {

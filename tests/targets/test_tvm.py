@@ -9,11 +9,11 @@ from support import parse
 
 import onnxdbg
 from onnxdbg import OnnxdbgError
-from onnxdbg.runner.job import Job
 from onnxdbg.targets import TVM
-from onnxdbg.targets._tvm_kernels import KernelCache
-from onnxdbg.targets._tvm_text import RelaxPrinter
-from onnxdbg.targets._tvm_watch import watched_import
+from onnxdbg.targets.tvm.kernels import KernelCache
+from onnxdbg.targets.tvm.text import RelaxPrinter
+from onnxdbg.targets.tvm.watch import watched_import
+from onnxdbg.worker.job import Job
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 RELAX = [support.OLD_TVM, "apache-tvm==0.26.0", support.TVM]

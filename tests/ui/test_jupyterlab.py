@@ -219,7 +219,7 @@ def test_a_loop_carried_input_has_its_values(notebook):
 
 
 def test_findings_appear_while_the_search_goes_on_and_stay_when_it_is_stopped(notebook):
-    notebook.python("import time, onnxdbg.render.progress as shown; shown.QUIET_SECONDS = 0")
+    notebook.python("import time, onnxdbg.present.progress as shown; shown.QUIET_SECONDS = 0")
     notebook.start(
         "onnxdbg.diff(reports.attention(), target=reports.careless, inspectors=lambda *_: time.sleep(600))"
     )
@@ -275,7 +275,7 @@ def test_a_theme_chosen_in_the_menu_redraws_the_chart_and_the_graph(notebook, de
 
 
 def test_a_saved_notebook_outlives_its_kernel(session, browser):
-    slow = "onnxdbg.render.progress.QUIET_SECONDS = 0; r = onnxdbg.diff(reports.attention(), target=reports.careless)"
+    slow = "onnxdbg.present.progress.QUIET_SECONDS = 0; r = onnxdbg.diff(reports.attention(), target=reports.careless)"
     notebook = session[0].notebook(browser, PRELUDE, f"{slow}; r", "r.explore()", "r.graph()", height=2600)
     notebook.command("notebook:run-all-cells")
     debugger, stored = notebook.debugger(), notebook.page.get_by_text("Run this cell in Jupyter")

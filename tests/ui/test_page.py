@@ -13,7 +13,7 @@ import support
 from playwright.sync_api import expect
 
 import onnxdbg
-from onnxdbg.records import Cause, SourceLine
+from onnxdbg.base.records import Cause, SourceLine
 
 
 def embedded(path, part):

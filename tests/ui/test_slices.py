@@ -5,9 +5,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxdbg.records import Tensor
-from onnxdbg.runner.store import write_values
-from onnxdbg.ui.slices import Slicer
+from onnxdbg.base.records import Tensor
+from onnxdbg.base.store import write_values
+from onnxdbg.present.ui.slices import Slicer
 
 MASK = np.finfo(np.float32).min
 

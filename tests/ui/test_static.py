@@ -12,9 +12,9 @@ import reports
 import support
 
 import onnxdbg
-from onnxdbg.records import Cause, SourceLine
-from onnxdbg.render.summary import headline, title
-from onnxdbg.render.text import summary
+from onnxdbg.base.records import Cause, SourceLine
+from onnxdbg.present.summary import headline, title
+from onnxdbg.present.text import summary
 
 
 def words(markup):
@@ -62,7 +62,7 @@ def test_selected_is_checked_and_moves_the_stored_form():
 
 
 def test_the_summary_and_the_page_need_no_widget_library():
-    code = "import sys, onnxdbg.render.html, onnxdbg.ui.page; sys.exit('ipywidgets' in sys.modules)"
+    code = "import sys, onnxdbg.present.html, onnxdbg.present.ui.page; sys.exit('ipywidgets' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import onnx
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model, subgraphs, walk
 from onnxdbg.graph.opset import STANDARD, fit_versions

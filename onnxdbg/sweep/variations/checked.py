@@ -7,8 +7,8 @@ from typing import Any
 
 import onnx
 
-from onnxdbg.runner.job import Job
 from onnxdbg.targets import Evaluator
+from onnxdbg.worker.job import Job
 
 
 class CheckedEvaluator(Evaluator):

@@ -8,15 +8,15 @@ import numpy as np
 import onnx
 
 import onnxdbg
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.phrases import some
+from onnxdbg.base.workspace import Workspace
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.load import load_model
 from onnxdbg.graph.model import subgraphs, walk
-from onnxdbg.phrases import some
-from onnxdbg.runner.workspace import Workspace
 from onnxdbg.sweep.variations import seeds, signature, spec
 from onnxdbg.sweep.variations.variation import Variation
-from onnxdbg.targets._resolve import default_reference
+from onnxdbg.targets.resolve import default_reference
 
 MOST_NODES_OF_AN_OPERATOR = 8
 

@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
-from onnxdbg.phrases import type_text
+from onnxdbg.base.phrases import type_text
 
 USUAL_OPSET = 18  # what exporters write, and so what converters know best
 MOST_SHOWN_VALUES = 8

@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxdbg.errors import ResourceError
+from onnxdbg.base.errors import ResourceError
+from onnxdbg.base.store import write_values
+from onnxdbg.base.workspace import Workspace
 from onnxdbg.graph.model import Model
-from onnxdbg.runner.runner import Runner
-from onnxdbg.runner.store import write_values
-from onnxdbg.runner.workspace import Workspace
 from onnxdbg.sweep.agreement import agree
 from onnxdbg.sweep.variations import spec, undefined, values
 from onnxdbg.sweep.variations.checked import CheckedEvaluator
 from onnxdbg.sweep.variations.shapes import Changes
 from onnxdbg.sweep.variations.variation import Variation
-from onnxdbg.targets._resolve import default_reference
+from onnxdbg.targets.resolve import default_reference
+from onnxdbg.worker.runner import Runner
 
 TIMEOUT_SECONDS = 5
 TOLERANCE = 1e-4

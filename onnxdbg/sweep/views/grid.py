@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from onnxdbg.phrases import count, some
+from onnxdbg.base.phrases import count, some
 from onnxdbg.sweep.cases import OUTCOMES, Case, Column, Fault
 
 if TYPE_CHECKING:

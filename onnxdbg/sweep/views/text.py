@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from onnxdbg.phrases import count, some
-from onnxdbg.render.text import printable
+from onnxdbg.base.phrases import count, some
+from onnxdbg.present.text import printable
 from onnxdbg.sweep.cases import Case, Column
 from onnxdbg.sweep.views import grid
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from onnxdbg.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.present.ui.stored import display_with_stored_form
 from onnxdbg.sweep.cases import OUTCOMES, Case
 from onnxdbg.sweep.views import grid, html
-from onnxdbg.ui.stored import display_with_stored_form
 
 if TYPE_CHECKING:
     from onnxdbg.sweep.result import Sweep

@@ -1,0 +1,158 @@
+"""`diff`, which checks its arguments and makes a Comparison of them, and `trace`."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from onnxdbg.api.comparison import Comparison
+from onnxdbg.api.report import Report
+from onnxdbg.base.errors import OnnxdbgError, is_full
+from onnxdbg.base.interrupts import uninterrupted
+from onnxdbg.base.records import Step, Tensor
+from onnxdbg.base.writing import paths_in
+from onnxdbg.engine.session import Session
+from onnxdbg.present.progress import Progress
+from onnxdbg.targets.resolve import default_reference, resolve, split_off_dump
+from onnxdbg.worker.runner import exhausted
+
+TIMEOUT_SECONDS = 300.0
+BUDGET_SECONDS = 1200.0
+
+
+def diff(
+    model: Any,
+    inputs: Any = None,
+    target: Any = None,
+    *,
+    converted: Any = None,
+    reference: Any = None,
+    tolerance: float | None = None,
+    inspectors: Iterable[Callable[[Step, Tensor], str | None]] = (),
+    timeout: float | None = TIMEOUT_SECONDS,
+    budget: float | None = BUDGET_SECONDS,
+    progress: bool = True,
+    names: Mapping[str, str] | None = None,
+    metric: Callable[..., float] | None = None,
+    max_error: float | None = None,
+    shapes: Mapping[str, Any] | None = None,
+) -> Report:
+    """Run a model on a target and on a reference, and find the nodes at which the target goes wrong.
+
+    Args:
+        model: A path (.onnx or .onnxtxt), bytes, a ModelProto, an onnx_ir.Model or a torch.onnx.ONNXProgram.
+            It is never changed.
+        inputs: A mapping of names to arrays or paths, arrays in graph order, a file (.npz, .npy, .pb, .raw, .json,
+            input_list.txt) or a folder. A list of mappings or files is several samples. None generates inputs.
+        target: A name, one of `onnxdbg.targets`, an onnx.backend or a function `(ModelProto, dict) -> arrays`.
+            None means "tvm" if it is installed, else "ort".
+        converted: A rewritten copy of the model, to compare with it. Without a target it runs on the reference.
+        reference: The target that is taken to be right. None means onnxruntime with its optimiser off.
+            Given the torch.nn.Module that was exported, the export is judged too, and no target means none.
+        tolerance: The limit on a node's own relative L2 error. None sets it from the target's precision.
+        inspectors: Functions `(Step, Tensor) -> str | None`, each message of which is a finding.
+        timeout: Seconds for one run on the target, after which it is a finding. None means no limit.
+        budget: Seconds for the whole search, after which the rest is unchecked. None means no limit.
+        progress: Whether long work shows what it is doing, and each fault as it is confirmed.
+        names: With `converted`, the name there of each tensor that the rewrite renamed.
+        metric: A function `(expected, actual) -> float` of two dicts of final outputs, by which `max_error`
+            is measured and the sites of a lossy rewrite are ranked.
+        max_error: A limit on the final outputs' error. Beyond it there is a finding of kind "accuracy".
+        shapes: For generated inputs and .raw files: `{"ids": (2, 16)}` by input, or `{"batch": 2}` by dimension.
+
+    Raises:
+        OnnxdbgError: For a bad model, bad inputs or a missing converter. A fault of the target is a finding.
+    """
+    checks: list[Any] = [inspectors] if callable(inspectors) else list(inspectors)
+    if not all(map(callable, checks)):
+        raise OnnxdbgError("Each of inspectors must be a function (Step, Tensor) -> str or None.")
+    if converted is None and names is not None:
+        raise OnnxdbgError("names= describes a rewritten model, so it needs converted= too.")
+    if metric is not None and not callable(metric):
+        raise OnnxdbgError("metric must be a function (expected, actual) -> float of two dicts of outputs.")
+    if metric is not None and converted is None and max_error is None:
+        raise OnnxdbgError("metric= measures the final outputs, so it needs converted= or max_error= too.")
+    in_pytorch = "torch" in sys.modules and isinstance(reference, sys.modules["torch"].nn.Module)
+    trusted = default_reference() if reference is None or in_pytorch else resolve(reference)
+    no_target = target is None and (converted is not None or in_pytorch)
+    tested = trusted if no_target else copy.copy(resolve(target))
+    dump, tested, trusted = split_off_dump(tested, trusted) if converted is None else (None, tested, trusted)
+    return Comparison(
+        model,
+        inputs,
+        tested,
+        trusted,
+        dump,
+        module=reference if in_pytorch else None,
+        converted=converted,
+        tolerance=None if tolerance is None else _amount("tolerance", tolerance),
+        inspectors=checks,
+        timeout=math.inf if timeout is None else _amount("timeout", timeout, positive=True),
+        budget=checked_budget(budget),
+        progress=progress,
+        names=names,
+        metric=metric,
+        max_error=None if max_error is None else _amount("max_error", max_error),
+        shapes=shapes,
+    ).run()
+
+
+def trace(
+    model: Any,
+    inputs: Any = None,
+    target: Any = None,
+    *,
+    shapes: Mapping[str, Any] | None = None,
+    timeout: float | None = TIMEOUT_SECONDS,
+    progress: bool = True,
+) -> Report:
+    """Run one model and keep every tensor, with nothing to compare.
+
+    A finding is a node that fails, or that first makes NaN or infinity. A tensor's value is its `actual`, and
+    its range is in `statistics`. `target=None` means the reference; the other arguments are those of `diff`.
+
+    Raises:
+        OnnxdbgError: For a bad model, bad inputs or a missing converter.
+    """
+    seconds = math.inf if timeout is None else _amount("timeout", timeout, positive=True)
+    runs_on = default_reference() if target is None else copy.copy(resolve(target))
+    with Progress(progress) as bar, Session(None, seconds, math.inf, bar.show) as session:
+        try:
+            session.target = session.reference = session.runner(runs_on, seconds)
+            with uninterrupted():
+                from onnxdbg.engine.loading import load
+                from onnxdbg.search.trace import trace_model
+
+            loaded, samples = load(session, model, inputs, shapes)
+            result = trace_model(session, loaded, samples, on_reference=target is None)
+        except OSError as error:
+            if is_full(error):
+                raise exhausted("disk", session.workspace.path) from None
+            raise
+    if isinstance(model, (str, os.PathLike)):
+        result._model_name = Path(model).name
+    result._reads = paths_in(model, inputs)
+    return Report._of(result)
+
+
+def checked_budget(budget: Any) -> float:
+    return math.inf if budget is None else _amount("budget", budget)
+
+
+def _amount(name: str, value: Any, *, positive: bool = False) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not float(value) >= 0
+        or (positive and not value)
+    ):
+        raise OnnxdbgError(
+            f"{name} must be a number {'above' if positive else 'of at least'} 0, not {value!r}."
+        )
+    return float(value)

@@ -1,0 +1,1 @@
+"""Records, errors, wording, thresholds and files, which every other folder uses."""

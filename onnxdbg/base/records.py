@@ -1,0 +1,240 @@
+"""What a comparison found, as plain data. Members with a leading underscore are shared inside the package."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from onnxdbg.base.errors import OnnxdbgError
+
+Verdict = Literal["match", "diverged", "inherited", "tolerated", "unchecked"]
+Status = Literal["match", "diverged", "inconclusive"]
+Shape = tuple[int, ...]
+
+
+class Source(Protocol):
+    """A value kept outside memory: an array, a list of arrays (a sequence) or None (an empty optional)."""
+
+    def read(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How far two values of one dtype and shape are apart."""
+
+    l2: float = 0.0  # relative, without non-finite and mask values
+    peak: float = 0.0  # largest difference over largest value
+    unequal: int = 0  # elements that differ, in a type that is compared exactly
+    nonfinite: int = 0  # elements where NaN or an infinity is on one side only
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that rounding adds to a float tensor in one node."""
+
+    l2: float
+    peak: float
+    masks: bool = True  # whether very negative values may be an attention mask
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The values of one tensor in a trace. The range and the mean leave out all that is counted here."""
+
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    nan: int = 0
+    infinite: int = 0
+    masked: int = 0  # finite mask values, such as -10000
+
+
+@dataclass(eq=False)
+class Tensor:
+    """One value on both sides. What was not measured or kept is None.
+
+    A dtype is numpy's name for it, or "string", "sequence(float32)" or "none". A sequence's shape is its length.
+    """
+
+    name: str
+    expected_dtype: str | None = None
+    actual_dtype: str | None = None
+    expected_shape: Shape | None = None
+    actual_shape: Shape | None = None
+    error: float | None = None
+    own_error: float | None = None
+    run: str | None = None  # "untouched", "exposed" or "isolated"
+    _expected: Source | None = field(default=None, repr=False)
+    _actual: Source | None = field(default=None, repr=False)
+    _difference: Difference | None = field(default=None, repr=False)  # between `expected` and `actual`
+    _limit: Limit | None = field(default=None, repr=False)
+    statistics: Statistics | None = field(default=None, repr=False)  # only in a trace
+
+    @property
+    def expected(self) -> Any:
+        """The reference's value, read on demand."""
+        return None if self._expected is None else self._expected.read()
+
+    @property
+    def actual(self) -> Any:
+        """The target's value in `run`, read on demand."""
+        return None if self._actual is None else self._actual.read()
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    """Where a node came from, by the exporter's metadata. What that does not tell is None."""
+
+    module: str | None  # as in `named_modules()`, so "" for the outermost
+    file: str | None  # never absolute: the path inside an installed package, else the file's name
+    line: int | None
+    code: str | None
+
+    def __str__(self) -> str:
+        """Such as `module head.norm, model.py:12: return x / length`."""
+        place = [f"module {self.module}"] if self.module else []
+        place += [f"{self.file}:{self.line}"] if self.file else []
+        return ", ".join(place or ["the outermost module"]) + (f": {self.code}" if self.code else "")
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The part of a converter that an experiment showed to be at fault."""
+
+    stage: str  # "import", "optimize", "compile" or "pipeline"; docs/causes.md has an export's
+    names: list[str]  # of rules, passes or functions
+    file: str | None = None  # never absolute
+    line: int | None = None
+    _evidence: str = field(default="", repr=False, compare=False)  # the experiment, in a sentence
+
+    def __str__(self) -> str:
+        """Such as `DivMulFusion (optimize). The fault is gone when onnxruntime runs without it.`"""
+        place = f", {self.file}:{self.line}" if self.file else ""
+        return f"{' + '.join(self.names)} ({self.stage}{place}). {self._evidence}".strip()
+
+
+@dataclass(eq=False)
+class Step:
+    """One node. Inside a subgraph its name is `parent/attribute/name`, inside a function `caller/name`."""
+
+    node: str
+    op_type: str
+    verdict: Verdict = "unchecked"
+    reason: str = ""
+    outputs: list[Tensor] = field(default_factory=list)
+    placement: str | None = None
+    lowered: str | None = field(default=None, repr=False)
+    inputs: list[str] = field(default_factory=list, repr=False)  # tensor names; "" where one is omitted
+    attributes: dict[str, str] = field(default_factory=dict, repr=False)  # as short text
+    iteration: int | None = field(default=None, repr=False)  # of the enclosing Loop or Scan
+    replaced_by: list[str] = field(default_factory=list, repr=False)  # nodes of the `converted` model
+    source: SourceLine | None = field(default=None, repr=False, kw_only=True)
+    _ran: bool = field(default=True, repr=False)  # False in a branch that was not taken
+    _fallback: bool = field(default=False, repr=False)  # the user's own run left it to the CPU
+    # Inputs that neither a step made nor the user fed: a body's arguments in `iteration`, and a trace's weights.
+    _operands: list[Tensor] = field(default_factory=list, repr=False)
+
+
+@dataclass(eq=False)
+class Case:
+    """The smallest graph that showed a fault, with all that is needed to show it again elsewhere."""
+
+    model: bytes  # a ModelProto that holds its own weights
+    inputs: dict[str, Source]  # in the order of the graph's inputs
+    expected: dict[str, Source]  # in the order of the graph's outputs
+    code: str  # Python that defines run(model, feeds) on the target, without onnxdbg
+    versions: dict[str, str]  # of the target's packages, onnx, numpy and Python
+    limit: Limit
+    timeout: float
+    python: str | None = None  # where the target ran; None once saved, since a file is not trusted to run
+    converted: bytes | None = None  # what replaced `model`; the target runs this one where it is given
+
+
+@dataclass(eq=False)
+class Finding:
+    """One root cause."""
+
+    nodes: list[str]
+    op_types: list[str]
+    kind: str
+    tensor: str | None
+    message: str  # a first line that stands alone, then one line for each further fact
+    sample: int = 0
+    iteration: int | None = field(default=None, repr=False)
+    replaced_by: list[str] = field(default_factory=list, repr=False)
+    source: SourceLine | None = field(default=None, repr=False, kw_only=True)
+    cause: Cause | None = field(default=None, repr=False, kw_only=True)
+    _doubtful: bool = field(default=False, repr=False, kw_only=True)  # the evidence is against the reference
+    _repeat_key: str = field(default="", repr=False)  # equal for repeats of one fault
+    _case: Callable[[], Case] | None = field(default=None, repr=False)
+    _write_case: Callable[[Finding, Path], Path] | None = field(default=None, repr=False)
+
+    def reproduce(self, folder: str | PathLike[str]) -> Path:
+        """Write the smallest graph that shows the fault, a script that runs it and a bug report."""
+        if self._case is None or self._write_case is None:
+            raise OnnxdbgError(f"No minimal case was kept for the {self.kind} finding at {self.nodes}.")
+        return self._write_case(self, Path(folder))
+
+
+@dataclass(eq=False)
+class Site:
+    """A place where a lossy rewrite loses accuracy."""
+
+    nodes: list[str]  # of the original model
+    op_types: list[str]
+    tensor: str
+    replaced_by: list[str]
+    cost: float  # what this site alone costs the final outputs, by the metric
+    remaining: float | None = None  # the final error with this site and all costlier ones restored
+    snr_db: float | None = None
+    clipped: float | None = None  # the share of values outside the range that the rewrite can hold
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """A target or the reference, as a report names it."""
+
+    name: str
+    version: str
+    precision: str
+
+
+@dataclass(eq=False, repr=False)
+class Result:
+    """The data of a report."""
+
+    status: Status
+    target: TargetInfo
+    reference: TargetInfo  # named "onnxruntime" by default
+    coverage: float
+    findings: list[Finding]
+    steps: list[Step]
+    outputs: list[Tensor]
+    notes: list[str] = field(default_factory=list)
+    log: str = ""
+    sites: list[Site] = field(default_factory=list)  # of a lossy rewrite, the costliest first
+    _inputs: list[Tensor] = field(default_factory=list)  # only their expected side is set
+    _graph: bytes = b""  # the ModelProto with unique node names and without its large weights
+    _converted_graph: bytes | None = None
+    _unexplained: bool = (
+        False  # the final outputs differ, or were never compared, and no step accounts for it
+    )
+    _model_name: str = ""  # of the model's file without its folder, else of its graph
+    _traced: bool = False  # one run with nothing to compare; `match` then means "no NaN or infinity is made"
+    _out_of_time: bool = False  # the budget ended the search
+    _outputs_warning: str = ""  # with no finding: that the final outputs are far apart or not finite, and why
+    final_error: float | None = None  # only with max_error: of the worst sample, or NaN if it is not known
+    _sample_outputs: list[list[Tensor]] = field(default_factory=list)  # `outputs` for each sample
+    _mixer: Any = None  # with `converted`: a rewrite.Mixer, which puts the original's nodes back
+    _reads: list[str] = field(default_factory=list)  # the user's files, which nothing may overwrite
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "match"
+
+    @property
+    def first(self) -> Finding | None:
+        return self.findings[0] if self.findings else None

@@ -1,0 +1,1 @@
+"""Reading the inputs that a user brings, and generating them where there are none."""

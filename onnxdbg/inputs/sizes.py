@@ -1,0 +1,182 @@
+"""Sizes for the dynamic dimensions of generated inputs.
+
+No size is 1, at which a wrong axis passes, and different symbols differ, so that swapped axes show.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from onnxdbg.inputs.given_shapes import GivenShapes
+from onnxdbg.inputs.kv_cache import find_decoder
+from onnxdbg.inputs.signature import Input
+from onnxdbg.inputs.usage import KEEP_AXES, Usage, Use
+
+Shapes = dict[str, tuple[int, ...]]
+
+BATCH = 2
+SMALL = (7, 5, 3, 11, 13, 4, 6, 8, 9, 10, 12)
+# By the number of spatial axes. Networks halve them many times; 224 is what vision transformers expect.
+SPATIAL = {1: (4096,), 2: (96, 64), 3: (16, 32, 48)}
+SQUARE_IMAGE = 224
+CONVOLUTIONS = ("Conv", "ConvInteger", "QLinearConv", "FusedConv")
+
+
+def choose_shapes(usage: Usage, given: GivenShapes) -> Shapes:
+    """The most varied sizes that shape inference accepts. `usage` then knows the shapes that follow."""
+    groupings: list[Callable[[Input, int], Hashable]] = [
+        lambda value, axis: _symbol(value, axis) or (axis, len(value.dims or ())),
+        lambda value, axis: axis,
+        lambda value, axis: axis - len(value.dims or ()),
+        lambda value, axis: "all",
+    ]
+    decoder = find_decoder(usage)
+    batch = 1 if decoder and decoder.one_sequence else BATCH
+    tried: list[Shapes] = []
+    for grouping in groupings:
+        plain = _assign(usage, given, grouping, batch, varied=not tried)
+        for shapes in (decoder.fit(plain, given), plain) if decoder else (plain,):
+            if shapes not in tried:
+                if usage.infer(shapes, strict=True):
+                    return shapes
+                tried.append(shapes)
+    usage.infer(tried[0], strict=False)  # inference objects to something other than our sizes
+    return tried[0]
+
+
+def _symbol(value: Input, axis: int) -> str | None:
+    dim = (value.dims or ())[axis]
+    # Exporters number the dimensions that they know nothing about, equal or not.
+    return dim if isinstance(dim, str) and not re.fullmatch(r"unk__\d+|.*_dynamic_axes_\d+", dim) else None
+
+
+def _assign(
+    usage: Usage, given: GivenShapes, group: Callable[[Input, int], Hashable], batch: int, varied: bool
+) -> Shapes:
+    inputs = usage.inputs
+    dynamic = [(v, axis) for v in inputs for axis, dim in enumerate(v.dims or ()) if not isinstance(dim, int)]
+    demands = {value.name: _demands(value, usage, varied) for value in inputs}
+    fixed = {(v.name, axis): size for v, axis in dynamic if (size := given.size(v, axis)) is not None}
+    sizes: dict[Hashable, int] = {}
+    by_group: dict[Hashable, int] = {}
+    for value, axis in sorted(dynamic, key=lambda place: (place[0].name, place[1]) not in fixed):
+        if (size := fixed.get((value.name, axis), demands[value.name].get(axis))) is not None:
+            by_group.setdefault(group(value, axis), size)
+            if symbol := _symbol(value, axis):
+                sizes.setdefault(symbol, size)
+    least: dict[Hashable, int] = {}
+    for value, axis in dynamic:
+        least[group(value, axis)] = max(least.get(group(value, axis), 0), _least(value, axis, usage))
+    fresh = itertools.chain(SMALL, itertools.cycle(range(14, 33)))
+    chosen, has_batch = {}, BATCH in by_group.values()
+    for value, axis in dynamic:
+        key, symbol = group(value, axis), _symbol(value, axis)
+        if key not in by_group:
+            is_batch = axis == 0 and len(value.dims or ()) > 1 and not has_batch
+            by_group[key] = max(batch if is_batch else next(fresh), least[key])
+            has_batch |= is_batch
+        size = demands[value.name].get(axis, by_group[key])
+        chosen[value.name, axis] = sizes.setdefault(symbol, size) if symbol else size
+    named = {symbol: size for symbol, size in sizes.items() if isinstance(symbol, str)}
+    for value, axis in dynamic:
+        if (symbol := _symbol(value, axis)) and (derived := _derive(symbol, named)):
+            chosen[value.name, axis] = derived
+    chosen |= fixed
+
+    def shape(value: Input) -> tuple[int, ...]:
+        if value.dims is not None:
+            return tuple(
+                d if isinstance(d, int) else chosen[value.name, axis] for axis, d in enumerate(value.dims)
+            )
+        table = replace(value, dims=(None, None))  # the likeliest rank, where none is declared
+        width = _demands(table, usage, varied).get(1) or max(SMALL[0], _least(table, 1, usage))
+        return given.inputs.get(value.name, (BATCH, width))
+
+    return {value.name: shape(value) for value in inputs}
+
+
+def _derive(symbol: str, sizes: dict[str, int]) -> int | None:
+    """The size of a symbol that is a formula of others, such as "2*s0 + 1"."""
+    past = next((size for name, size in sizes.items() if re.fullmatch(r"past_\w*seq\w*", name)), 0)
+    new = next((size for name, size in sizes.items() if re.fullmatch(r"(decoder_)?seq\w*", name)), 0)
+    # A language model's mask covers the cached tokens and the new ones, however its exporter spelt that.
+    if new and re.fullmatch(r"total_seq\w*|past_\w*seq\w* \+ 1", symbol):
+        return past + new
+    if not re.search(r"[+*-]", symbol):
+        return None
+    total = 0
+    for term in symbol.replace(" ", "").replace("-", "+-").split("+"):
+        product = -1 if term.startswith("-") else 1
+        for factor in term.removeprefix("-").split("*"):
+            if not factor.isdecimal() and (factor not in sizes or factor == symbol):
+                return None
+            product *= int(factor) if factor.isdecimal() else sizes[factor]
+        total += product
+    return total if total > 0 else None
+
+
+def _demands(value: Input, usage: Usage, varied: bool) -> dict[int, int]:
+    """Sizes, by axis, that the weights and windows of the first layers call for."""
+    rank = len(value.dims or ())
+    demands: dict[int, int] = {}
+    for use in usage.uses(value.name, KEEP_AXES) if rank else ():
+        if not use.slot and (features := _features(use)):
+            demands.setdefault(rank - 1, features)
+        weight = usage.shape(use.node, 3 if use.node.op_type == "QLinearConv" else 1)
+        if use.slot or not weight or None in weight or use.node.input[1] == value.name:
+            continue
+        first, second = (int(size or 0) for size in (*weight, 0)[:2])
+        if use.node.op_type in CONVOLUTIONS and len(weight) == rank and rank - 2 in SPATIAL:
+            demands.setdefault(1, second * use.attribute("group", 1))
+            in_patches = rank == 4 and use.attribute("strides", [1])[0] >= 8
+            spatial = SPATIAL[rank - 2] if rank > 3 or second == 1 else (64,)
+            for axis, size in enumerate(spatial, 2):
+                demands.setdefault(axis, SQUARE_IMAGE if in_patches else size if varied else spatial[-1])
+        elif use.node.op_type == "ConvTranspose" and len(weight) == rank:
+            demands.setdefault(1, first)
+        elif use.node.op_type in ("MatMul", "MatMulInteger") and len(weight) == 2:
+            demands.setdefault(rank - 1, first)
+        elif use.node.op_type == "Gemm" and len(weight) == 2:
+            demands.setdefault(
+                1 - use.attribute("transA", 0), second if use.attribute("transB", 0) else first
+            )
+        elif use.node.op_type in ("LayerNormalization", "LSTM", "GRU", "RNN"):
+            demands.setdefault(rank - 1, int(weight[-1] or 0))
+    return demands
+
+
+def _features(use: Use) -> int:
+    """The number of features that a classical model was fitted to, or 0 where the node does not tell."""
+
+    def length(name: str) -> int:
+        return len(use.attribute(name, ()))
+
+    kind = use.node.op_type
+    if kind in ("Scaler", "Imputer"):
+        longest = max(map(length, ("offset", "scale", "imputed_value_floats", "imputed_value_int64s")))
+        return longest if longest > 1 else 0
+    if kind in ("LinearClassifier", "LinearRegressor"):
+        return length("coefficients") // (length("intercepts") or use.attribute("targets", 1) or 1)
+    if kind in ("SVMClassifier", "SVMRegressor"):
+        vectors = use.attribute("n_supports", 0) or sum(use.attribute("vectors_per_class", ()))
+        return length("support_vectors") // vectors if vectors else 0
+    return 0
+
+
+def _least(value: Input, axis: int, usage: Usage) -> int:
+    """The smallest size that has every position which the first nodes pick, such as the features of a tree."""
+    rank, picked = len(value.dims or ()), [0]
+    for use in usage.uses(value.name, KEEP_AXES):
+        kind = use.node.op_type
+        if use.slot or axis != (use.attribute("axis", 0) if kind == "Gather" else -1) % rank:
+            continue
+        if kind.startswith("TreeEnsemble"):
+            picked.append(max(use.attribute("nodes_featureids", ()), default=0))
+        elif kind in ("Gather", "ArrayFeatureExtractor") and len(use.node.input) > 1:
+            indices = usage.constant(use.node.input[1])
+            if indices is not None and indices.dtype.kind == "i":
+                picked += [int(indices.max(initial=0)), -1 - int(indices.min(initial=0))]
+    return max(picked) + 1

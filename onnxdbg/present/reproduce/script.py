@@ -1,0 +1,99 @@
+"""reproduce.py: the template beside this file, with only the parts that a case needs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxdbg.base.records import Case
+from onnxdbg.measure.distance import HALF_MAX, SMALLEST_MASK, mask_threshold, saturation_limit
+from onnxdbg.measure.precision import is_float
+from onnxdbg.present.reproduce.data_set import DataSet
+
+LONGEST_WAIT_SECONDS = 1e6
+NO_MASKS = (-math.inf, math.inf)
+_FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
+
+
+def script(case: Case, data: DataSet, title: str) -> str:
+    arrays = [array for value in (*data.inputs.values(), *data.outputs.values()) for array in _arrays(value)]
+    narrow = {
+        onnx.helper.np_dtype_to_tensor_dtype(a.dtype): a.dtype.name for a in arrays if a.dtype.isbuiltin == 2
+    }
+    expected = [array for value in data.outputs.values() for array in _arrays(value)]
+    needs = {
+        "floats": any(is_float(array.dtype.name) for array in expected),
+        "exact": not all(is_float(array.dtype.name) for array in expected),
+        "containers": bool(data.containers),
+        "masks": case.limit.masks and any(_mask_bounds(a) != NO_MASKS for a in expected),
+        "narrow": bool(narrow),
+        "strings": any(array.dtype == object for array in arrays),
+        "complex": any(array.dtype.kind == "c" for array in arrays),
+    }
+    template = (files(__package__) / "script.py.in").read_text(encoding="utf-8")
+    future = "".join(_FUTURE.findall(case.code))
+    return Template(_select(template, needs)).substitute(
+        title=re.sub(r"[^A-Za-z0-9 .,:()+_-]", "?", title),
+        future=f"\n{future}" if future else "",
+        releases=ascii(", ".join(f"{name} {version}" for name, version in case.versions.items())),
+        code=_FUTURE.sub("", case.code).strip(),
+        model="converted.onnx" if case.converted else "model.onnx",
+        inputs=len(data.inputs),
+        outputs=len(data.outputs),
+        l2=_literal(case.limit.l2),
+        peak=_literal(case.limit.peak),
+        timeout=_literal(min(case.timeout, LONGEST_WAIT_SECONDS)),
+        containers=data.containers,
+        narrow=narrow,
+        masks=_literal([_mask_bounds(value) for value in data.outputs.values()]),
+        mask_parameter=", masks" if needs["masks"] else "",
+        mask_table=", MASKS" if needs["masks"] else "",
+        smallest_mask=SMALLEST_MASK,
+        half_max=HALF_MAX,
+    )
+
+
+def _select(template: str, needs: Mapping[str, bool]) -> str:
+    """Resolve the lines `#if NEED`, `#else` and `#end`."""
+    kept, open_blocks = [], []
+    for line in template.splitlines():
+        if line.startswith("#if "):
+            open_blocks.append(needs[line.removeprefix("#if ")])
+        elif line == "#else":
+            open_blocks[-1] = not open_blocks[-1]
+        elif line == "#end":
+            open_blocks.pop()
+        elif all(open_blocks):
+            kept.append(f"{line}\n")
+    return "".join(kept)
+
+
+def _arrays(value: Any) -> list[np.ndarray]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _mask_bounds(value: Any) -> Any:
+    """Where the inspectors draw the line between mask values and ordinary ones, if `value` has any."""
+    if isinstance(value, list):
+        return [_mask_bounds(item) for item in value]
+    if value is not None and value.dtype.kind == "c":
+        value = np.stack([value.real, value.imag])
+    if value is None or "float" not in value.dtype.name or value.dtype.itemsize == 1:
+        return NO_MASKS
+    with np.errstate(all="ignore"):
+        threshold, limit = mask_threshold(value.ravel()), saturation_limit(value.dtype)
+        extreme = np.abs(value.astype(np.float64)) >= limit
+    return (threshold, limit) if threshold > -math.inf or extreme.any() else NO_MASKS
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_literal, value))}]"
+    return repr(float(value)) if math.isfinite(value) else f'float("{float(value)}")'

@@ -1,0 +1,144 @@
+"""The facts and phrases that the text and HTML summaries share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from onnxdbg.base.phrases import count, some
+from onnxdbg.base.records import Finding, Result, Statistics, Step, Tensor
+
+# In a trace nothing is compared, so nothing is said to match or to diverge.
+_TRACE_WORDS = {"match": "ran", "diverged": "fault", "unchecked": "not run"}
+
+
+def range_text(measured: Statistics | None) -> str:
+    """Such as `-1.5 to 3, 2 NaN`."""
+    if measured is None:
+        return ""
+    ends = [end for end in (measured.min, measured.max) if end is not None]
+    span = " to ".join(dict.fromkeys(str(end) if isinstance(end, int) else f"{end:.3g}" for end in ends))
+    others = {"NaN": measured.nan, "infinite": measured.infinite, "masked": measured.masked}
+    return ", ".join(filter(None, [span, *(f"{n:,} {label}" for label, n in others.items() if n)]))
+
+
+def verdict_word(result: Result, verdict: str) -> str:
+    return _TRACE_WORDS.get(verdict, verdict) if result._traced else verdict
+
+
+def side_names(result: Result) -> tuple[str, str]:
+    """What to call the source of the expected values, and that of the actual ones."""
+    if result._converted_graph is not None:
+        return "original", "converted"
+    if result.reference.name == result.target.name:
+        return "reference", "target"
+    return result.reference.name, result.target.name
+
+
+def headline(result: Result) -> str:
+    """Such as `Diverged on tvm 0.25.0.post1: 1 fault in 5 nodes (3 match, 1 inherited)`."""
+    verdicts = Counter(step.verdict for step in result.steps)
+    others = [
+        f"{verdicts[verdict]:,} {verdict_word(result, verdict)}"
+        for verdict in ("match", "inherited", "tolerated", "unchecked")
+        if verdicts[verdict]
+    ]
+    target = f"{result.target.name} {result.target.version}".strip()
+    if result.target.precision != "float32":
+        target += f" in {result.target.precision}"
+    text = f"{'Traced' if result._traced else result.status.capitalize()} on {target}: {_outcome(result)}"
+    return f"{text} ({', '.join(others)})" if others else text
+
+
+def _outcome(result: Result) -> str:
+    nodes = count(len(result.steps), "node")
+    if groups := repeats(result):
+        doubted = sum(getattr(group[0], "_doubtful", False) for group in groups)
+        amounts = {"fault": len(groups) - doubted, "disagreement": doubted}
+        found = " and ".join(count(number, noun) for noun, number in amounts.items() if number)
+        places = f" at {len(result.findings):,} places" if len(groups) < len(result.findings) else ""
+        where = "where" if doubted == len(groups) else "and in a disagreement"
+        doubt = f", {where} the reference may be the one at fault" if doubted else ""
+        return f"{found}{places} in {nodes}{doubt}"
+    if result.status == "match":
+        return f"no fault in {nodes}"
+    if result._traced:
+        spoilt = any(step.verdict == "inherited" for step in result.steps)
+        return (
+            "NaN or infinity comes in with the inputs" if spoilt else f"no fault in those of {nodes} that ran"
+        )
+    if not result._unexplained:
+        return f"no fault in those of {nodes} that were checked"
+    from onnxdbg.measure.compare import mismatch
+
+    unfinished = result._out_of_time or any(
+        step.verdict == "unchecked" and step._ran for step in result.steps
+    )
+    search = "the search is unfinished" if unfinished else "no node explains it"
+    if mismatch(*(tensor for tensor in result.outputs if tensor.actual_dtype)):
+        return f"the final outputs are wrong, and {search}"
+    return f"the final outputs are not known to be right, and {search}"
+
+
+def repeats(result: Result) -> list[list[Finding]]:
+    """Findings in graph order, with the repeats of each fault together."""
+    groups: dict[object, list[Finding]] = {}
+    for finding in result.findings:
+        groups.setdefault(finding._repeat_key or id(finding), []).append(finding)
+    return list(groups.values())
+
+
+def title(finding: Finding) -> str:
+    """Such as `n0 (TopK), output "i": dtype`."""
+    nodes = some([f"{node} ({op})" for node, op in zip(finding.nodes, finding.op_types, strict=False)], 9)
+    parts = [
+        nodes or "The whole model",
+        finding.tensor and f'output "{finding.tensor}"',
+        finding.iteration is not None and f"iteration {finding.iteration}",
+        finding.sample and f"sample {finding.sample}",
+    ]
+    return f"{', '.join(part for part in parts if isinstance(part, str) and part)}: {finding.kind}"
+
+
+def further_facts(group: Sequence[Finding], most_places: int) -> list[str]:
+    """What is known of a fault beside its message."""
+    first, facts = group[0], []
+    if first.cause:
+        facts.append(f"Cause: {first.cause}")
+    if first.source and (first.source.module or first.source.file):
+        facts.append(f"Source: {first.source}")
+    if first.replaced_by and first.replaced_by != first.nodes:
+        noun = "node" if len(first.replaced_by) == 1 else "nodes"
+        names = some([f'"{name}"' for name in first.replaced_by])
+        facts.append(f"In the converted model, this became the {noun} {names}.")
+    if places := [node for finding in group[1:] for node in finding.nodes[:1]]:
+        facts.append(f"The same fault is at {count(len(places), 'more place')}: {some(places, most_places)}.")
+    return facts
+
+
+def produced(result: Result) -> dict[str, Tensor]:
+    """The steps' outputs by name."""
+    return {tensor.name: tensor for step in result.steps for tensor in step.outputs}
+
+
+def further_notes(result: Result) -> list[str]:
+    """Without the warning about the outputs, which stands under the headline."""
+    return [note for note in result.notes if note != result._outputs_warning]
+
+
+def may_resume(result: Result) -> bool:
+    return getattr(result, "_resume", None) is not None
+
+
+def may_repair(result: Result) -> bool:
+    """Whether `repair()` is worth suggesting. A report that was loaded from a file has no model to edit."""
+    return getattr(result, "_repairable", False)
+
+
+def unchecked(result: Result) -> dict[str, list[Step]]:
+    """Steps that were not compared, by reason."""
+    groups: dict[str, list[Step]] = {}
+    for step in result.steps:
+        if step.verdict == "unchecked":
+            groups.setdefault(step.reason, []).append(step)
+    return groups

@@ -1,0 +1,177 @@
+"""A report as the browser gets it: all but the arrays, with steps and tensors referred to by position."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, get_args
+
+import onnx
+
+from onnxdbg.base.records import Finding, Result, Site, Step, Tensor, Verdict
+from onnxdbg.present.data import plain
+from onnxdbg.present.summary import further_notes, headline, may_repair, repeats, side_names, verdict_word
+from onnxdbg.present.ui import assets, netron_files
+from onnxdbg.present.ui.crossings import Scopes
+from onnxdbg.present.ui.survey import figures
+
+MOST_LOG = 50_000  # characters, from the end
+
+
+def opening_step(result: Result) -> str:
+    """The node that most deserves a look."""
+    steps = {step.node: step for step in result.steps}
+    blamed = [node for finding in result.findings for node in finding.nodes]
+    blamed += [_noisy_node(site, steps) for site in result.sites[:1]]
+    doubted = [step.node for step in result.steps if step.verdict == "unchecked" and step._ran]
+    doubted += [step.node for step in result.steps if step.verdict == "inherited" and result._traced]
+    worst = sorted(result.steps, key=lambda step: -_own_error(step))
+    return next((name for name in (*blamed, *doubted, *(step.node for step in worst)) if name in steps), "")
+
+
+def _noisy_node(site: Site, steps: dict[str, Step]) -> str:
+    """Of a site's nodes, the one at whose output its error is measured."""
+    known = [steps[node] for node in site.nodes if node in steps]
+    ranked = sorted(
+        known, key=lambda step: (all(t.name != site.tensor for t in step.outputs), -_own_error(step))
+    )
+    return ranked[0].node if ranked else ""
+
+
+def _own_error(step: Step) -> float:
+    return max((tensor.own_error or 0 for tensor in step.outputs), default=0)
+
+
+class Contents:
+    """Numbers the report's tensors, so that the browser can ask for one."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+        of_steps = [tensor for step in result.steps for tensor in (*step._operands, *step.outputs)]
+        self.tensors = list(dict.fromkeys([*result._inputs, *of_steps, *result.outputs]))
+        self._places = {tensor: place for place, tensor in enumerate(self.tensors)}
+
+    def place(self, tensor: Tensor) -> int:
+        return self._places[tensor]
+
+    def packed(self, with_log: bool, folders: Sequence[str | None] = ()) -> bytes:
+        """`folders` has, for each finding, where to offer to write its reproducer."""
+        result = self.result
+        graphs = [netron_files.drawable(g) for g in (result._graph, result._converted_graph) if g]
+        original = graphs[0] if graphs else onnx.ModelProto()
+        weights, scopes = netron_files.weight_types(original), Scopes(original, result.steps)
+        texts: dict[str, int] = {}  # the nodes of a fused region share their lowered code
+        known = {tensor.name: self.place(tensor) for tensor in result._inputs}
+        steps = []
+        for step in result.steps:
+            inputs = self._inputs(step, scopes.paths.get(step.node, ""), known, weights)
+            steps.append({**self._step(step, texts), "inputs": inputs})
+            known.update((tensor.name, self.place(tensor)) for tensor in step.outputs)
+        reference, target = side_names(result)
+        groups = {finding: rank for rank, group in enumerate(repeats(result)) for finding in group}
+        return assets.pack(
+            {
+                "status": result.status,
+                "headline": headline(result),
+                "warning": result._outputs_warning,
+                "model": result._model_name,
+                "traced": result._traced,
+                "words": {verdict: verdict_word(result, verdict) for verdict in get_args(Verdict)},
+                "repairable": may_repair(result),
+                "reference": reference,
+                "target": target,
+                "notes": further_notes(result),
+                "log": result.log[-MOST_LOG:] if with_log else "",
+                "steps": steps,
+                "crossings": scopes.crossings,
+                "texts": list(texts),
+                "tensors": [_tensor(tensor, result._traced, weights) for tensor in self.tensors],
+                "inputs": [self.place(tensor) for tensor in result._inputs],
+                "outputs": [self.place(tensor) for tensor in result.outputs],
+                "findings": [
+                    _finding(finding, groups[finding], folder)
+                    for finding, folder in zip_longest(result.findings, folders)
+                ],
+                "sites": _sites(result, graphs[-1] if graphs else original) if result.sites else [],
+                "graphs": [_graph(model, converted=place > 0) for place, model in enumerate(graphs)],
+            }
+        )
+
+    def _inputs(self, step: Step, path: str, known: dict[str, int], weights: dict[str, Any]) -> list[Any]:
+        """For each input its tensor's place or, where the report has none, [name, dtype, shape]."""
+        operands = {tensor.name: self.place(tensor) for tensor in step._operands}
+        # In a body that did not run, an input's name lacks the path that its maker's output has.
+        return [
+            operands.get(name, known.get(path + name, known.get(name, [name, *weights.get(name, ())])))
+            for name in step.inputs
+            if name
+        ]
+
+    def _step(self, step: Step, texts: dict[str, int]) -> dict[str, Any]:
+        return _given(
+            node=step.node,
+            op=step.op_type,
+            verdict=step.verdict,
+            reason=step.reason,
+            outputs=[self.place(tensor) for tensor in step.outputs],
+            attributes=list(step.attributes.items()) or None,
+            lowered=texts.setdefault(step.lowered, len(texts)) if step.lowered else None,
+            source=texts.setdefault(str(step.source), len(texts)) if step.source else None,
+            placement=step.placement,
+            fallback=step._fallback or None,
+            iteration=step.iteration,
+            replacedBy=step.replaced_by or None,
+        )
+
+
+def _tensor(tensor: Tensor, traced: bool, weights: dict[str, Any]) -> dict[str, Any]:
+    expected = tensor.expected_dtype and [tensor.expected_dtype, tensor.expected_shape]
+    actual = tensor.actual_dtype and [tensor.actual_dtype, tensor.actual_shape]
+    return _given(
+        name=tensor.name,
+        # A trace has one side, which the browser finds where it otherwise finds the expected one.
+        expected=actual if traced else expected,
+        actual=None if traced else actual,
+        error=plain(tensor.error),
+        own=plain(tensor.own_error),
+        run=tensor.run,
+        statistics=tensor.statistics and figures(tensor.statistics),
+        weight=tensor.name in weights or None,
+    )
+
+
+def _finding(finding: Finding, group: int, folder: str | None) -> dict[str, Any]:
+    lines = {"source": finding.source and str(finding.source), "cause": finding.cause and str(finding.cause)}
+    return {**plain(finding), **lines, "group": group, "folder": folder}
+
+
+def _sites(result: Result, converted: onnx.ModelProto) -> list[dict[str, Any]]:
+    from onnxdbg.search.rewrite import exclusions
+
+    steps, nodes = (
+        {step.node: step for step in result.steps},
+        {node.name: node for node in converted.graph.node},
+    )
+
+    def excluded(site: Site) -> list[str]:
+        # Only the site's own nodes, or the whole graph would be parsed once for each site.
+        graph = onnx.GraphProto(node=[nodes[name] for name in site.replaced_by if name in nodes])
+        return exclusions([site], onnx.ModelProto(graph=graph).SerializeToString())
+
+    return [
+        {**plain(site), "opens": _noisy_node(site, steps), "exclusions": excluded(site)}
+        for site in result.sites
+    ]
+
+
+def _graph(model: onnx.ModelProto, converted: bool) -> dict[str, Any]:
+    return _given(
+        model=base64.b64encode(model.SerializeToString()).decode(),
+        operators=netron_files.operator_docs(model),
+        ops={node.name: node.op_type for node in model.graph.node} if converted else None,
+    )
+
+
+def _given(**members: Any) -> dict[str, Any]:
+    return {name: value for name, value in members.items() if value is not None}

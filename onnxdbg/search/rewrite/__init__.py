@@ -1,0 +1,96 @@
+"""Comparing a model with a rewritten copy of it: quantized, half precision, simplified or optimised."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import Result
+from onnxdbg.base.store import Stored
+from onnxdbg.engine.conclude import Inspector, conclude
+from onnxdbg.engine.reference_run import run_reference
+from onnxdbg.engine.results import GraphResult, blamed_nodes
+from onnxdbg.engine.session import Session
+from onnxdbg.graph.model import Model
+from onnxdbg.search.rewrite.bodies import compare_bodies
+from onnxdbg.search.rewrite.calibration import clips_heavily, unsuitable_scales
+from onnxdbg.search.rewrite.exclusions import exclusions
+from onnxdbg.search.rewrite.load import Rewrite, load_rewrite
+from onnxdbg.search.rewrite.mixing import Mixer
+from onnxdbg.search.rewrite.on_target import add_target, search_target
+from onnxdbg.search.rewrite.outputs import note_error_on_this_cpu, outputs_note
+from onnxdbg.search.rewrite.results import RewriteResults
+from onnxdbg.search.rewrite.runner import RewriteRunner
+from onnxdbg.search.rewrite.search import RewriteSearch
+from onnxdbg.search.rewrite.sites import Metric, Ranking
+
+__all__ = ["Mixer", "compare_with_rewrite", "exclusions"]
+
+
+def compare_with_rewrite(
+    session: Session,
+    model: Model,
+    samples: Sequence[dict[str, Stored]],
+    inspectors: Sequence[Inspector],
+    converted: Any,
+    names: Mapping[str, str] | None,
+    metric: Metric | None,
+) -> Result:
+    """The rewrite is judged on the reference, then the target on the rewrite: each fault has one owner."""
+    if metric is not None and not callable(metric):
+        raise OnnxdbgError("metric must be a function (expected, actual) -> float of two dicts of outputs.")
+    rewrite = load_rewrite(session, model, converted, names)
+    comparisons = [_compare(session, model, feeds, rewrite) for feeds in samples]
+    _judge_scales(session, comparisons)
+    each: list[GraphResult] = []
+    searched: list[GraphResult] = []
+    for comparison in comparisons:
+        results = RewriteResults(comparison)
+        result, known = compare_bodies(results), blamed_nodes(each)
+        if comparison.runner.worker.target is not session.target.target:
+            theirs = search_target(results, blamed_nodes(searched))
+            searched += [theirs] if theirs else []
+            add_target(results, result, theirs)
+        result.findings = [f for f in result.findings if not f.nodes or not known.issuperset(f.nodes)]
+        result.outputs_note = outputs_note(comparison, result)
+        each.append(result)
+    runs = not any(comparison.untouched.failure for comparison in comparisons)
+    sites = Ranking(session, comparisons, metric).run() if runs else []
+    if runs and session.target is session.reference:
+        note_error_on_this_cpu(comparisons[0])
+    report = conclude(session, model, each, inspectors)
+    report.sites, report._converted_graph = sites, rewrite.model.proto.SerializeToString()
+    report._mixer = Mixer(comparisons)
+    return report
+
+
+def _compare(session: Session, model: Model, feeds: dict[str, Stored], rewrite: Rewrite) -> RewriteSearch:
+    trace = run_reference(session, model, feeds)
+    comparison = RewriteSearch(RewriteRunner(trace, rewrite, session.reference))
+    comparison.try_whole()
+    if comparison.untouched.failure and session.target.target is not session.reference.target:
+        on_target = RewriteSearch(RewriteRunner(trace, rewrite, session.target))
+        on_target.try_whole()
+        if on_target.untouched.values:
+            session.note(
+                "The reference cannot run the rewrite, so a fault may be the rewrite's or the target's."
+            )
+            comparison = on_target
+    return comparison.run()
+
+
+def _judge_scales(session: Session, comparisons: Sequence[RewriteSearch]) -> None:
+    """Whether a scale suits its tensor shows only beside the other scales, and over all samples."""
+    checks = [[one.check(region) for region in one.regions] for one in comparisons]
+    calibration = [[stats for check in sample for stats in check.calibration] for sample in checks]
+    wrong = list(unsuitable_scales(calibration))
+    for sample, stats, message in wrong:
+        check = next(check for check in checks[sample] if stats in check.calibration)
+        remedy = "Check the scale and the zero point, or calibrate on inputs like these."
+        if check.verdict != "diverged":
+            check.fail("values", next(iter(check.own)), message, remedy)
+    if not wrong and any(clips_heavily(stats) for sample in calibration for stats in sample):
+        session.note(
+            "Many of the rewrite's scales clip these inputs, so it was calibrated on data unlike them."
+        )

@@ -1,0 +1,222 @@
+"""Whether a lossy region differs from the original by no more than its own scales and types explain.
+
+Whatever rounding can be seen is taken out exactly: the original is run again on the rounded inputs and with
+the rounded weights, and may then be half a step of the output's scale away. Only rounding that is hidden
+inside the region, or in a weight that was folded into another, is left to an estimate.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from onnxdbg.base.records import Difference, Limit
+from onnxdbg.base.store import Stored, numpy_dtype
+from onnxdbg.base.thresholds import (
+    CODE_NOISE_PEAK_MARGIN,
+    GROUP_DRAWS,
+    MOST_TUNED_STEPS,
+    TUNED_ERROR_FACTOR,
+)
+from onnxdbg.graph.index import Origin
+from onnxdbg.graph.types import is_array
+from onnxdbg.measure.distance import measure
+from onnxdbg.measure.precision import is_float
+from onnxdbg.search.rewrite import quant_params
+from onnxdbg.search.rewrite.calibration import CalibrationStats, calibration_stats
+from onnxdbg.search.rewrite.perturb import perturb_codes
+from onnxdbg.search.rewrite.precision_loss import PrecisionLoss
+from onnxdbg.search.rewrite.runner import RewriteRunner
+from onnxdbg.search.rewrite.weights import Match, Weight, match, unread_codes, weights_of
+
+NEAR_INT32_LIMIT = 0.99 * 2**31
+
+Values = Mapping[str, Stored]
+
+
+class QuantErrorModel:
+    """The error that a region's own scales and types explain."""
+
+    def __init__(
+        self, runner: RewriteRunner, loss: PrecisionLoss, actual: Values, given: Values, baseline: Values
+    ) -> None:
+        """`baseline` is the original's answer to `given`: the reference's inputs in the rewrite's types."""
+        self.runner = runner
+        self.loss = loss
+        self.region = loss.region
+        self.actual = actual
+        self.given = given
+        self.baseline = baseline
+        self.limit = loss.precision.limit()
+        self.altered: list[Match] = []  # weights that account for the difference, and are not mere rounding
+        self.unknown = False  # whether the reach of its rounding could not be measured
+
+    def explains(self) -> bool:
+        """Whether rounding explains the rewrite's values. If not, `baseline` keeps the known rounding."""
+        if self._agrees(self.baseline):
+            return True
+        faithful = [one for one in self._matches if one.faithful]
+        self.baseline = self._replay(faithful)
+        if self._agrees(self.baseline):
+            return True
+        if len(faithful) < len(self._matches) and self._agrees(complete := self._replay(self._matches)):
+            self.altered = [one for one in self._matches if not one.faithful]
+            return self._is_tuned(complete)
+        return self.loss.quantized and self._within_reach(faithful)
+
+    def overflowing_biases(self) -> Iterator[str]:
+        for weight in self._weights:
+            wide = weight.is_bias and weight.values.size
+            if weight.quant and wide and np.abs(weight.values / weight.quant.scale).max() > NEAR_INT32_LIMIT:
+                yield f'The codes of "{weight.name}" are at the limit of int32. Give the weights a larger scale.'
+
+    def calibration(self) -> list[CalibrationStats]:
+        """How well each fixed scale that this region brings suits the reference's values."""
+        theirs, array, found = self.runner.theirs, self.runner.trace.array, []
+        for name, at in self.loss.entries.items():
+            if quant := quant_params.result_params(theirs, at):
+                found.append(calibration_stats(name, array(name), quant))
+        for name in self.region.outputs:
+            quant = self.loss.result_params(name)
+            if quant and (
+                self.loss.last_quantizer(name) is not None or self.loss.alignment.pairs[name].quant
+            ):
+                found.append(calibration_stats(name, array(name), quant))
+        for one in self._matches:
+            if one.weight.quant and (one.faithful or one in self.altered):
+                found.append(calibration_stats(one.name, one.original, one.weight.quant, weight=True))
+        return [one for one in found if one]
+
+    def unexplained(self, name: str, start: Values) -> Any:
+        """`start`, moved by just the part of the difference that visible rounding leaves."""
+        base, actual, nearest = (
+            start[name].read(),
+            self.actual[name].read(),
+            self._nearest(name, self.baseline),
+        )
+        if not isinstance(actual, np.ndarray) or not actual.shape == base.shape == nearest.shape:
+            return actual
+        if not is_float(actual.dtype.name):
+            return np.where(actual == nearest, base, actual)
+        moved = base + (actual - nearest)
+        return np.where(np.isfinite(moved), moved, actual)
+
+    def _nearest(self, name: str, baseline: Values) -> Any:
+        """The baseline, moved towards the rewrite's values as far as the rounding of the output allows."""
+        base, actual = baseline[name].read(), self.actual[name].read()
+        if not isinstance(base, np.ndarray) or np.shape(actual) != base.shape or not self.loss.quantized:
+            return base
+        last, quant = self.loss.last_quantizer(name), self.loss.result_params(name)
+        reach: float | np.ndarray = 1.0
+        if quant and is_float(base.dtype.name):
+            # Fused kernels use tables and fixed-point arithmetic, which can be a whole step off.
+            exact = last is None or self.runner.theirs.ops[last] == "QuantizeLinear"
+            with contextlib.suppress(ValueError):
+                reach = quant.step(base) * (0.501 if exact else 1.001)
+                if last is not None:
+                    base = np.clip(base, *quant.bounds(base.shape)).astype(base.dtype)
+        elif last is None or is_float(base.dtype.name):
+            return base
+        wide = base.astype(np.float64)
+        return np.asarray(np.clip(actual, wide - reach, wide + reach)).astype(base.dtype)
+
+    def _agrees(self, baseline: Values, noise: Mapping[str, Difference] | None = None) -> bool:
+        for name, value in self.actual.items():
+            difference = measure(self._nearest(name, baseline), value.read())
+            extra = (noise or {}).get(name, Difference())
+            limit = Limit(self.limit.l2 + extra.l2, self.limit.peak + CODE_NOISE_PEAK_MARGIN * extra.peak)
+            if difference is None or difference.nonfinite or (difference.unequal and not extra.unequal):
+                return False
+            if difference.l2 > limit.l2 or difference.peak > limit.peak:
+                return False
+        return True
+
+    @cached_property
+    def _matches(self) -> list[Match]:
+        trace, ours = self.runner.trace, self.runner.ours
+        read = (name for at in self.loss.alignment.data_nodes(self.region) for name in ours.reads[at])
+        names = [n for n in dict.fromkeys(read) if ours.origin[n] == Origin.CONSTANT and n not in self.given]
+        arrays = {name: trace.array(name) for name in names} if self._weights else {}
+        floats = {n: a for n, a in arrays.items() if isinstance(a, np.ndarray) and is_float(a.dtype.name)}
+        return match(self._weights, floats)
+
+    @cached_property
+    def _weights(self) -> list[Weight]:
+        return weights_of(self.runner.theirs, self.region.others)
+
+    @cached_property
+    def _rounded_inputs(self) -> dict[str, Stored]:
+        """The inputs as the region's first nodes round them. They are run, so that ties go the same way."""
+        runner, entries, theirs = self.runner, self.loss.entries, self.runner.theirs
+        nodes = theirs.producers_of(theirs.all_writes(entries.values()), self.loss.fed)
+        made = (
+            runner.on_rewrite(nodes, theirs.all_writes(entries.values()), self.loss.fed).values
+            if nodes
+            else {}
+        )
+        rounded = dict(self.given)
+        for name, at in entries.items() if made else ():
+            codes, *others = (made[result].read() for result in theirs.writes[at])
+            quant = (
+                quant_params.QuantParams(*others)
+                if len(others) == 2
+                else quant_params.result_params(theirs, at)
+            )
+            expected = runner.trace.expected[name]
+            with contextlib.suppress(ValueError):
+                values = (quant.decode(codes) if quant else codes).astype(numpy_dtype(expected.dtype))
+                if is_float(expected.dtype):
+                    rounded[name] = runner.store(values)
+        return rounded
+
+    def _replay(self, weights: Sequence[Match], *, ideal: bool = False) -> Values:
+        runner, region = self.runner, self.region
+        changed = runner.session.workspace.store({one.name: one.as_original(ideal=ideal) for one in weights})
+        outcome = runner.on_original(region.nodes, region.outputs, {**self._rounded_inputs, **changed})
+        return self.baseline if outcome.failure else outcome.values
+
+    def _is_tuned(self, complete: Values) -> bool:
+        """Some quantizers move weights and biases by several steps, but only to make the result better."""
+        if any(one.steps > MOST_TUNED_STEPS and one.original.ndim > 1 for one in self.altered):
+            return False
+        exact, ideal = self._replay([]), self._replay(self._matches, ideal=True)
+        for name in self.region.outputs:
+            theirs, plain = (measure(exact[name].read(), side[name].read()) for side in (complete, ideal))
+            if theirs is None or plain is None or theirs.l2 > TUNED_ERROR_FACTOR * plain.l2:
+                return False
+        return True
+
+    def _within_reach(self, faithful: Sequence[Match]) -> bool:
+        """Whether codes that we cannot read or replay could have caused the difference.
+
+        The bound is the effect of moving each by a full step, about 3.5 times that of rounding it.
+        """
+        runner, region, pairs, theirs = (
+            self.runner,
+            self.region,
+            self.loss.alignment.pairs,
+            self.runner.theirs,
+        )
+        weights = {weight.name for weight in self._weights if weight.quant}
+        weights.update(unread_codes(theirs, region.others))
+        weights.difference_update(one.weight.name for one in faithful)
+        if not weights and not self.loss.inner_quantizers:
+            return False
+        outputs = [name for name in region.outputs if is_array(self.actual[name])]
+        wanted = self.loss.alignment.their_names(outputs)
+        for draw in range(GROUP_DRAWS):
+            moved = perturb_codes(
+                runner, region.others, wanted, self.loss.fed, weights, self.loss.inner_quantizers, draw
+            )
+            self.unknown = not moved
+            noise = {}
+            for name in outputs if moved else ():
+                value = runner.decoded(name, pairs[name], moved[pairs[name].name])
+                noise[name] = measure(self.actual[name].read(), value.read()) or Difference()
+            if self._agrees(self.baseline, noise):
+                return True
+        return False

@@ -1,0 +1,251 @@
+"""The sites of a lossy rewrite, ranked by what each costs the final outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.records import Site
+from onnxdbg.base.store import Stored
+from onnxdbg.engine.session import Session
+from onnxdbg.graph.types import is_array
+from onnxdbg.measure.distance import SMALLEST_MASK, mask_threshold, measure
+from onnxdbg.measure.precision import is_float
+from onnxdbg.search.rewrite.alignment import Region
+from onnxdbg.search.rewrite.inject import Outputs, injected
+from onnxdbg.search.rewrite.mixing import Mixer
+from onnxdbg.search.rewrite.search import RewriteSearch
+from onnxdbg.worker.runner import OutOfTimeError
+
+Metric = Callable[[Outputs, Outputs], float]
+
+TIER = 64  # sites are measured this many at a time, those with the largest own error first
+TOGETHER = 16
+MOST_SECONDS = 60
+SHOWN = 10  # sites in a summary
+MOST_SECONDS_UNSHOWN = 15
+MOST_PROTOBUF_BYTES = 1900 << 20
+
+
+@dataclass(eq=False)
+class _MeasuredSite:
+    """A site with the errors that it adds."""
+
+    site: Site
+    position: int
+    errors: dict[int, dict[str, Stored]] = field(default_factory=dict)  # by sample
+    own: list[float] = field(default_factory=list)
+
+
+def largest_error(expected: Outputs, actual: Outputs) -> float:
+    """The default metric: the largest relative L2 error among the float outputs, or else among all."""
+    floats = [
+        n for n, value in expected.items() if isinstance(value, np.ndarray) and is_float(value.dtype.name)
+    ]
+    differences = [measure(expected[name], actual[name]) for name in floats or expected]
+    return max(math.inf if d is None or d.nonfinite else d.l2 for d in differences)
+
+
+class Ranking:
+    """Measures what each site costs the final outputs."""
+
+    def __init__(self, session: Session, comparisons: Sequence[RewriteSearch], metric: Metric | None) -> None:
+        self.mixer = Mixer(comparisons)
+        self.session = session
+        self.comparisons = comparisons
+        self.metric = metric or largest_error
+
+    def run(self) -> list[Site]:
+        places = sorted(self._places(), key=lambda place: -max(place.own))
+        done: list[_MeasuredSite] = []
+        end = time.monotonic() + MOST_SECONDS
+        with contextlib.suppress(OutOfTimeError):
+            for start in range(0, len(places), TIER):
+                if time.monotonic() > end:
+                    break
+                tier = sorted(places[start : start + TIER], key=lambda place: place.position)
+                for first in range(0, len(tier), TOGETHER):
+                    self.session.tell(f"ranking sites ({len(done)} of {len(places)})")
+                    some = tier[first : first + TOGETHER]
+                    for place, cost in zip(some, self._costs(some, np.eye(len(some))), strict=True):
+                        place.site.cost = cost
+                    done += some
+        if len(done) < len(places):
+            self.session.note(
+                f"There was time to rank only the noisiest {len(done)} of the {len(places)} sites."
+            )
+        overflows = [self._overflow(nodes) for nodes in self.mixer.overflows]
+        inside = {node for site in overflows for node in site.nodes}
+        ranked = sorted((place.site for place in done), key=lambda site: -site.cost)
+        sites = overflows + [site for site in ranked if not inside.issuperset(site.nodes)]
+        with contextlib.suppress(OutOfTimeError):
+            self._restore(sites)
+        if any("#" in node for site in sites for node in site.nodes):
+            self.session.note(
+                "Some nodes have no name of their own. Name them, to exclude them from a quantizer."
+            )
+        return sites
+
+    def _overflow(self, nodes: list[str]) -> Site:
+        """No finite error stands for it, so it comes first."""
+        ours, alignment = self.mixer.ours, self.comparisons[0].alignment
+        places = [ours.position[name] for name in nodes]
+        regions = [
+            region for region in self.comparisons[0].regions if not set(region.nodes).isdisjoint(places)
+        ]
+        replaced_by = list(
+            dict.fromkeys(name for region in regions for name in alignment.replacements(region))
+        )
+        return Site(nodes, [ours.ops[at] for at in places], ours.writes[places[0]][0], replaced_by, math.inf)
+
+    def _restore(self, sites: list[Site]) -> None:
+        """Run the real model with the original's nodes back at the first site, at the first two, and so on."""
+        self.session.tell("restoring the costliest sites")
+        restored: list[str] = []
+        began = time.monotonic()
+        for rank, site in enumerate(sites[:TIER]):
+            restored += site.nodes
+            if time.monotonic() - began < (MOST_SECONDS if rank < SHOWN else MOST_SECONDS_UNSHOWN):
+                site.remaining = self._whole_error(restored)
+        remaining = [site.remaining for site in sites if site.remaining is not None]
+        total = self._whole_error([]) if len(sites) > 1 and sites[0].remaining is not None else None
+        if total is None or not 0 < total < math.inf:
+            return
+        first, after = ", ".join(sites[0].nodes[:3]), f"from {total:.3g} to {remaining[0]:.3g}"
+        if remaining[0] <= total / 2:
+            self.session.note(
+                f"Most of the loss comes from one site: restoring {first} takes the error {after}."
+            )
+            return
+        half = next(
+            (f"{n}" for n, error in enumerate(remaining, 1) if error <= total / 2), f"over {len(remaining)}"
+        )
+        self.session.note(
+            f"No single site is the cause of the loss: restoring the costliest, {first}, takes the error "
+            f"{after}, and halving it takes {half} of the {len(sites)} sites."
+        )
+
+    def _whole_error(self, restored: list[str]) -> float | None:
+        """The mean over the samples. None where the mixed model cannot be compared, as when it is random."""
+        mixer, errors = self.mixer, []
+        model = None if mixer.theirs.random else mixer.mixed(restored)
+        if model is None or model.proto.ByteSize() > MOST_PROTOBUF_BYTES:
+            return None
+        for comparison, feeds in zip(self.comparisons, mixer.feeds, strict=True):
+            runner = comparison.runner
+            outcome = comparison.untouched
+            if restored:
+                with runner.limited(runner.worker):
+                    outcome = runner.worker.run(model, feeds)
+            actual = None if outcome.failure else mixer.outputs(outcome.values)
+            expected = {name: comparison.expected[name].read() for name in mixer.ours.outputs}
+            if actual is None or any(
+                np.shape(actual[name]) != value.shape
+                for name, value in expected.items()
+                if isinstance(value, np.ndarray)
+            ):
+                return None
+            error = abs(self._ask(expected, actual) - self._ask(expected, expected))
+            errors.append(math.inf if math.isnan(error) else error)
+        return statistics.fmean(errors)
+
+    def _costs(self, places: Sequence[_MeasuredSite], settings: np.ndarray) -> list[float]:
+        """The mean over the samples, for each row of settings."""
+        each = []
+        for sample, comparison in enumerate(self.comparisons):
+            runner = comparison.runner
+            columns = [
+                (i, n, e) for i, place in enumerate(places) for n, e in place.errors.get(sample, {}).items()
+            ]
+            if not columns:
+                each.append([0.0] * len(settings))
+                continue
+            errors, rows = (
+                {name: error for _, name, error in columns},
+                settings[:, [i for i, _, _ in columns]],
+            )
+            expected = {name: runner.trace.expected[name].read() for name in runner.ours.outputs}
+            perfect = self._ask(expected, expected)  # 1 for a similarity or an accuracy
+            costs = (
+                math.inf if a is None else abs(self._ask(expected, a) - perfect)
+                for a in injected(runner, errors, rows)
+            )
+            each.append([math.inf if math.isnan(cost) else cost for cost in costs])
+        return [statistics.fmean(costs) for costs in zip(*each, strict=True)]
+
+    def _ask(self, expected: Outputs, actual: Outputs) -> float:
+        try:
+            # Copies, since a metric may well mask its arguments in place.
+            answer: Any = self.metric(
+                *({n: _copy(v) for n, v in side.items()} for side in (expected, actual))
+            )
+        except Exception as error:
+            raise OnnxdbgError(
+                f"The metric raised {type(error).__name__}: {error}. It gets two dicts, expected and actual, "
+                f"with the outputs {', '.join(map(repr, expected))}."
+            ) from error
+        answer = (
+            answer.item() if isinstance(answer, (np.ndarray, np.generic)) and answer.size == 1 else answer
+        )
+        if not isinstance(answer, Real):
+            raise OnnxdbgError(f"The metric must return one number, not {type(answer).__name__}.")
+        return float(answer)
+
+    def _places(self) -> list[_MeasuredSite]:
+        places: dict[tuple[str, ...], _MeasuredSite] = {}
+        for sample, comparison in enumerate(self.comparisons):
+            ours, alignment = comparison.runner.ours, comparison.alignment
+            for region in comparison.regions:
+                check = comparison.check(region)
+                if not check.lossy or not 0 < check.error < math.inf or check.verdict == "inherited":
+                    continue
+                if not set(ours.random).isdisjoint(region.nodes) or not (
+                    errors := _errors(comparison, region)
+                ):
+                    continue
+                data_nodes = alignment.data_nodes(region)
+                names, ops = [ours.names[at] for at in data_nodes], [ours.ops[at] for at in data_nodes]
+                site = Site(
+                    names, ops, next(iter(errors)), alignment.replacements(region), math.nan, clipped=0.0
+                )
+                place = places.setdefault(region.outputs, _MeasuredSite(site, region.nodes[-1]))
+                place.errors[sample] = errors
+                place.own.append(check.error)
+                place.site.snr_db = -20 * math.log10(statistics.fmean(place.own))
+                clipped = (one.clipped for one in check.calibration)
+                place.site.clipped = max(place.site.clipped or 0.0, 0.0, *clipped)
+        return list(places.values())
+
+
+def _errors(comparison: RewriteSearch, region: Region) -> dict[str, Stored]:
+    """What the region adds. The rounding of its inputs is left to the sites that made them."""
+    check, errors = comparison.check(region), {}
+    for name, value in check.actual.items():
+        base = check.baseline[name]
+        if (
+            not is_array(value)
+            or not is_float(value.dtype)
+            or (value.dtype, value.shape) != (base.dtype, base.shape)
+        ):
+            continue
+        right = base.read()
+        with np.errstate(all="ignore"):
+            error = value.read() - right
+        masked = (right <= mask_threshold(right)) & (right + error <= -SMALLEST_MASK)
+        error = np.where(np.isfinite(error) & ~masked, error, 0).astype(right.dtype)
+        if error.any():
+            errors[name] = error
+    return comparison.session.workspace.store(errors) if errors else {}
+
+
+def _copy(value: Any) -> Any:
+    return np.array(value) if isinstance(value, (np.ndarray, np.generic)) else value

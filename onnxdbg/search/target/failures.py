@@ -1,0 +1,234 @@
+"""Pins a refusal, an error, a crash or a hang to its node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from onnxdbg.engine.results import STAGES, describe_failure
+from onnxdbg.engine.shrink import all_showing, first_showing, grow, grow_upstream, showing_half
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.graph import ops
+from onnxdbg.graph.twins import twins
+from onnxdbg.search.target.culprits import culprits_of_failure, may_lose_shape
+from onnxdbg.search.target.flips import LARGEST_FUSION, substitute_flip
+from onnxdbg.search.target.overlap import SLOW_NODES
+from onnxdbg.search.target.state import Blame, SearchState
+from onnxdbg.search.target.whole_model import blame_value_info
+from onnxdbg.tolerance.groups import unexplained
+from onnxdbg.worker.outcome import WORD, Failure, same_fault
+
+MOST_GUESSES, SMALL_STRETCH = 3, 15
+HEAVY_BYTES = 4 << 20  # of a node's weights; from here on they take longer to convert than the node
+PART_OF_MESSAGE = 0.6  # of its words; a long message has lost its middle
+_NAME = re.compile(r"[^\s'\"(),<>\[\]]+")
+
+
+class FailureSearch:
+    """One failing run, followed to its cause. `examine` judges some nodes and says if any was substituted."""
+
+    def __init__(
+        self,
+        runner: SubgraphRunner,
+        state: SearchState,
+        run: SubgraphRun,
+        examine: Callable[[Sequence[int]], bool],
+    ) -> None:
+        assert run.failure
+        self.runner = runner
+        self.graph = runner.graph
+        self.state = state
+        self.whole = run
+        self.failure = run.failure
+        self.examine = examine
+
+    def locate(self) -> bool:
+        """Whether it got further: some node was substituted, or a tensor was found that must not be exposed."""
+        self.runner.session.tell(f"locating the {self.failure.kind} ({len(self.state.blames)} found so far)")
+        nodes = list(self.whole.nodes)
+        anchor = self._named_node(nodes)
+        group = (
+            self._shrink_crash(nodes, anchor) if self.failure.kind == "crash" else self._shrink(nodes, anchor)
+        )
+        if not group:
+            return group is not None
+        group = self._without_listed_victims(group)
+        if anchor is None and self._is_made_by_exposing(group):
+            return True
+        run = self.runner.run(group)
+        if not run.failure:  # a crash has turned into wrong values
+            return self.examine(group)
+        if len(group) > 1 and self._upstream_is_wrong(group, run.failure):
+            return True
+        if not blame_value_info(self.runner, self.state, run):
+            self._blame(group, run)
+        return True
+
+    def _shrink(self, nodes: list[int], anchor: int | None) -> list[int] | None:
+        """The smallest group that fails; empty if a flip explained the failure, None if nothing shows it."""
+        if anchor is None and (group := self._shrink_without_prefixes(nodes)):
+            return group
+        if anchor is None:
+            nodes = nodes[: first_showing(nodes, self._shows)]
+            anchor = nodes[-1]
+        # An importer goes node by node, so only what comes before the anchor can matter.
+        if self.failure.stage == "import":
+            light = [at for at in nodes if self.graph.weight_bytes(at) < HEAVY_BYTES]
+            for among in (light, nodes):
+                if group := grow_upstream(self.graph, anchor, among, self._shows):
+                    return group
+        if self.failure.stage in ("import", "compile"):
+            return grow(self.graph, anchor, nodes, self._shows)
+        group = grow(self.graph, anchor, nodes, self._shows, LARGEST_FUSION)
+        if group is None and substitute_flip(self.runner, self.state, nodes, self._shows):
+            return []
+        return group or grow(self.graph, anchor, nodes, self._shows)
+
+    def _shrink_without_prefixes(self, nodes: list[int]) -> list[int] | None:
+        """Where each prefix costs a slow compile: look after nodes whose size depends on data, then in halves."""
+        slow = self.runner.session.target.target.compiles_slowly and len(nodes) >= SLOW_NODES
+        if not slow or self.failure.stage == "import" or self.failure.kind in ("crash", "timeout"):
+            return None
+        graph, working = self.graph, [at for at in nodes if self.graph.ops[at] != "Constant"]
+        sized = [at for at in working if graph.ops[at] in ops.SIZED_BY_DATA][:MOST_GUESSES]
+        guesses = ([at, *graph.downstream([at], working)[:SMALL_STRETCH]] for at in sized)
+        stretch = next(filter(self._shows, guesses), None) or showing_half(
+            working, self._shows, SMALL_STRETCH
+        )
+        if len(stretch) == len(working):
+            return None
+        stretch = stretch[: first_showing(stretch, self._shows)]
+        group = grow_upstream(graph, stretch[-1], stretch, self._shows)
+        # A cut can invent a failure, so it must remain when the group gets the producers of its inputs back.
+        producers = {parent for at in group or () for parent in graph.parents(at)}.intersection(working)
+        return group if group and self._shows(sorted(producers.union(group))) else None
+
+    def _without_listed_victims(self, group: list[int]) -> list[int]:
+        """A converter may list its victims with an error, so that the error alone reads like another one."""
+
+        def shows(nodes: Sequence[int]) -> bool:
+            failure = self._try(nodes).failure
+            return self._shows(nodes) or bool(failure and _is_part_of(failure, self.failure))
+
+        if len(group) == 1 or self.failure.kind in ("crash", "timeout"):
+            return group
+        among = group[: first_showing(group, shows)] if shows(group[:-1]) else group
+        return grow(self.graph, among[-1], among, shows) or group
+
+    def _shrink_crash(self, nodes: list[int], anchor: int | None) -> list[int] | None:
+        """Each crash costs a new worker, so crashes are believed at first and only the result is checked."""
+        target = self.runner.session.target
+        target.doubts_crashes = False
+        try:
+            group = self._shrink(nodes, anchor)
+        finally:
+            target.doubts_crashes = True
+        self.runner.forget_crashes()
+        return group if group and self._shows(group) else self._shrink(nodes, anchor)
+
+    def _fails_alike(self, run: SubgraphRun) -> bool:
+        return same_fault(self.failure, run.failure)
+
+    def _try(self, nodes: Iterable[int]) -> SubgraphRun:
+        return self.runner.run(nodes, until=None if self.failure.kind == "crash" else self.failure.stage)
+
+    def _shows(self, nodes: Sequence[int]) -> bool:
+        run = self._try(nodes)
+        if self.failure.kind != "crash" or run.failure:
+            return self._fails_alike(run)
+        # Writing out of bounds crashes on some runs and gives wrong values on the others.
+        wrong = unexplained(self.runner, run) is not None
+        if wrong:
+            self.runner.session.target.restart()
+        return wrong
+
+    def _named_node(self, nodes: list[int]) -> int | None:
+        """Where the converter says that it failed."""
+        graph, failure = self.graph, self.failure
+        if graph.position.get(failure.node or "") in nodes:
+            return graph.position[failure.node or ""]
+        if failure.kind != "unsupported":
+            return None
+        words = set(_NAME.findall(failure.message))
+        firsts = {graph.ops[at]: at for at in reversed(nodes) if graph.ops[at] in words}
+        return next((at for at in sorted(firsts.values()) if self._shows([at])), None)
+
+    def _is_made_by_exposing(self, group: list[int]) -> bool:
+        """Whether the group fails only because our cut turned its results into outputs."""
+        graph, whole = self.graph, self.whole
+        exposed = [name for name in self.runner.run(group).outputs if name not in whole.outputs]
+        wider = {at for name in exposed for at in graph.consumers.get(name, ())}.intersection(whole.nodes)
+        if (
+            not wider
+            or self.failure.kind in ("crash", "timeout")
+            or self.runner.run({*group, *wider}).failure
+        ):
+            return False
+        self.runner.unexposable.update(exposed)
+        return True
+
+    def _upstream_is_wrong(self, group: list[int], failure: Failure) -> bool:
+        """A wrong dtype, shape or value upstream is the cause, and the node that fails is its victim."""
+        known = len(self.state.blames)
+        if not self.examine(group[:-1]):
+            return False
+        for blame in self.state.blames[known:]:
+            if group[-1] in self.graph.downstream(blame.nodes, group):
+                self.state.victims.setdefault(group[-1], blame.nodes[0])
+                stage = STAGES.get(failure.stage or "", "The target")
+                blame.facts.insert(
+                    1, f"{stage} then fails at {self.graph.label(group[-1])}, which is not at fault."
+                )
+        return True
+
+    def _blame(self, group: list[int], run: SubgraphRun) -> None:
+        culprits = culprits_of_failure(self.runner, group, run)
+        self._record(group, culprits, run)
+        assert run.failure
+        failure = run.failure
+
+        def shows(repeats: Sequence[dict[int, int]]) -> bool:
+            nodes = {at for repeat in repeats for at in repeat.values()}
+            return same_fault(failure, self._try(nodes).failure)
+
+        repeats = twins(self.graph, group, self.state.live)
+        for repeat in all_showing(repeats, shows):
+            twin = sorted(repeat.values())
+            if self.state.substituted.isdisjoint(twin):
+                self._record(twin, sorted(repeat[at] for at in culprits), self.runner.run(twin))
+
+    def _record(self, group: list[int], culprits: list[int], run: SubgraphRun) -> None:
+        assert run.failure
+        victims = self.graph.downstream(culprits[-1:], group)
+        facts = [describe_failure(run.failure)]
+        if victims:
+            named = [at for at in victims if self.graph.names[at] in _NAME.findall(run.failure.message)]
+            culprit, victim = self.graph.ops[culprits[-1]], self.graph.label((named or victims)[-1])
+            lost = may_lose_shape(self.graph, culprits[-1], group)
+            what = (
+                "probably loses its static shape here"
+                if lost
+                else "is converted into a form that others cannot take"
+            )
+            facts.append(
+                f"{culprit} {what}, so {victim} fails later. Given this output as plain data, that node works."
+            )
+        if context := [at for at in group if at not in culprits and at not in victims]:
+            facts.append(f"It shows only together with {self.graph.labels(context[::-1])}.")
+        if len(culprits) > 1:
+            facts.append("It takes all of these nodes: without any one of them, the failure goes.")
+        words = " ".join(WORD.findall(self._without_names(run))[:12])
+        key = f"{run.failure.kind} {[self.graph.ops[at] for at in culprits]} {words}"
+        self.state.blame(Blame(culprits, run.failure.kind, facts, run, repeat_key=key), victims)
+
+    def _without_names(self, run: SubgraphRun) -> str:
+        assert run.failure
+        graph = self.graph
+        names = {name for at in run.nodes for name in (graph.names[at], *graph.reads[at], *graph.writes[at])}
+        return " ".join(word for word in _NAME.findall(run.failure.message) if word not in names)
+
+
+def _is_part_of(part: Failure, whole: Failure) -> bool:
+    words = set(WORD.findall(part.message))
+    shared = len(words.intersection(WORD.findall(whole.message)))
+    return (part.cause, part.stage) == (whole.cause, whole.stage) and shared >= PART_OF_MESSAGE * len(words)

@@ -1,0 +1,213 @@
+"""Accounts for the final outputs once every exposed node has passed. What differs there must have a cause."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from onnxdbg.base.records import Tensor
+from onnxdbg.base.store import Stored
+from onnxdbg.base.thresholds import COMPARABLE_FACTOR, LARGE_ERROR_FACTOR
+from onnxdbg.engine.final_outputs import describe_distance
+from onnxdbg.engine.shrink import first_showing, grow
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.measure.compare import mismatch
+from onnxdbg.search.target import evidence
+from onnxdbg.search.target.fusions import locate_fusion, wrong_part
+from onnxdbg.search.target.state import Blame, SearchState
+from onnxdbg.tolerance.groups import Criteria, unexplained
+from onnxdbg.tolerance.nodes import NodeCheck
+from onnxdbg.worker.outcome import Failure, same_fault
+
+
+class Outputs:
+    """Step 5 for wrong outputs. `examine` judges some nodes, and says whether any was substituted."""
+
+    def __init__(
+        self, runner: SubgraphRunner, state: SearchState, examine: Callable[[Sequence[int]], bool]
+    ) -> None:
+        self.runner = runner
+        self.graph = runner.graph
+        self.state = state
+        self.examine = examine
+        self.changed_by_exposing = (
+            False  # whether the user's own outputs are wrong in a way that no exposed run shows
+        )
+        self._first: SubgraphRun | None = None
+        self._last: SubgraphRun | None = None
+
+    def account_for(
+        self, whole: SubgraphRun, exposed: Mapping[str, Stored], checks: Mapping[int, NodeCheck]
+    ) -> bool:
+        """Whether another round is needed."""
+        runner, state = self.runner, self.state
+        if whole.failure:
+            if not state.blames and whole.failure.kind != "timeout" and self._cut_differently(whole, checks):
+                return True
+            runner.session.note(
+                f"The target fails on the rest of the model, which ran in parts: {whole.failure.message}"
+            )
+            return False
+        twins = _tensors_of(checks)
+        tolerated = any(check.passes_on_difference for check in checks.values())
+        agree = self._all_agree(whole, exposed, twins, tolerated)
+        # A round that ended early has substituted nodes without looking at the outputs.
+        self.changed_by_exposing |= not agree or (
+            self._last is None and whole is not self._first and self._first_differs()
+        )
+        self._last = whole
+        if tolerated and not agree:
+            # Standing in for a tolerated node would undo a fusion that it is part of, so look for one first.
+            criteria = Criteria(ignored={name for name, twin in twins.items() if mismatch(twin)})
+            if unexplained(runner, whole, criteria) and locate_fusion(
+                runner, state, whole, criteria, lambda _: False
+            ):
+                return True
+        pending = any(check.pending for check in checks.values())
+        large = self._is_far_off(whole)
+        if (pending or large or not agree) and state.substitute_tolerated(checks):
+            return True
+        # Where both runs agree, each node has passed, so each may use all of its limit.
+        criteria = Criteria(whole_limit=agree)
+        wrong = None if agree and not large else wrong_part(runner, whole, criteria)
+        if wrong is None:
+            state.outputs_explained = True
+            return False
+        if evidence.turns_out_unstable(runner, wrong) or locate_fusion(
+            runner, state, wrong, criteria, self.examine
+        ):
+            return True
+        self._leave_unexplained(wrong, criteria)
+        return False
+
+    def differ_only_by_rounding(
+        self, whole: SubgraphRun, exposed: Mapping[str, Stored], checks: Mapping[int, NodeCheck]
+    ) -> bool:
+        """Whether the outputs are near the reference's, and exposing leaves them as they are."""
+        return not self._is_far_off(whole) and self._all_agree(whole, exposed, _tensors_of(checks), True)
+
+    def _cut_differently(self, whole: SubgraphRun, checks: Mapping[int, NodeCheck]) -> bool:
+        """The user's model runs, so our cut made this failure. Substitute a node that it needs and that has passed."""
+        failure = whole.failure
+        assert failure
+
+        def fails(nodes: Sequence[int]) -> bool:
+            return same_fault(failure, self.runner.run(nodes).failure)
+
+        among = list(whole.nodes[: first_showing(whole.nodes, fails)])
+        for at in grow(self.graph, among[-1], among, fails) or ():
+            if at in checks and not checks[at].pending and not checks[at].mismatch:
+                self.state.substitute(at, checks[at])
+                return True
+        return False
+
+    def record_first(self, whole: SubgraphRun) -> None:
+        """The first run that works is the nearest to the user's own, so it gives the placement and the outputs."""
+        state, trace, self._first = self.state, self.runner.trace, whole
+        state.placement |= whole.outcome.placement
+        state.fallback |= whole.outcome.fallback
+        if state.blames or not state.substituted <= trace.random:
+            return
+        limit = trace.limit(whole.nodes)
+        compared = {
+            name: trace.compare(name, value, limit, "untouched") for name, value in whole.values.items()
+        }
+        state.outputs = [compared.get(tensor.name, tensor) for tensor in state.outputs]
+        # An output that is an input or a weight has no node to answer for it.
+        tensors = self.runner.compared_outputs(whole)
+        if found := mismatch(
+            *(tensor for name, tensor in tensors.items() if name not in self.graph.producer)
+        ):
+            facts = [
+                found.message,
+                "No node computes this output: it is one of the model's inputs or weights.",
+            ]
+            self.state.blames.append(Blame([], found.kind, facts, whole, found.tensor))
+
+    def conclude(self, first: SubgraphRun, failure: Failure | None) -> None:
+        """With no finding, say why the user's own run differs or fails; standing in must not have hidden a fault."""
+        state = self.state
+        if state.blames or not state.outputs_explained or not (failure or mismatch(*state.outputs)):
+            return
+        allowed = [
+            at
+            for at, check in sorted(state.checks.items())
+            if check.passes_on_difference and at not in self.runner.trace.random
+        ]
+        excused = self.graph.all_writes([*allowed, *self.graph.downstream(allowed, first.nodes)])
+        criteria = Criteria(ignored=set(excused), whole_limit=True)
+        if state.substituted - self.runner.trace.random and self._leave_unexplained(first, criteria):
+            return
+        # A pinned tensor keeps its shape when rounding changes a length, so the user's own run may well work.
+        subject = (
+            "With its random values pinned, the model" if self.runner.trace.random else "The model as a whole"
+        )
+        effect = (
+            f"{subject} fails: {failure.message.rstrip('.')}."
+            if failure
+            else describe_distance(state.outputs)
+        )
+        state.outputs_note = f"{effect} {self._cause([at for at in allowed if at in state.substituted])}"
+
+    def _cause(self, substituted: list[int]) -> str:
+        """The last round ran with the reference's values in place of these nodes, which measures their part."""
+        before = max(math.inf if tensor.error is None else tensor.error for tensor in self.state.outputs)
+        last = self._last
+        after = self.runner.largest_error(last, last.values.keys() & self.graph.outputs) if last else before
+        if not substituted or after >= before / 2:
+            return "Each node is right on the inputs that it gets, and their rounding adds up."
+        first = substituted[0]
+        where = self.graph.label(first) + (f" and {len(substituted) - 1} more" if substituted[1:] else "")
+        return (
+            f"The cause is tolerated, at {where}: {self.state.checks[first].decision}. "
+            f"With the reference's values there, the error is {after:.2g}."
+        )
+
+    def _first_differs(self) -> bool:
+        return bool(self._first and mismatch(*self.runner.compared_outputs(self._first).values()))
+
+    def _leave_unexplained(self, run: SubgraphRun, criteria: Criteria) -> bool:
+        found = unexplained(self.runner, run, criteria)
+        if found:
+            self.state.outputs_explained = False
+            self.runner.session.note(
+                f'"{found.tensor.name}" differs, and no node explains it. {found.message}'
+            )
+        return found is not None
+
+    def _is_far_off(self, whole: SubgraphRun) -> bool:
+        return self.runner.largest_error(whole) > LARGE_ERROR_FACTOR * self.runner.trace.limit(whole.nodes).l2
+
+    def _all_agree(
+        self, whole: SubgraphRun, exposed: Mapping[str, Stored], twins: Mapping[str, Tensor], tolerated: bool
+    ) -> bool:
+        return all(
+            self._agrees(tensor, twins.get(name), whole, exposed, tolerated)
+            for name, tensor in self.runner.compared_outputs(whole).items()
+            if name in self.graph.producer
+        )
+
+    def _agrees(
+        self,
+        tensor: Tensor,
+        twin: Tensor | None,
+        whole: SubgraphRun,
+        exposed: Mapping[str, Stored],
+        tolerated: bool,
+    ) -> bool:
+        """Whether the exposed run, each node of which has its verdict, accounts for this output."""
+        found, name = mismatch(tensor), tensor.name
+        if found is None or twin is None or tensor._limit is None:
+            return found is None
+        if not mismatch(
+            self.runner.trace.compare(name, whole.values[name], tensor._limit, "", exposed[name])
+        ):
+            return True
+        ours, theirs = tensor._difference, twin._difference
+        if tolerated or found.kind != "values" or ours is None or theirs is None or ours.unequal:
+            return False
+        return ours.l2 <= COMPARABLE_FACTOR * theirs.l2 and ours.peak <= COMPARABLE_FACTOR * theirs.peak
+
+
+def _tensors_of(checks: Mapping[int, NodeCheck]) -> dict[str, Tensor]:
+    return {tensor.name: tensor for check in checks.values() for tensor in check.tensors}

@@ -1,0 +1,222 @@
+"""The search for every fault of one graph on one sample, in the five steps of docs/verdicts.md."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+
+from onnxdbg.engine.reasons import Reason
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.search.target import evidence, target_probes
+from onnxdbg.search.target.exposed import ExposedRun, run_exposed
+from onnxdbg.search.target.failures import FailureSearch
+from onnxdbg.search.target.masked import spoilt_nodes_pass
+from onnxdbg.search.target.outputs import Outputs
+from onnxdbg.search.target.overlap import load_second_worker, with_exposed_run
+from onnxdbg.search.target.randomness import substitute_random_nodes
+from onnxdbg.search.target.regions import Regions
+from onnxdbg.search.target.results import finding_of
+from onnxdbg.search.target.state import Blame, SearchState
+from onnxdbg.search.target.substituted import check_fusions_around_substitutes
+from onnxdbg.search.target.suspects import Suspects
+from onnxdbg.search.target.whole_model import blame_failure, blame_value_info, judge_by_outputs
+from onnxdbg.tolerance.nodes import NodeCheck, check_exposed
+from onnxdbg.worker.outcome import Failure, same_fault
+from onnxdbg.worker.runner import OutOfTimeError
+
+
+class Search:
+    """Goes round until what is left of the graph is right. Each round substitutes the nodes that it has judged."""
+
+    def __init__(self, runner: SubgraphRunner, known: Collection[str] = ()) -> None:
+        self.runner, self.trace, self.graph, self.session = runner, runner.trace, runner.graph, runner.session
+        self.state = SearchState(
+            len(self.graph), {at for at, name in enumerate(self.graph.names) if name in known}
+        )
+        self.state.outputs = list(map(self.trace.uncompared, self.graph.outputs))
+        self.state.on_blame = partial(_announce, runner)
+        self.suspects = Suspects(runner, self.state)
+        self.regions = Regions(runner, self.state)
+        self.outputs = Outputs(runner, self.state, self._examine)
+        self._first: SubgraphRun | None = None  # the first whole run that worked
+        self._first_failure: Failure | None = None
+        self._unlocated: SubgraphRun | None = None  # the failing run whose culprit is being looked for
+        self._asked_about_sizes = False
+
+    def run(self) -> SearchState:
+        state = self.state
+        load_second_worker(self.runner)
+        try:
+            with self.session.reference_within_budget():  # on the target's values, a Loop may never end
+                self._five_steps()
+            if self.trace.random and not state.blames and state.outputs_explained:
+                self._try_with_random_nodes()
+            if self._first:
+                if state.outputs_explained and self.outputs.changed_by_exposing:
+                    check_fusions_around_substitutes(self.runner, state)
+                self.outputs.conclude(self._first, self._first_failure)
+        except OutOfTimeError:
+            self.session.note_out_of_time()
+            if self._unlocated and not state.blames:
+                blame_failure(state, self._unlocated, "The budget ran out before the node was found.")
+            state.outputs_explained = False
+            state.leave_unchecked(Reason.OUT_OF_TIME)
+        state.checks.update(self.regions.checks)
+        return state
+
+    def _five_steps(self) -> None:
+        """A step that returns True has settled something, so the search goes on with what is left."""
+        stated = self.session.target.facts.get("whole_model_only")
+        if stated or (self.trace.random and target_probes.runs_no_other_model(self.runner)):
+            return judge_by_outputs(self.runner, self.state, self._run_untouched(self.state.live))
+        # 1. Reference: it has run, and what it drew for random nodes stands in for them.
+        substitute_random_nodes(self.runner, self.state)
+        for live in self._rounds():
+            # 2. Untouched: run it as the user would. A failure leaves nothing to compare, and goes to step 5.
+            whole = self._run_untouched(live)
+            if self._is_users_failure(whole):
+                if self._shrink_failure(whole):
+                    continue
+                return
+            # 3. Exposed: judge each node by its own error.
+            self.session.tell("comparing every node")
+            seen = run_exposed(self.runner, live)
+            if (seen.failures or whole.failure) and self._declare_sizes():
+                continue
+            if seen.failures and whole.is_untouched and target_probes.runs_no_other_model(self.runner):
+                return judge_by_outputs(self.runner, self.state, whole)
+            checks = check_exposed(self.runner, seen.nodes, seen.values)
+            self.state.record(checks)
+            # 4. Isolated: a suspect must be wrong again on the reference's inputs.
+            if self.suspects.settle(checks):
+                if self._fault_dies_out(whole, seen, checks):
+                    return
+                continue
+            if self.regions.check(self._unexposable(seen)):
+                continue
+            # 5. Shrink: outputs that no exposed node accounts for lead to the fewest nodes that show it.
+            if self.outputs.account_for(whole, seen.values, checks):
+                continue
+            self.regions.point_at_costliest(whole)
+            self.state.leave_unchecked(Reason.CANNOT_REPLAY, seen.nodes)
+            return
+
+    def _rounds(self) -> Iterator[list[int]]:
+        """The nodes that are left for each round.
+
+        Invariant: a round either substitutes a node or adapts the runner to the target. Both counts only grow and
+        are bounded by the size of the graph, so the search ends.
+        """
+        progress = -1
+        while True:
+            before, progress = progress, len(self.state.substituted) + self.runner.adaptations
+            assert progress > before, "a round of the search made no progress"
+            yield self.state.live
+
+    def _run_untouched(self, live: list[int]) -> SubgraphRun:
+        runner = self.runner
+        self.session.tell("converting the model")
+        run_whole = (
+            partial(runner.run, live)
+            if self.state.substituted or runner.unstable or not runner.cutter.keeps_value_info
+            else runner.untouched
+        )
+        if self.session.target.facts["whole_model_only"]:
+            whole = run_whole()
+        else:  # after one failure another is likely, and would waste a second worker that started at once
+            whole = with_exposed_run(runner, live, run_whole, after_import=self._first_failure is not None)
+        if self._first is None and self._first_failure is None:  # later ones would speak of our cuts
+            for note in whole.outcome.notes:
+                self.session.note(note)
+        if self._first is None and not whole.failure:
+            self._first = whole
+            self.outputs.record_first(whole)
+        return whole
+
+    def _fault_dies_out(self, whole: SubgraphRun, seen: ExposedRun, checks: Mapping[int, NodeCheck]) -> bool:
+        """Whether the runs so far, with a small one more, already vouch for all that is left."""
+        runner, state = self.runner, self.state
+        if whole.failure or seen.failures or seen.fallback - state.fallback or runner.unstable:
+            return False
+        state.outputs_explained = (
+            bool(state.blames)
+            and self.outputs.differ_only_by_rounding(whole, seen.values, checks)
+            and spoilt_nodes_pass(runner, state, whole, checks)
+        )
+        return state.outputs_explained
+
+    def _is_users_failure(self, whole: SubgraphRun) -> bool:
+        """Once the model has run, a failure of what is left of it is the doing of our cuts."""
+        return whole.failure is not None and (self._first is None or whole.failure.kind == "crash")
+
+    def _try_with_random_nodes(self) -> None:
+        """A failure may need the random node itself, which no run so far has had in place."""
+        whole = self.runner.untouched()
+        if whole.failure and not same_fault(whole.failure, self._first_failure):
+            self._shrink_failure(whole)
+
+    def _declare_sizes(self) -> bool:
+        """Whether our cuts have only now been found to need the sizes of their outputs."""
+        asked, self._asked_about_sizes = self._asked_about_sizes, True
+        if asked or not target_probes.needs_output_sizes(self.runner):
+            return False
+        self.runner.declare_output_sizes()
+        return True
+
+    def _shrink_failure(self, whole: SubgraphRun) -> bool:
+        """False if the failure is the whole model's, which ends the search."""
+        assert whole.failure
+        runner, state, self._unlocated = self.runner, self.state, whole
+        if len(self.graph) > 1 and whole.failure.kind in ("error", "unsupported") and self._declare_sizes():
+            return True
+        if self._first is None:
+            self._first_failure = self._first_failure or whole.failure
+        # The second operator to fail in one way makes it worth asking whether the target runs anything.
+        alike = [blame for blame in state.blames if same_fault(whole.failure, blame.run.failure)]
+        if not whole.nodes:
+            blame_failure(state, whole, "The model has no node.")
+        elif alike and target_probes.fails_on_anything(runner, whole.failure):
+            state.blames = [blame for blame in state.blames if blame not in alike]
+            state.substituted.difference_update(at for blame in alike for at in blame.nodes)
+            blame_failure(
+                state, whole, "It fails in the same way on a one-node model, so no node is at fault."
+            )
+        elif FailureSearch(runner, state, whole, self._examine).locate() or blame_value_info(
+            runner, state, whole
+        ):
+            self._unlocated = None
+            return True
+        elif target_probes.runs_no_other_model(runner):
+            judge_by_outputs(runner, state, whole)
+        else:
+            changes = evidence.changes_between_runs(runner, whole)
+            blame_failure(
+                state, whole, evidence.UNSTABLE if changes else "No part of the model fails in that way."
+            )
+            self._examine(state.live, record=True)
+        state.leave_unchecked(Reason.TARGET_FAILS)
+        return False
+
+    def _examine(self, nodes: Sequence[int], record: bool = False) -> bool:
+        """Steps 3 and 4 for some nodes. Whether any was substituted."""
+        seen = run_exposed(self.runner, nodes)
+        checks = check_exposed(self.runner, seen.nodes, seen.values)
+        if record:
+            self.state.record(checks)
+        return self.suspects.settle(checks) or self.state.substitute_tolerated(checks)
+
+    def _unexposable(self, seen: ExposedRun) -> list[int]:
+        """The nodes that fail, or move to the CPU, once their outputs are exposed."""
+        if seen.failures:
+            self.session.note(
+                "The target fails when some intermediates are exposed as outputs, so those were compared through their "
+                f"neighbours. Your own run is not affected. It said: {seen.failures[0].message}"
+            )
+        moved = seen.fallback - self.state.fallback
+        return sorted([*seen.unseen, *(self.graph.position[n] for n in moved if n in self.graph.position)])
+
+
+def _announce(runner: SubgraphRunner, blame: Blame) -> None:
+    # A fault in or of a container may yet give way to another.
+    if not runner.trace.in_body and not any(map(runner.graph.is_container, blame.nodes)):
+        runner.session.on_finding(finding_of(runner, blame))

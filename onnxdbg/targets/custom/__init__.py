@@ -1,0 +1,1 @@
+"""Converters that a user brings: a function, a command, or dumped tensors."""

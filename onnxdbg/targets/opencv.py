@@ -1,0 +1,59 @@
+"""OpenCV's dnn module, on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.targets.log import quoting_the_log
+from onnxdbg.targets.prepare import keep_intermediates, numeric_inputs
+from onnxdbg.worker import code as codegen
+from onnxdbg.worker.job import Job
+from onnxdbg.worker.target import Target
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class OpenCV(Target):
+    """`cv2.dnn` of OpenCV 5, with its default engine."""
+
+    name = "opencv"
+    install = "pip install opencv-python-headless onnx"
+
+    def load(self) -> dict[str, Any]:
+        import cv2
+
+        if int(cv2.__version__.partition(".")[0]) < 5:
+            raise OnnxdbgError(
+                f"{self.python} has OpenCV {cv2.__version__}, which returns no scalar, vector or int64 as it is. "
+                'The target needs OpenCV 5: give python=onnxdbg.env("opencv-python-headless>=5").'
+            )
+        return {"version": cv2.__version__, "winograd": True}
+
+    def run(self, job: Job) -> list[Any]:
+        keep_intermediates(job.model, job.feeds)
+        with quoting_the_log(r"^\[(?:ERROR| WARN)[^\]]*\] global \S+ \S+ (.*(?:\n\t.*)*)"):
+            return convert(job.model, numeric_inputs(job, "OpenCV"), job.enter)
+
+    def code(self, model: onnx.ModelProto | None = None) -> str:
+        return codegen.around(convert, model, "import cv2", "", first=[keep_intermediates])
+
+
+def convert(model: Any, feeds: dict[str, Any], enter: Callable[[str], None]) -> list[Any]:
+    import cv2
+    import numpy as np
+
+    enter("import")
+    network = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
+    if network.empty():
+        raise RuntimeError("OpenCV cannot load the model")
+    enter("run")
+    for name, value in feeds.items():
+        network.setInput(value, name)
+    names = [output.name for output in model.graph.output]
+    outputs = list(network.forward(names))
+    if lost := [name for name, value in zip(names, outputs, strict=True) if value is None]:
+        raise RuntimeError(f"OpenCV returns None for the output {lost[0]!r}")
+    return outputs

@@ -1,0 +1,96 @@
+"""What an installed onnxruntime can do, found with tiny models."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.targets.log import captured_log
+from onnxdbg.targets.prepare import one_line, tiny_model
+
+if TYPE_CHECKING:
+    import onnx
+
+CPU = "CPUExecutionProvider"
+# A provider that cannot start, or cannot read an option, logs it and leaves the work to the CPU.
+_COMPLAINT = re.compile(
+    r"\[E:[^\]]*\] ([^\x1b\n]+)|\[W:[^\]]*\] ([^\x1b\n]*(?:Unrecognized|not valid|Invalid)[^\x1b\n]*)"
+)
+# Relative error of a product of two matrices. TF32 rounds as float16 does, but has the range of float32.
+_BEYOND_FLOAT16 = np.float32(2**24)
+_PRECISIONS = ((1e-5, "float32"), (1.2e-3, "float16"), (np.inf, "bfloat16"))
+
+
+@functools.cache
+def limits() -> dict[str, int]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+
+    def loads(opset: int, ir_version: int) -> bool:
+        model = tiny_model("(float[1] x) => (float[1] y) { y = Neg(x) }", opset, ir_version)
+        try:
+            onnxruntime.InferenceSession(model.SerializeToString(), options, [CPU], enable_fallback=False)
+        except Exception:
+            return False
+        return True
+
+    return {
+        "max_opset": _last(lambda opset: loads(opset, 7), 13),
+        "max_ir_version": _last(lambda ir_version: loads(13, ir_version), 7),
+    }
+
+
+def _last(holds: Callable[[int], bool], low: int, high: int = 64) -> int:
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if holds(middle) else (low, middle - 1)
+    return low
+
+
+def unheard_of(options: Iterable[str], libraries: Iterable[Path]) -> list[str]:
+    """onnxruntime and its plugins ignore unknown options; the known ones are spelt in their files."""
+    left = list(options)
+    for path in libraries:
+        if left and path.is_file() and path.stat().st_size:
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as binary:
+                left = [option for option in left if binary.find(b"%b\0" % option.encode()) < 0]
+    return left
+
+
+def try_provider(provider: str, open_session: Callable[[onnx.ModelProto], Any]) -> str:
+    """Refuse a provider that does not start with its options; else say what precision it computes in."""
+    from onnx import numpy_helper
+
+    x, weight = np.random.default_rng(0).standard_normal((2, 64, 64)).astype(np.float32)
+    model = tiny_model("(float[64,64] x) => (float[64,64] y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    remedy = "Check its options, and that its drivers and libraries are installed."
+    try:
+        with captured_log() as log:
+            session = open_session(model)
+            (y,) = session.run(None, {"x": x})
+            (large,) = session.run(None, {"x": x * _BEYOND_FLOAT16})
+    except Exception as error:
+        raise OnnxdbgError(f"{provider} does not start: {one_line(error)}. {remedy}") from None
+    complaint = _COMPLAINT.search(log[0])
+    if complaint or provider not in session.get_providers():
+        cause = complaint[complaint.lastindex or 0].rstrip(".") if complaint else "onnxruntime dropped it"
+        raise OnnxdbgError(f"{provider} does not start as asked: {cause}. {remedy}")
+    exact = x.astype(np.float64) @ weight
+    precision = _precision_of(y, exact)
+    return "tf32" if precision == _precision_of(large / _BEYOND_FLOAT16, exact) == "float16" else precision
+
+
+def _precision_of(product: np.ndarray, exact: np.ndarray) -> str:
+    with np.errstate(all="ignore"):
+        distance = np.linalg.norm(product - exact) / np.linalg.norm(exact)
+    return next((name for limit, name in _PRECISIONS if distance < limit), "float32")

@@ -1,0 +1,1 @@
+"""Apache TVM, through Relax or Relay."""

@@ -1,0 +1,123 @@
+"""TVM's older Relay importer, which vendor toolchains still ship."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.targets import options
+from onnxdbg.targets.prepare import bake_overrides, one_line, stage, tensor_inputs
+from onnxdbg.targets.tvm.text import RelayPrinter
+from onnxdbg.targets.tvm.watch import watched_import
+from onnxdbg.worker import code as codegen
+from onnxdbg.worker.job import Job
+from onnxdbg.worker.target import Target
+
+if TYPE_CHECKING:
+    import onnx
+
+_SYSTEMS = {"Darwin": "apple-darwin", "Windows": "pc-windows-msvc"}
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+def _host() -> str:
+    """A vendor's LLVM defaults to the vendor's chip, so the host has to be named."""
+    machine = platform.machine().lower()
+    system = _SYSTEMS.get(platform.system(), "unknown-linux-gnu")
+    return f"llvm -mtriple={_MACHINES.get(machine, machine)}-{system}"
+
+
+class Relay(Target):
+    """The Relay importer of TVM 0.19 and earlier, compiled for `target` (this machine by default).
+
+    `executor` is "vm", or "graph" for static shapes only. `python` is an interpreter that has such a TVM.
+    """
+
+    name = "relay"
+    compiles_slowly = True
+    install = (
+        'onnxdbg.env("hhb-tvm==3.2.3", "numpy<2", "onnx==1.16.2", "tqdm", "tflite", "setuptools", '
+        '"packaging", "pytest", python_version="3.10")'
+    )
+
+    def __init__(
+        self,
+        *,
+        target: str | None = None,
+        opt_level: int = 3,
+        executor: str = "vm",
+        python: options.Interpreter = None,
+    ) -> None:
+        super().__init__(python)
+        self.target = _host() if target is None else options.text("target", target, "llvm")
+        self.opt_level = options.choice("opt_level", opt_level, range(5))
+        self.executor = options.choice("executor", executor, ("vm", "graph"))
+
+    def load(self) -> dict[str, Any]:
+        try:
+            import tvm
+            import tvm.relay.frontend.onnx
+        except ImportError as error:
+            raise OnnxdbgError(
+                f"The target 'relay' is not installed in {self.python} ({error}). Relay needs TVM 0.19 or "
+                "earlier: give your toolchain's interpreter as python= (--python), or make one with "
+                f"{self.install}"
+            ) from None
+        self._check_target()
+        packages = [each for each in metadata.distributions() if "tvm" in (each.name or "").lower()]
+        return {"version": tvm.__version__, "versions": {each.name: each.version for each in packages}}
+
+    def _check_target(self) -> None:
+        import tvm
+
+        try:
+            target = tvm.target.Target(self.target)
+        except Exception as error:
+            raise OnnxdbgError(
+                f"Relay does not take the target {self.target!r}: {one_line(error)}."
+            ) from None
+        triple = str(target.attrs.get("mtriple", "") or tvm.target.codegen.llvm_get_system_triple())
+        elsewhere = target.kind.name == "llvm" and f"={triple.partition('-')[0]}-" not in _host()
+        if elsewhere or not tvm.device(target.kind.name).exist:
+            raise OnnxdbgError(f"This machine cannot run code for {self.target!r}. Try target={_host()!r}.")
+
+    def run(self, job: Job) -> Sequence[Any]:
+        import tvm
+        from tvm import relay
+
+        model = job.model_with_weights()
+        job.enter("import")
+        feeds = tensor_inputs(job, "the Relay importer")
+        with watched_import(job, getattr(relay.frontend.onnx, "GraphProto", None), RelayPrinter):
+            module, weights = relay.frontend.from_onnx(model, {name: x.shape for name, x in feeds.items()})
+        device = tvm.device(tvm.target.Target(self.target).kind.name)
+        with stage(job, "compile"), tvm.transform.PassContext(opt_level=self.opt_level):
+            main = relay.create_executor(self.executor, module, device, self.target, weights).evaluate()
+        with stage(job, "run"):
+            return call_main(main, module, feeds, len(model.graph.output))
+
+    def code(self, model: onnx.ModelProto | None = None) -> str:
+        overridable = codegen.has_overridable(model)
+        body = [
+            "feeds = bake_overrides(model, feeds)" * overridable,
+            "module, weights = relay.frontend.from_onnx(model, {name: x.shape for name, x in feeds.items()})",
+            f"target = tvm.target.Target({self.target!r})",
+            "device = tvm.device(target.kind.name)",
+            f"with tvm.transform.PassContext(opt_level={self.opt_level}):",
+            f"    executor = relay.create_executor({self.executor!r}, module, device, target, weights)",
+            "    main = executor.evaluate()",
+            "return call_main(main, module, feeds, len(model.graph.output))",
+        ]
+        helpers: list[Any] = [bake_overrides, call_main] if overridable else [call_main]
+        return codegen.script("import tvm\nfrom tvm import relay", helpers, body)
+
+
+def call_main(main: Any, module: Any, feeds: dict[str, Any], count: int) -> list[Any]:
+    def to_numpy(value):  # type: ignore[no-untyped-def]
+        return value.numpy() if hasattr(value, "numpy") else [to_numpy(item) for item in value]
+
+    result = to_numpy(main(*(feeds[each.name_hint] for each in module["main"].params)))
+    return [result] if count == 1 else list(result)

@@ -1,0 +1,205 @@
+"""The parent's handle on one worker process, and the pool that keeps idle ones warm."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.worker.environments import variables_for
+from onnxdbg.worker.log import Log
+
+POLL_SECONDS = 0.1  # Windows delivers Ctrl-C only between waits
+MOST_IDLE = 8
+VOLATILE = ("PYTEST_CURRENT_TEST",)  # changes with every test, and means nothing to a converter
+QUIET = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:replace"}
+
+
+class WorkerDiedError(Exception):
+    def __init__(self, returncode: int) -> None:
+        self.returncode = returncode
+
+
+class Worker:
+    def __init__(self, python: str, family: str) -> None:
+        self.key = (python, family)
+        self.variables = _variables()
+        self.runs = 0
+        self.warm = False  # whether it has loaded a target
+        self.place: dict[str, Any] = {}  # the stage and node last announced
+        self._owner = os.getpid()
+        self._killed = False
+        self._answers = 0
+        self._replies: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        started: Future[subprocess.Popen[bytes]] = Future()
+        threading.Thread(target=self._attend, args=(python, started), daemon=True).start()
+        try:
+            self._process = started.result()
+        except OSError as error:
+            raise OnnxdbgError(
+                f"Cannot start the interpreter {python!r}: {error.strerror}. "
+                "Give python= the path of a Python executable, such as onnxdbg.env(...) returns."
+            ) from None
+        assert self._process.stderr
+        self._log = Log(self._process.stderr)
+        _alive.add(self)
+
+    def _attend(self, python: str, started: Future[subprocess.Popen[bytes]]) -> None:
+        # Linux ends a worker with the thread that started it, so that thread must be this lasting one.
+        try:
+            process = subprocess.Popen(
+                [python, str(Path(__file__).with_name("serve.py"))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**variables_for(python), **QUIET},
+                start_new_session=sys.platform != "win32",
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+        except OSError as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        assert process.stdout
+        with process.stdout:
+            for line in process.stdout:
+                with contextlib.suppress(ValueError):  # a start-up hook may print before the pipe is private
+                    message = json.loads(line)
+                    if isinstance(message, dict) and message.get("done"):
+                        self._replies.put(message)
+                    elif isinstance(message, dict):
+                        self.place = message
+        process.wait()
+        self._replies.put(None)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, request: dict[str, Any]) -> None:
+        self.place = {}
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError):  # `receive` tells of the death
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def receive(self, timeout: float, tick: Callable[[], None]) -> dict[str, Any]:
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                reply = self._replies.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                tick()
+                if self.alive and time.monotonic() > deadline:
+                    raise TimeoutError from None
+                if self.alive or not self._replies.empty():
+                    continue
+                reply = None  # dead, though a process that it started still holds the pipe
+            if reply is None:
+                raise WorkerDiedError(self._process.wait())
+            self._answers += 1
+            return reply
+
+    def take_log(self) -> str:
+        """The end of what was printed since the last call."""
+        return self._log.take(self._answers if self.alive else None)
+
+    def kill(self) -> None:
+        if self._owner != os.getpid():  # a copy in a forked child
+            return
+        _alive.discard(self)
+        if self.alive:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
+            self._process.kill()
+        if sys.platform != "win32" and not self._killed:  # what it started may outlive a crash
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        self._killed = True
+
+
+_alive: set[Worker] = set()
+_idle: list[Worker] = []
+_inherited: list[Worker] = []
+_lock = threading.Lock()
+
+
+def _variables() -> dict[str, str]:
+    return {name: value for name, value in {**os.environ, **QUIET}.items() if name not in VOLATILE}
+
+
+def acquire(python: str, family: str) -> Worker:
+    """A warm worker that has loaded this family of targets, or else a new one."""
+    with _lock:
+        if ready := _idle_workers(python, family):
+            _idle.remove(ready[-1])
+            return ready[-1]
+    return Worker(python, family)
+
+
+def has_idle(python: str, family: str) -> bool:
+    with _lock:
+        return bool(_idle_workers(python, family))
+
+
+def _idle_workers(python: str, family: str) -> list[Worker]:
+    """A converter reads its environment variables as it loads, so a worker with other ones is ended."""
+    variables = _variables()
+    for worker in [
+        w for w in _idle if w.key == (python, family) and (w.variables != variables or not w.alive)
+    ]:
+        _idle.remove(worker)
+        worker.kill()
+    return [worker for worker in _idle if worker.key == (python, family)]
+
+
+def release(worker: Worker) -> None:
+    with _lock:
+        _idle.append(worker)
+        while len(_idle) > MOST_IDLE:
+            _idle.pop(0).kill()
+
+
+def kill_idle() -> None:
+    with _lock:
+        while _idle:
+            _idle.pop().kill()
+
+
+@atexit.register
+def kill_all() -> None:
+    kill_idle()
+    for worker in list(_alive):
+        worker.kill()
+
+
+def _forget_the_parents_workers() -> None:
+    """They are kept from the garbage collector too, since a thread that is gone may hold their pipes' locks."""
+    global _lock
+    _lock = threading.Lock()
+    _inherited.extend(_alive)
+    _alive.clear()
+    _idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents_workers)
