@@ -16,7 +16,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from onnxdbg.targets.listing import listing
+    from onnxdbg.targets.resolve import listing
 
     rows = listing(arguments.python)
     lines = [

@@ -3,19 +3,19 @@
 The lower-case name of each converter is short for its default.
 """
 
-from onnxdbg.targets.custom.command import Command
-from onnxdbg.targets.custom.recorded import Recorded
+from onnxdbg.targets.command import Command
 from onnxdbg.targets.evaluator import Evaluator
 from onnxdbg.targets.iree import IREE
 from onnxdbg.targets.mnn import MNN
 from onnxdbg.targets.opencv import OpenCV
-from onnxdbg.targets.openvino.target import OpenVINO
+from onnxdbg.targets.openvino import OpenVINO
+from onnxdbg.targets.ort import ORT
 from onnxdbg.targets.ort.qnn import QNN
-from onnxdbg.targets.ort.target import ORT
+from onnxdbg.targets.recorded import Recorded
 from onnxdbg.targets.tract import Tract
-from onnxdbg.targets.tvm.relax import TVM
+from onnxdbg.targets.tvm import TVM
 from onnxdbg.targets.tvm.relay import Relay
-from onnxdbg.worker.job import Job
+from onnxdbg.worker.execution import Job
 from onnxdbg.worker.target import Target
 
 __all__ = [

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.targets import options
-from onnxdbg.targets.ort.values import without_maps
+from onnxdbg.targets.prepare import without_maps
 from onnxdbg.worker import code as codegen
-from onnxdbg.worker.job import Job
+from onnxdbg.worker.execution import Converted, Job
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
@@ -20,6 +19,9 @@ class Evaluator(Target):
 
     name = "evaluator"
     install = "pip install onnx"
+    folders = ("onnx/reference",)
+    distributions = ("onnx", "onnx-weekly")
+    dynamic = True
 
     def __init__(self, *, python: options.Interpreter = None) -> None:
         super().__init__(python)
@@ -29,13 +31,12 @@ class Evaluator(Target):
 
         return {"version": onnx.__version__}
 
-    def run(self, job: Job) -> Sequence[Any]:
+    def convert(self, job: Job) -> Converted:
         from onnx.reference import ReferenceEvaluator
 
         job.enter("import")
         evaluator = ReferenceEvaluator(job.model_with_weights())
-        job.enter("run")
-        return [without_maps(value) for value in evaluator.run(None, job.feeds)]
+        return lambda feeds: without_maps(list(evaluator.run(None, feeds)))
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         body = ["return ReferenceEvaluator(model).run(None, feeds)"]

@@ -12,11 +12,12 @@ from onnxdbg.targets.prepare import (
     fix_shapes,
     fix_shapes_with_note,
     forget_symbols,
+    in_order_of,
     numeric_inputs,
+    script_around,
     try_options,
 )
-from onnxdbg.worker import code as codegen
-from onnxdbg.worker.job import Job
+from onnxdbg.worker.execution import Converted, Job
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class IREE(Target):
 
     name = "iree"
     install = "pip install iree-base-compiler iree-base-runtime onnx"
+    folders = ("iree/compiler", "iree/runtime")
+    distributions = ("iree-base-compiler",)
     narrows = MappingProxyType({f"uint{bits}": f"int{bits}" for bits in (8, 16, 32, 64)})  # it keeps no sign
 
     def __init__(
@@ -64,7 +67,7 @@ class IREE(Target):
         version = iree.compiler.version.VERSION.partition("rc")[0]
         return {"version": version, "versions": {"iree-base-compiler": version, "iree-base-runtime": version}}
 
-    def run(self, job: Job) -> list[Any]:
+    def convert(self, job: Job) -> Converted:
         from iree.compiler import CompilerToolError
 
         feeds = numeric_inputs(job, "IREE")
@@ -75,7 +78,7 @@ class IREE(Target):
                 f"The model was raised to opset {self.opset} for IREE; opset=None leaves it as it is."
             )
         try:
-            return convert(job.model, feeds, self._flags(), self.driver, None, job.enter)
+            return in_order_of(feeds, convert(job.model, self._flags(), self.driver, None, job.enter))
         except CompilerToolError as error:
             raise _diagnosis(str(error)) from None
 
@@ -84,7 +87,7 @@ class IREE(Target):
             "import iree.compiler\nimport iree.runtime",
             f"{self._flags()!r}, {self.driver!r}, {self.opset}",
         )
-        return codegen.around(
+        return script_around(
             convert,
             model,
             imports,
@@ -117,12 +120,11 @@ def raise_opset(model: Any, opset: int | None) -> bool:
 
 def convert(
     model: Any,
-    feeds: dict[str, Any],
     flags: list[str],
     driver: str,
     opset: int | None,
     enter: Callable[[str], None],
-) -> list[Any]:
+) -> Converted:
     import io
 
     import iree.compiler
@@ -142,8 +144,13 @@ def convert(
     enter("compile")
     binary = iree.compiler.compile_str(bytecode.getvalue(), input_type="onnx", extra_args=flags)
     enter("run")
-    results = iree.runtime.load_vm_flatbuffer(binary, driver=driver)["main"](*feeds.values())
-    return [np.array(result.to_host()) for result in (results if isinstance(results, tuple) else [results])]
+    main = iree.runtime.load_vm_flatbuffer(binary, driver=driver)["main"]
+
+    def run(feeds: dict) -> list:
+        results = main(*feeds.values())
+        return [np.array(y.to_host()) for y in (results if isinstance(results, tuple) else [results])]
+
+    return run
 
 
 def _diagnosis(message: str) -> Exception:

@@ -1,13 +1,33 @@
-"""Reads what a converter prints, since several give the reason for a failure only there."""
+"""Reads what a converter says: its errors, and its log, which for several has the only reason for a failure."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from onnxdbg.worker.execution import Job
+
+if TYPE_CHECKING:
+    import onnx
+
+# How onnxruntime and OpenVINO name a node, or one of its outputs.
+_NAMED = re.compile(
+    r"Name:'(.+?)' Status|node with name '(.+?)'|Node \((.+?)\) Op|<Node\(\w+\): (.+?)>|in node \((.+?)\)"
+    r"|Node:(\S+)|with friendly_name '(.+?)'"
+)
+# Relay puts its C++ stack before the message, and OpenVINO each place that passed the error on.
+_NOISE = re.compile(
+    r"^Traceback \(most recent call last\):\n(?: .*\n)+|^Exception from src/\S+:\n"
+    r"|^Check 'false' failed at \S+:\n",
+    re.MULTILINE,
+)
+_REFUSED_OPERATORS = re.compile(
+    r"(?:not supported for frontend ONNX|No conversion rule found for operations): (.+)"
+)
 
 
 @contextlib.contextmanager
@@ -28,19 +48,33 @@ def captured_log() -> Iterator[list[str]]:
             log.append(file.read().decode("utf-8", "replace").replace("\0", ""))  # UTF-16 on Windows
 
 
+def one_line(error: BaseException) -> str:
+    """The last thing that a converter's long message says."""
+    return (str(error).strip("; \n").splitlines() or [type(error).__name__])[-1].strip().rstrip(".")
+
+
 @contextlib.contextmanager
-def quoting_the_log(pattern: str) -> Iterator[None]:
-    """Add to an exception's message what the group of `pattern` finds in the lines that were printed."""
-    log: list[str] = []
+def stage(job: Job, name: str) -> Iterator[None]:
+    """Enter a stage. If it fails, trim the message; a node that it names is the hint."""
+    job.enter(name)
     try:
-        with captured_log() as log:
-            yield
+        yield
     except Exception as error:
-        lines = dict.fromkeys(
-            " ".join(line.split()) for line in re.findall(pattern, "".join(log), re.MULTILINE)
-        )
-        if any(lines) and not isinstance(error, (ImportError, OSError, MemoryError)):
-            raise RuntimeError(f"{str(error).strip()}: {'; '.join(filter(None, lines))}") from error
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            message = _NOISE.sub("", error.args[0]).strip().removeprefix(f"{type(error).__name__}: ")
+            error.args = (message or error.args[0],)
+        if node := named_node(job.model, str(error)):
+            job.enter(name, node)
         raise
-    finally:
-        sys.stderr.write("".join(log))
+
+
+def named_node(model: onnx.ModelProto, message: str) -> str | None:
+    owners = {output: node.name for node in model.graph.node for output in node.output}
+    owners.update((node.name, node.name) for node in model.graph.node)
+    for match in _NAMED.finditer(message):
+        if (name := match[match.lastindex or 0]) in owners:
+            return owners[name]
+    if refused := _REFUSED_OPERATORS.search(message):
+        op_types = set(re.findall(r"\w+", refused[1]))
+        return next((node.name for node in model.graph.node if node.op_type in op_types), None)
+    return None

@@ -10,10 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.targets import options
-from onnxdbg.targets.log import quoting_the_log
-from onnxdbg.targets.prepare import keep_intermediates, numeric_inputs, try_options
-from onnxdbg.worker import code as codegen
-from onnxdbg.worker.job import Job
+from onnxdbg.targets.prepare import (
+    in_order_of,
+    keep_intermediates,
+    numeric_inputs,
+    script_around,
+    try_options,
+)
+from onnxdbg.worker.execution import Converted, Job
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
@@ -30,6 +34,9 @@ class MNN(Target):
 
     name = "mnn"
     install = "pip install MNN onnx"
+    folders = ("MNN",)
+    distributions = ("mnn",)
+    reasons_in_log = rf"^(?!{_CHATTER})(?:\[[\d:]+\] \S+ )?(.+)"
     narrows = dict.fromkeys(
         ("int64", "bool", "int16", "uint16", "uint32", "uint64"), "int32"
     ) | dict.fromkeys(("float64", "float16"), "float32")
@@ -47,13 +54,12 @@ class MNN(Target):
             try_options(self, self.arguments)
         return {"version": MNN.version(), "winograd": True}
 
-    def run(self, job: Job) -> list[Any]:
+    def convert(self, job: Job) -> Converted:
         keep_intermediates(job.model, job.feeds)
-        with quoting_the_log(rf"^(?!{_CHATTER})(?:\[[\d:]+\] \S+ )?(.+)"):
-            return convert(job.model, numeric_inputs(job, "MNN"), self.arguments, job.enter)
+        return in_order_of(numeric_inputs(job, "MNN"), convert(job.model, self.arguments, job.enter))
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        return codegen.around(
+        return script_around(
             convert,
             model,
             "import MNN",
@@ -64,15 +70,15 @@ class MNN(Target):
         )
 
 
-def convert(
-    model: Any, feeds: dict[str, Any], arguments: list[str], enter: Callable[[str], None]
-) -> list[Any]:
+def convert(model: Any, arguments: list[str], enter: Callable[[str], None]) -> Converted:
     import tempfile
     from pathlib import Path
 
     import _tools
     from MNN import nn
 
+    constant = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value.name for value in model.graph.input if value.name not in constant]
     names = [output.name for output in model.graph.output]
     with tempfile.TemporaryDirectory() as folder:
         source, converted = Path(folder, "model.onnx"), Path(folder, "model.mnn")
@@ -85,14 +91,17 @@ def convert(
             raise RuntimeError("MNN cannot convert the model")
         enter("compile")
         try:
-            module = nn.load_module_from_file(str(converted), list(feeds), names)
+            module = nn.load_module_from_file(str(converted), inputs, names)
         except SystemError as error:  # whose text says only that the binding mishandled an exception
             raise RuntimeError("MNN cannot load what it converted") from error
-        enter("run")
+
+    def run(feeds: dict) -> list:
         results = module.forward([to_mnn(value) for value in feeds.values()])
         if len(results) != len(names):
             raise RuntimeError("MNN cannot run the model")
         return [from_mnn(result) for result in results]
+
+    return run
 
 
 def to_mnn(array: Any) -> Any:

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.targets.log import quoting_the_log
-from onnxdbg.targets.prepare import keep_intermediates, numeric_inputs
-from onnxdbg.worker import code as codegen
-from onnxdbg.worker.job import Job
+from onnxdbg.targets.prepare import (
+    in_order_of,
+    keep_intermediates,
+    numeric_inputs,
+    script_around,
+)
+from onnxdbg.worker.execution import Converted, Job
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
@@ -21,6 +24,14 @@ class OpenCV(Target):
 
     name = "opencv"
     install = "pip install opencv-python-headless onnx"
+    folders = ("cv2/dnn",)
+    distributions = (
+        "opencv-python",
+        "opencv-python-headless",
+        "opencv-contrib-python",
+        "opencv-contrib-python-headless",
+    )
+    reasons_in_log = r"^\[(?:ERROR| WARN)[^\]]*\] global \S+ \S+ (.*(?:\n\t.*)*)"
 
     def load(self) -> dict[str, Any]:
         import cv2
@@ -32,16 +43,15 @@ class OpenCV(Target):
             )
         return {"version": cv2.__version__, "winograd": True}
 
-    def run(self, job: Job) -> list[Any]:
+    def convert(self, job: Job) -> Converted:
         keep_intermediates(job.model, job.feeds)
-        with quoting_the_log(r"^\[(?:ERROR| WARN)[^\]]*\] global \S+ \S+ (.*(?:\n\t.*)*)"):
-            return convert(job.model, numeric_inputs(job, "OpenCV"), job.enter)
+        return in_order_of(numeric_inputs(job, "OpenCV"), convert(job.model, job.enter))
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        return codegen.around(convert, model, "import cv2", "", first=[keep_intermediates])
+        return script_around(convert, model, "import cv2", "", first=[keep_intermediates])
 
 
-def convert(model: Any, feeds: dict[str, Any], enter: Callable[[str], None]) -> list[Any]:
+def convert(model: Any, enter: Callable[[str], None]) -> Converted:
     import cv2
     import numpy as np
 
@@ -49,11 +59,14 @@ def convert(model: Any, feeds: dict[str, Any], enter: Callable[[str], None]) -> 
     network = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8))
     if network.empty():
         raise RuntimeError("OpenCV cannot load the model")
-    enter("run")
-    for name, value in feeds.items():
-        network.setInput(value, name)
     names = [output.name for output in model.graph.output]
-    outputs = list(network.forward(names))
-    if lost := [name for name, value in zip(names, outputs, strict=True) if value is None]:
-        raise RuntimeError(f"OpenCV returns None for the output {lost[0]!r}")
-    return outputs
+
+    def run(feeds: dict) -> list:
+        for name, value in feeds.items():
+            network.setInput(value, name)
+        outputs = list(network.forward(names))
+        if lost := [name for name, value in zip(names, outputs, strict=True) if value is None]:
+            raise RuntimeError(f"OpenCV returns None for the output {lost[0]!r}")
+        return outputs
+
+    return run

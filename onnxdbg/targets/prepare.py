@@ -1,37 +1,26 @@
-"""What converters need done to a model, and read from their errors.
+"""What adapters do to a model and its inputs, in a run and in the same way in a reproducer.
 
-The first four functions are copied into reproducers, so they import what they use.
+The functions up to `without_maps` are copied into reproducers, so they import what they use.
 """
 
 from __future__ import annotations
 
-import contextlib
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.worker.job import Job
+from onnxdbg.targets.log import captured_log
+from onnxdbg.worker.code import script, with_widening
+from onnxdbg.worker.execution import Converted, Job
+from onnxdbg.worker.outcome import with_reasons
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
     import onnx
 
-# How onnxruntime and OpenVINO name a node, or one of its outputs.
-_NAMED = re.compile(
-    r"Name:'(.+?)' Status|node with name '(.+?)'|Node \((.+?)\) Op|<Node\(\w+\): (.+?)>|in node \((.+?)\)"
-    r"|Node:(\S+)|with friendly_name '(.+?)'"
-)
-# Relay puts its C++ stack before the message, and OpenVINO each place that passed the error on.
-_NOISE = re.compile(
-    r"^Traceback \(most recent call last\):\n(?: .*\n)+|^Exception from src/\S+:\n"
-    r"|^Check 'false' failed at \S+:\n",
-    re.MULTILINE,
-)
-_REFUSED_OPERATORS = re.compile(
-    r"(?:not supported for frontend ONNX|No conversion rule found for operations): (.+)"
-)
+_LAST_NUMPY_TYPE = 15  # TensorProto.COMPLEX128; bfloat16 and the narrower types follow
+_STRING = 8
 
 
 def fix_shapes(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, list[int]]:
@@ -86,6 +75,18 @@ def bake_overrides(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, A
     return {value.name: feeds.get(value.name) for value in model.graph.input if value.name not in constant}
 
 
+def without_maps(value: Any) -> Any:
+    """A map, as from ZipMap, becomes an array of its values in the order of its keys."""
+    import numpy as np
+
+    if isinstance(value, list):
+        return [without_maps(item) for item in value]
+    if isinstance(value, dict):
+        array = np.array([value[key] for key in sorted(value)])
+        return array.astype(np.float32) if array.dtype == np.float64 else array
+    return value
+
+
 def fix_shapes_with_note(job: Job, converter: str) -> None:
     if fixed := fix_shapes(job.model, job.feeds):
         shapes = ", ".join(f"{name} {shape}" for name, shape in fixed.items())
@@ -122,13 +123,15 @@ def try_options(target: Target, options: Any) -> None:
 
     model = tiny_model("(float[2] x) => (float[2] y) { y = Relu(x) }", 17, 8)
     try:
-        target.run(Job(model, None, {"x": np.ones(2, np.float32)}, Path(), False, lambda _: None))
+        with captured_log() as log:
+            target.run(Job(model, None, {"x": np.ones(2, np.float32)}, Path()))
     except ImportError:
         raise
     except Exception as error:
+        said = with_reasons(str(error), target.reasons_in_log, log[0])
         raise OnnxdbgError(
             f"The target {target.name!r} cannot run a model of one Relu with {options}: "
-            f"{' '.join(str(error).split())[:400].rstrip('.')}. Check these options."
+            f"{' '.join(said.split())[:400].rstrip('.')}. Check these options."
         ) from None
 
 
@@ -138,33 +141,49 @@ def tiny_model(body: str, opset: int = 13, ir_version: int = 7) -> onnx.ModelPro
     return parse_model(f'<ir_version: {ir_version}, opset_import: ["" : {opset}]> probe {body}')
 
 
-def one_line(error: BaseException) -> str:
-    """The last thing that a converter's long message says."""
-    return (str(error).strip("; \n").splitlines() or [type(error).__name__])[-1].strip().rstrip(".")
+def in_order_of(feeds: dict[str, Any], converted: Converted) -> Converted:
+    """`converted`, which then gets only the inputs that `feeds` has, and in its order."""
+    names = list(feeds)
+    return lambda given: converted({name: given[name] for name in names})
 
 
-@contextlib.contextmanager
-def stage(job: Job, name: str) -> Iterator[None]:
-    """Enter a stage. If it fails, trim the message; a node that it names is the hint."""
-    job.enter(name)
-    try:
-        yield
-    except Exception as error:
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            message = _NOISE.sub("", error.args[0]).strip().removeprefix(f"{type(error).__name__}: ")
-            error.args = (message or error.args[0],)
-        if node := named_node(job.model, str(error)):
-            job.enter(name, node)
-        raise
+def script_around(
+    convert: Callable[..., Any],
+    model: onnx.ModelProto | None,
+    imports: str,
+    options: str,
+    *,
+    first: Sequence[Callable[..., Any]] = (),
+    helpers: Sequence[Callable[..., Any]] = (),
+    narrows: Mapping[str, str] | None = None,
+) -> str:
+    """A script that calls the adapter's own `convert(model, *options, enter)`, so that the two agree.
+
+    Each of `first` is called on the model and the feeds before that.
+    """
+    binding, binders = input_binding(model)
+    call = f"{convert.__name__}({', '.join(filter(None, ['model', options, 'lambda stage: None']))})"
+    body = [
+        binding,
+        *(f"{step.__name__}(model, feeds)" for step in first),
+        f"return {call}(feeds)",
+    ]
+    parts: list[Any] = [*binders, *first, *helpers, convert]
+    return with_widening(script(imports, parts, body), model, narrows or {})
 
 
-def named_node(model: onnx.ModelProto, message: str) -> str | None:
-    owners = {output: node.name for node in model.graph.node for output in node.output}
-    owners.update((node.name, node.name) for node in model.graph.node)
-    for match in _NAMED.finditer(message):
-        if (name := match[match.lastindex or 0]) in owners:
-            return owners[name]
-    if refused := _REFUSED_OPERATORS.search(message):
-        op_types = set(re.findall(r"\w+", refused[1]))
-        return next((node.name for node in model.graph.node if node.op_type in op_types), None)
-    return None
+def input_binding(model: onnx.ModelProto | None) -> tuple[str, list[Any]]:
+    """The line of a script that does what `tensor_inputs` does, and the functions that it calls."""
+    if model is None or {value.name for value in model.graph.input} & {
+        t.name for t in model.graph.initializer
+    }:
+        return "feeds = bake_overrides(model, feeds)", [bake_overrides]
+    return "feeds = {value.name: feeds[value.name] for value in model.graph.input}", []
+
+
+def has_only_numbers(model: onnx.ModelProto | None) -> bool:
+    """Whether every input and output is known to be a tensor of one of numpy's own numeric types."""
+    if model is None:
+        return False
+    kinds = {value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)}
+    return all(0 < kind <= _LAST_NUMPY_TYPE and kind != _STRING for kind in kinds)

@@ -1,9 +1,11 @@
-"""From what a user passes as `target=` or `reference=` to a Target."""
+"""The targets that there are: which are installed, and which one a user means by `target=` or `reference=`."""
 
 from __future__ import annotations
 
 import inspect
+import json
 import shlex
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from onnxdbg import targets
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.targets import options as option_checks
-from onnxdbg.targets.custom.function import Function, is_backend
+from onnxdbg.targets.function import Function, is_backend
+from onnxdbg.worker.environments import variables_for
 from onnxdbg.worker.execution import STATEMENTS
 from onnxdbg.worker.target import Target
 
@@ -19,7 +22,6 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 GROUP = "onnxdbg.targets"
-_ALIASES = {"onnxruntime": "ort", "relax": "tvm"}
 
 
 def default_name() -> str:
@@ -53,16 +55,20 @@ def known_targets() -> dict[str, Any]:
     return {kind.lower(): getattr(targets, kind) for kind in targets.__all__ if kind not in ("Job", "Target")}
 
 
+def _aliases() -> dict[str, str]:
+    return {alias: name for name, kind in known_targets().items() for alias in kind.aliases}
+
+
 def plugins() -> dict[str, EntryPoint]:
     """The targets that other packages declare. None is imported, and none replaces a built-in one."""
     from importlib.metadata import entry_points
 
-    taken = {*known_targets(), *_ALIASES}
+    taken = {*known_targets(), *_aliases()}
     return {each.name.lower(): each for each in entry_points(group=GROUP) if each.name.lower() not in taken}
 
 
 def by_name(name: str, /, python: str | None = None, **options: Any) -> Target:
-    key = _ALIASES.get(name.lower(), name.lower())
+    key = _aliases().get(name.lower(), name.lower())
     if key in known_targets():
         if isinstance(text := options.get("arguments"), str) and not text.lstrip().startswith("["):
             options["arguments"] = _words(text)
@@ -150,3 +156,55 @@ def resolve(target: Any) -> Target:
     raise OnnxdbgError(
         f"A target is a name, one of onnxdbg.targets, a function or an onnx.backend, not {target!r:.80}."
     )
+
+
+# Which converters an interpreter has is told from its package list, so that none is imported.
+_SURVEY = """
+import importlib.metadata as metadata, importlib.util as util, json, os, sys
+sys.path[:] = filter(None, sys.path)
+releases = [(str(d.name).lower().replace("_", "-"), d.version) for d in metadata.distributions()][::-1]
+found = {}
+for path in sys.argv[1:]:
+    top, _, rest = path.partition("/")
+    spec = util.find_spec(top)
+    folders = spec and (spec.origin or rest) and spec.submodule_search_locations or ()
+    found[path] = next(filter(os.path.isdir, (os.path.join(folder, rest) for folder in folders)), None)
+print(json.dumps([releases, found]))
+"""
+
+
+def listing(python: option_checks.Interpreter = None) -> list[dict[str, Any]]:
+    """For each target: `name`, `installed`, `version` (None if absent or built from source) and `install`.
+
+    A row has a `warning` where its installation is damaged.
+    """
+    interpreter = Target(python).python
+    paths = ["onnx", *(path for kind in known_targets().values() for path in kind.folders)]
+    try:
+        done = subprocess.run(
+            [interpreter, "-c", _SURVEY, *paths],
+            capture_output=True,
+            check=True,
+            timeout=60,
+            env=variables_for(interpreter),
+        )
+        releases, found = json.loads(done.stdout.splitlines()[-1])
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+        cause = getattr(error, "strerror", None) or "it does not answer as Python does"
+        raise OnnxdbgError(
+            f"Cannot ask the interpreter {interpreter!r}: {cause}. Give the path of a Python executable."
+        ) from None
+    versions, rows = dict(releases), []
+    for name, kind in known_targets().items():
+        installed = kind.is_installed(found)
+        version = next(
+            (versions[each] for each in kind.distributions if installed and each in versions), None
+        )
+        rows.append({"name": name, "installed": installed, "version": version, "install": kind.install})
+        if warning := kind.damage(interpreter, found):
+            rows[-1]["warning"] = warning
+    for name, plugin in sorted(plugins().items()):  # a worker takes these from here if it lacks them
+        package = plugin.dist
+        version, install = (package.version, f"pip install {package.name}") if package else (None, "")
+        rows.append({"name": name, "installed": bool(found["onnx"]), "version": version, "install": install})
+    return rows

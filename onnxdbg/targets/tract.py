@@ -6,9 +6,15 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from onnxdbg.targets.prepare import fix_shapes, fix_shapes_with_note, forget_symbols, numeric_inputs
-from onnxdbg.worker import code as codegen
-from onnxdbg.worker.job import Job
+from onnxdbg.targets.prepare import (
+    fix_shapes,
+    fix_shapes_with_note,
+    forget_symbols,
+    in_order_of,
+    numeric_inputs,
+    script_around,
+)
+from onnxdbg.worker.execution import Converted, Job
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
@@ -20,6 +26,8 @@ class Tract(Target):
 
     name = "tract"
     install = "pip install tract onnx"
+    folders = ("tract",)
+    distributions = ("tract",)
 
     def load(self) -> dict[str, Any]:
         os.environ["RUST_BACKTRACE"] = "0"  # or every message ends in a stack
@@ -27,18 +35,16 @@ class Tract(Target):
 
         return {"version": tract.version()}
 
-    def run(self, job: Job) -> list[Any]:
+    def convert(self, job: Job) -> Converted:
         feeds = numeric_inputs(job, "tract")
         fix_shapes_with_note(job, "tract")
-        return convert(job.model, feeds, job.enter)
+        return in_order_of(feeds, convert(job.model, job.enter))
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        return codegen.around(
-            convert, model, "import tract", "", first=[fix_shapes], helpers=[forget_symbols]
-        )
+        return script_around(convert, model, "import tract", "", first=[fix_shapes], helpers=[forget_symbols])
 
 
-def convert(model: Any, feeds: dict[str, Any], enter: Callable[[str], None]) -> list[Any]:
+def convert(model: Any, enter: Callable[[str], None]) -> Converted:
     import tempfile
     from pathlib import Path
 
@@ -52,12 +58,15 @@ def convert(model: Any, feeds: dict[str, Any], enter: Callable[[str], None]) -> 
         network = tract.onnx().load(path).into_model()
     enter("compile")
     runnable = network.into_runnable()
-    enter("run")
-    outputs = []
-    for tensor in runnable.run(list(feeds.values())):
-        try:
-            tensor.datum_type()
-        except tract.TractError:  # a shape has a type of tract's own, which Python cannot read
-            tensor = tensor.convert_to(tract.DatumType.I64)
-        outputs.append(tensor.to_numpy())
-    return outputs
+
+    def run(feeds: dict) -> list:
+        outputs = []
+        for tensor in runnable.run(list(feeds.values())):
+            try:
+                tensor.datum_type()
+            except tract.TractError:  # a shape has a type of tract's own, which Python cannot read
+                tensor = tensor.convert_to(tract.DatumType.I64)
+            outputs.append(tensor.to_numpy())
+        return outputs
+
+    return run

@@ -38,13 +38,11 @@ def env(*requirements: str, python_version: str | None = None) -> str:
     folder, or in the folder that ONNXDBG_CACHE names; delete one to have it made afresh.
     """
     import filelock
-    import platformdirs
 
     wanted = _complete(requirements)
     version = _check_version(python_version)
     recipe = json.dumps({"requirements": wanted, "python": version, "on": [sys.platform, platform.machine()]})
-    cache = Path(os.environ.get("ONNXDBG_CACHE") or platformdirs.user_cache_dir("onnxdbg", appauthor=False))
-    folder = cache.expanduser().absolute() / "envs" / hashlib.sha256(recipe.encode()).hexdigest()[:16]
+    folder = cache_folder() / "envs" / hashlib.sha256(recipe.encode()).hexdigest()[:16]
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 
     def is_ready() -> bool:
@@ -62,6 +60,14 @@ def env(*requirements: str, python_version: str | None = None) -> str:
             "Set ONNXDBG_CACHE to a writable folder with free space."
         ) from None
     return str(python)
+
+
+def cache_folder() -> Path:
+    """Where all that outlives a process is kept: ONNXDBG_CACHE, or else the user's cache folder."""
+    import platformdirs
+
+    folder = os.environ.get("ONNXDBG_CACHE") or platformdirs.user_cache_dir("onnxdbg", appauthor=False)
+    return Path(folder).expanduser().absolute()
 
 
 def is_this_interpreter(python: str) -> bool:

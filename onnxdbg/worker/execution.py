@@ -1,25 +1,26 @@
-"""Loads and runs a target, and applies what it states about itself."""
+"""Runs a target in the process that holds its converter: the job that it gets, and what it makes of that."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import errno
+import math
 import platform
-import tempfile
-import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.store import numpy_dtype
-from onnxdbg.worker.job import Job
-from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
     import onnx
 
+Converted = Callable[[dict[str, Any]], Any]  # from feeds to the outputs, in order or by name
+
+STAGES = ("import", "compile", "run")
 STATEMENTS = ("precision", "narrows", "whole_model_only", "one_at_a_time")
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 _UNREACHABLE = (
@@ -30,16 +31,56 @@ _UNREACHABLE = (
     errno.ENETDOWN,
     errno.ENETUNREACH,
 )
-_device = threading.Lock()  # one for all targets, since two of them may well share a board
 
 
-def load(target: Target) -> dict[str, Any]:
-    """In the worker: the target's facts, which are what its `load` returns and each of STATEMENTS."""
-    if type(target).run is Target.run:
-        raise OnnxdbgError(
-            f"The target {target.name!r} does nothing. Give its class a method run(self, job)."
-        )
-    with _reaching(target):
+class FarEnough(BaseException):
+    """Ends a job that was only asked whether it gets through an earlier stage."""
+
+
+@dataclass
+class Job:
+    """Convert `model`, which is first run on `feeds`. The lower fields are the target's to fill in."""
+
+    model: onnx.ModelProto  # the target's to change
+    weights: Path | None  # the folder of the large weights, for a target with `external_weights`
+    feeds: dict[str, Any]
+    scratch: Path  # an existing folder that is removed with the report
+    explain: bool = False  # whether `lowered` is wanted
+    announce: Callable[[dict[str, Any]], None] = lambda place: None
+    until: str | None = None  # the last stage that is wanted
+    run_began: float = math.inf  # by `time.perf_counter`
+
+    precision: str | None = None  # the narrowest float type really used for float32 tensors
+    placement: dict[str, str] = field(default_factory=dict)  # node name -> provider, device or "folded"
+    fallback: set[str] = field(default_factory=set)  # nodes that the target left to another provider
+    lowered: dict[str, str] = field(default_factory=dict)  # node name -> what the converter made of it
+    notes: list[str] = field(default_factory=list)
+    observed: dict[str, Any] = field(default_factory=dict)  # JSON data, from an experiment of `find_cause`
+
+    def enter(self, stage: str, node: str | None = None) -> None:
+        """Say what comes next ("import", "compile" or "run"), so that even a crash or a hang has a place."""
+        if self.until and STAGES.index(stage) > STAGES.index(self.until):
+            raise FarEnough
+        self.announce({"stage": stage, "node": node})
+        if stage == "run":
+            self.run_began = min(self.run_began, time.perf_counter())
+
+    def model_with_weights(self) -> onnx.ModelProto:
+        """`model`, once all of its weights are inside it."""
+        from onnxdbg.graph.model import read_weights
+
+        read_weights(self.model, self.weights)
+        return self.model
+
+    @property
+    def output_names(self) -> list[str]:
+        """The names of the outputs, in the order that `run` returns them."""
+        return [output.name for output in self.model.graph.output]
+
+
+def load(target: Any) -> dict[str, Any]:
+    """The target's facts, which are what its `load` returns and each of STATEMENTS."""
+    with _reaching(target.name):
         told = target.load() or {}
     if not isinstance(told, Mapping):
         raise OnnxdbgError(
@@ -56,53 +97,61 @@ def load(target: Target) -> dict[str, Any]:
     versions = told.get("versions") or ({target.name: facts["version"]} if facts["version"] else {})
     common = {"onnx": onnx.__version__, "numpy": numpy.__version__, "python": platform.python_version()}
     facts["versions"] = {name: str(release) for name, release in {**versions, **common}.items()}
-    vars(target)["_facts"] = facts
     return facts
 
 
-def execute(target: Target, job: Job) -> list[Any]:
-    """In the worker, after `load`: the outputs in order, with the dtypes that the target narrows restored."""
-    facts, names = vars(target)["_facts"], job.output_names
-    job.notes += facts.get("notes", ())
-    wanted = output_dtypes(job.model) if facts["narrows"] else []
-    if not target.external_weights:
-        job.model_with_weights()
-    with _reaching(target):
-        result = target.run(job)
-    if result is None:
-        raise OnnxdbgError(f"The target {target.name!r} returned None. It must return the model's outputs.")
-    _check_precision(target.name, job.precision or "float32")
-    outputs = in_order(result, names)
-    if len(outputs) != len(names):
-        raise ValueError(f"the target returned {len(outputs)} outputs for a model with {len(names)}")
-    if not facts["narrows"]:
-        return outputs
-    widened = widen(outputs, wanted, facts["narrows"])
-    for before, after in zip(outputs, widened, strict=True):
-        if before is not after and (note := _habit(target.name, before, after)) not in job.notes:
-            job.notes.append(note)
-    return widened
+class Conversion:
+    """One job on a loaded target. The first run converts the model, and more may follow if it `converts_once`.
 
+    `experiment` is a function of the job that is called in place of the target.
+    """
 
-def run_here(target: Target, model: onnx.ModelProto, feeds: Mapping[str, Any]) -> list[Any]:
-    target = copy.copy(target)  # loading leaves things in it that cannot go to a worker
-    load(target)
-    with tempfile.TemporaryDirectory() as scratch:
-        job = Job(
-            copy.deepcopy(model), None, copy.deepcopy(dict(feeds)), Path(scratch), False, lambda _: None
-        )
-        return execute(target, job)
+    def __init__(
+        self, target: Any, facts: Mapping[str, Any], job: Job, experiment: Callable[[Job], Any] | None = None
+    ) -> None:
+        self.job = job
+        self._target, self._narrows, self._names = target, facts["narrows"], job.output_names
+        self._whole = experiment or (None if target.converts_once else target.run)
+        self._dtypes: list[str | None] = []
+        self._converted: Converted | None = None
+        job.notes += facts.get("notes", ())
 
+    def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        """The outputs, with the dtypes that the target narrows restored."""
+        job, name = self.job, self._target.name
+        with _reaching(name):
+            result = self._call(feeds)
+        if result is None:
+            raise OnnxdbgError(f"The target {name!r} returned None. It must return the model's outputs.")
+        _check_precision(name, job.precision or "float32")
+        outputs = in_order(result, self._names)
+        if len(outputs) != len(self._names):
+            raise ValueError(
+                f"the target returned {len(outputs)} outputs for a model with {len(self._names)}"
+            )
+        widened = widen(outputs, self._dtypes, self._narrows)
+        for before, after in zip(outputs, widened, strict=True):
+            if before is not after and (note := _narrowing_note(name, before, after)) not in job.notes:
+                job.notes.append(note)
+        return dict(zip(self._names, widened, strict=True))
 
-@contextlib.contextmanager
-def turn(facts: Mapping[str, Any], tick: Callable[[], None]) -> Iterator[None]:
-    """In the parent: wait for other runs, if this target's must not overlap."""
-    with contextlib.ExitStack() as stack:
-        if facts.get("one_at_a_time"):
-            while not _device.acquire(timeout=0.1):
-                tick()
-            stack.callback(_device.release)
-        yield
+    def _call(self, feeds: dict[str, Any]) -> Any:
+        job = self.job
+        job.feeds, job.run_began = dict(feeds), math.inf
+        if self._converted is None:
+            self._dtypes = output_dtypes(job.model) if self._narrows else []
+            if not self._target.external_weights:
+                job.model_with_weights()
+            if self._whole:
+                return self._whole(job)
+            self._converted = self._target.convert(job)
+            if not callable(self._converted):
+                raise OnnxdbgError(
+                    f"convert() of the target {self._target.name!r} returned {self._converted!r:.80}. "
+                    "Return a function that takes the feeds and gives the outputs."
+                )
+        job.enter("run")
+        return self._converted(feeds)
 
 
 def lost_device(name: str, cause: str) -> OnnxdbgError:
@@ -112,7 +161,7 @@ def lost_device(name: str, cause: str) -> OnnxdbgError:
     )
 
 
-def _habit(name: str, narrow: Any, wide: Any) -> str:
+def _narrowing_note(name: str, narrow: Any, wide: Any) -> str:
     return f"{name} returns every {wide.dtype} tensor as {narrow.dtype}. That is no node's fault: values were compared."
 
 
@@ -147,14 +196,14 @@ def widen(outputs: list[Any], dtypes: list[Any], narrows: Mapping[str, str]) -> 
 
 
 @contextlib.contextmanager
-def _reaching(target: Target) -> Iterator[None]:
+def _reaching(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         # A pipe also breaks when a converter's own compiler crashes, which is a finding.
         lost = isinstance(error, ConnectionError) and not isinstance(error, BrokenPipeError)
         if lost or error.errno in _UNREACHABLE:
-            raise lost_device(target.name, f"{type(error).__name__}: {error}") from None
+            raise lost_device(name, f"{type(error).__name__}: {error}") from None
         raise
 
 

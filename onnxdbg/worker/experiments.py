@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import functools
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -15,7 +12,6 @@ if TYPE_CHECKING:
     from onnxdbg.base.records import Finding
     from onnxdbg.base.store import Stored
     from onnxdbg.worker.outcome import Outcome
-    from onnxdbg.worker.target import Target
 
 T = TypeVar("T")
 
@@ -47,15 +43,6 @@ class Experiments(Protocol):
 
     def agree(self, first: Outcome, second: Outcome) -> bool:
         """Whether two runs gave the same outputs, rounding aside."""
-
-
-def experimental(target: Target, module: str, function: str, arguments: dict[str, Any]) -> Target:
-    """In the worker: a copy of the target that runs an experiment in place of its own `run`."""
-    changed = copy.copy(target)
-    vars(changed)["run"] = functools.partial(
-        getattr(importlib.import_module(module), function), target, **arguments
-    )
-    return changed
 
 
 def least_subset(items: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T]:

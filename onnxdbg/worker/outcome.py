@@ -1,7 +1,8 @@
-"""What came of one run on a target."""
+"""What came of one run on a target, and how a machine that ran out of memory or disk is told from a fault."""
 
 from __future__ import annotations
 
+import errno
 import re
 import signal
 from dataclasses import dataclass, field
@@ -50,6 +51,13 @@ class Failure:
         return cls("crash", cause, f"the process died with {cause}", stage, node)
 
 
+def with_reasons(message: str, pattern: str, printed: str) -> str:
+    """An exception's message, and what the group of `pattern` finds in the lines printed before its traceback."""
+    before = printed.replace("\0", "").partition("Traceback (most recent call last)")[0]  # UTF-16 on Windows
+    lines = dict.fromkeys(" ".join(line.split()) for line in re.findall(pattern, before, re.MULTILINE))
+    return ": ".join(filter(None, [message.strip(), "; ".join(filter(None, lines))]))
+
+
 def same_fault(first: Failure, second: Failure | None) -> bool:
     """Loosely: messages name tensors, shapes and lists of operators, all of which change as a graph shrinks."""
     if second is None or first.kind != second.kind:
@@ -70,9 +78,48 @@ class Outcome:
     lowered: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     observed: dict[str, Any] = field(default_factory=dict)
+    convert_seconds: float | None = None  # 0 if an earlier conversion was run again; None without values
+    run_seconds: float | None = None  # with the conversion, for a target that does not enter the stage "run"
     file: Path | None = None
 
     def discard(self) -> None:
         """Free the disk; the values can no longer be read."""
         if self.file:
             self.file.unlink(missing_ok=True)
+
+
+# How native libraries word a failed allocation, which reaches Python as a RuntimeError or worse.
+_NO_MEMORY = re.compile(
+    r"bad[_ ]alloc|(?:failed to|can'?t|cannot|could not|couldn't|unable to) allocate|out of (?:\w+ )?memory"
+    r"|not enough memory|memory allocation (?:of \d+ bytes )?failed|ALLOC_FAILED|OutOfMemory",
+    re.IGNORECASE,
+)
+# No machine has a terabyte or more, so a wrong shape asked for it, and that is the converter's fault.
+_ABSURD_SIZE = re.compile(r"\b[TPE]i?B\b|\b\d{13,}\b|\b\d{4,}(?:\.\d+)? Gi?B\b|-\d+ bytes")
+
+
+def exhausted_resource(error: BaseException) -> str | None:
+    """Which one Python says has run out, "memory" or "disk", also behind an exception raised from that one."""
+    for link in _causes(error):
+        code = link.errno if isinstance(link, OSError) else None
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return "disk"
+        if (isinstance(link, MemoryError) or code == errno.ENOMEM) and not _ABSURD_SIZE.search(str(link)):
+            return "memory"
+    return None
+
+
+def is_failed_allocation(message: str) -> bool:
+    return bool(_NO_MEMORY.search(message)) and not _ABSURD_SIZE.search(message)
+
+
+def last_words(printed: str) -> str:
+    """What a process said before it aborted, which is where C++ and Rust tell of a failed allocation."""
+    return " ".join(printed.partition("Fatal Python error")[0].strip().splitlines()[-2:])
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while chain[-1].__cause__ is not None and chain[-1].__cause__ not in chain:
+        chain.append(chain[-1].__cause__)
+    return chain

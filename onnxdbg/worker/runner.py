@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import math
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +16,8 @@ from onnxdbg.base.records import TargetInfo
 from onnxdbg.base.store import Stored
 from onnxdbg.base.workspace import Workspace
 from onnxdbg.worker import process as pool
-from onnxdbg.worker.device import DeviceWatch
-from onnxdbg.worker.execution import turn
-from onnxdbg.worker.exhaustion import is_failed_allocation, last_words
-from onnxdbg.worker.outcome import Failure, Outcome
+from onnxdbg.worker.execution import lost_device
+from onnxdbg.worker.outcome import Failure, Outcome, is_failed_allocation, last_words, with_reasons
 from onnxdbg.worker.packing import pack
 from onnxdbg.worker.target import Target
 
@@ -28,6 +28,8 @@ LOAD_SECONDS = 300
 MOST_LOG_CHARACTERS = 200_000
 SMALL_BYTES = 1 << 20
 KILLED = -9  # by the system, since our own kills are never waited on as replies
+_TOLD = ("precision", "placement", "lowered", "notes", "observed", "convert_seconds", "run_seconds")
+_device = threading.Lock()  # one for all targets, since two of them may well share a board
 
 
 class OutOfTimeError(Exception):
@@ -50,7 +52,7 @@ class Runner:
         self.timeout = timeout
         self.deadline = math.inf  # on the monotonic clock
         self.grace = 0.0  # seconds that a run gets even so
-        self.runs = 0
+        self.runs = 0  # conversions: a run on an earlier one is not counted
         self.doubts_crashes = True  # whether a crash in a used worker is tried again in a new one
         self._spare: pool.Worker | None = None  # already loading, once the target has crashed
         self.log = ""
@@ -115,31 +117,68 @@ class Runner:
         until: str | None = None,
         experiment: dict[str, Any] | None = None,
     ) -> Outcome:
-        """A fault of the target comes back as `Outcome.failure`. With `until`, there may be no values."""
-        path = self.workspace.new_file(".onnx")
-        path.write_bytes(model.proto.SerializeToString())
-        request = {
-            "do": "run",
-            "model": str(path),
-            "weights": str(model.weights) if model.weights else None,
-            "feeds": {name: value.to_json() for name, value in feeds.items()},
-            "out": str(path.with_suffix(".bin")),
-            "explain": explain,
-            "until": until,
-            "experiment": experiment,
-        }
+        """A fault of the target comes back as `Outcome.failure`. With `until`, there may be no values.
+
+        A recent conversion of the same model is used if it has not had these feeds. So a run that is repeated,
+        as to see whether the target is stable, is always converted again.
+        """
+        # Freeing a module can be what crashes, and a random node goes on from its last draw.
+        is_plain = until is None and not experiment and self.doubts_crashes and not _is_random(model)
+        with self._sent(model) as sent:
+            request = {"model": sent, "explain": explain, "until": until, "experiment": experiment}
+            return self._run(model, feeds, {**request, "reuse": "new feeds" if is_plain else "never"})
+
+    def run_each(self, model: Model, samples: Iterable[Mapping[str, Stored]]) -> Iterator[Outcome]:
+        """Run the model on each sample, with one conversion for as long as the target can go on using it.
+
+        A sample is taken only once the outcome before it has been, so it may be made from that.
+        """
+        with self._sent(model) as sent:
+            request = {"model": sent, "explain": False, "until": None, "experiment": None, "reuse": "always"}
+            for feeds in samples:
+                yield self._run(model, feeds, request)
+
+    @contextlib.contextmanager
+    def _sent(self, model: Model) -> Iterator[dict[str, Any]]:
+        """The model as a file, and what a worker needs to know without reading that."""
+        path, graph = self.workspace.new_file(".onnx"), model.proto.graph
         try:
-            used = self._ready().runs > 0
-            with turn(self.facts, self.tick):
-                outcome = self._attempt(request)
-                if used and self.doubts_crashes and outcome.failure and outcome.failure.kind == "crash":
-                    # An earlier graph may have corrupted that worker's heap.
-                    outcome = self._attempt(request)
+            size = path.write_bytes(data := model.proto.SerializeToString())
+            digest = hashlib.sha256(data).hexdigest()
+            del data
+            yield {
+                "path": str(path),
+                "digest": digest,
+                "weights": str(model.weights) if model.weights else None,
+                "size": max(size, model.weight_bytes()),
+                "overridable": sorted({v.name for v in graph.input} & {t.name for t in graph.initializer}),
+            }
         finally:
             path.unlink(missing_ok=True)
-        outcome.file = path.with_suffix(".bin")
+
+    def _run(self, model: Model, feeds: Mapping[str, Stored], request: dict[str, Any]) -> Outcome:
+        file = self.workspace.new_file(".bin")
+        values = {name: value.to_json() for name, value in feeds.items()}
+        request = {"do": "run", "feeds": values, "out": str(file), **request}
+        used = self._ready().runs > 0
+        with self._turn():
+            outcome = self._attempt(request)
+            if used and self.doubts_crashes and outcome.failure and outcome.failure.kind == "crash":
+                # An earlier graph may have corrupted that worker's heap.
+                outcome = self._attempt(request)
+        outcome.file = file
         self._watch.see(self, model, feeds, outcome)
         return outcome
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Wait for other runs, if this target's must not overlap."""
+        with contextlib.ExitStack() as stack:
+            if self.facts.get("one_at_a_time"):
+                while not _device.acquire(timeout=0.1):
+                    self.tick()
+                stack.callback(_device.release)
+            yield
 
     def restart(self) -> None:
         """Drop the worker; the next run gets a new one."""
@@ -154,6 +193,7 @@ class Runner:
             with contextlib.suppress(OnnxdbgError):
                 self._ready()  # its answer to the load request must not be left in the pipe
         if self._worker and not self._loading:
+            self._worker.send({"do": "forget"})
             pool.release(self._worker)
             self._worker = None
         self.abort()
@@ -224,21 +264,19 @@ class Runner:
             self._spare = self._new_worker()
             return Outcome(failure=Failure.from_exit(death.returncode, *_place(worker)))
         printed = self._take_log(worker)
+        self.runs -= reply.get("reused", False)
         if "refused" in reply or "exhausted" in reply:
             raise self._refusal(reply, printed)
         outcome = Outcome(
             values={name: Stored.from_json(fields) for name, fields in reply.get("values", {}).items()},
-            precision=reply.get("precision"),
-            placement=reply.get("placement", {}),
             fallback=set(reply.get("fallback", ())),
-            lowered=reply.get("lowered", {}),
-            notes=reply.get("notes", []),
-            observed=reply.get("observed", {}),
+            **{name: reply[name] for name in _TOLD if name in reply},
         )
         if "exception" in reply:
-            if self._lacked_memory(reply["message"], request):
-                raise exhausted("memory", self.workspace.path, reply["message"])
-            outcome.failure = Failure.from_exception(reply["exception"], reply["message"], *_place(worker))
+            message = with_reasons(reply["message"], self.target.reasons_in_log, printed)
+            if self._lacked_memory(message, request):
+                raise exhausted("memory", self.workspace.path, message)
+            outcome.failure = Failure.from_exception(reply["exception"], message, *_place(worker))
         if outcome.precision:
             self._facts["precision"] = outcome.precision
         return outcome
@@ -252,7 +290,7 @@ class Runner:
             return False
         is_known = type(self.target).__module__.startswith("onnxdbg.") and self._family != "Function"
         size = sum(Stored.from_json(fields).nbytes for fields in request["feeds"].values())
-        return not is_known or bool(request["weights"]) or size > SMALL_BYTES
+        return not is_known or bool(request["model"]["weights"]) or size > SMALL_BYTES
 
     def _take_log(self, worker: pool.Worker) -> str:
         printed = worker.take_log()
@@ -288,5 +326,48 @@ def exhausted(resource: str, folder: Path, message: str = "") -> ResourceError:
     )
 
 
+def _is_random(model: Model) -> bool:
+    from onnxdbg.graph.model import walk
+    from onnxdbg.graph.ops import RANDOM
+
+    nodes = [*model.proto.graph.node, *(node for function in model.proto.functions for node in function.node)]
+    return any(
+        node.op_type in RANDOM or (node.op_type == "Dropout" and node.input[2:]) for node in walk(nodes)
+    )
+
+
 def _place(worker: pool.Worker) -> tuple[str | None, str | None]:
     return worker.place.get("stage"), worker.place.get("node")
+
+
+class DeviceWatch:
+    """After a failure, runs the smallest model that has worked. If that fails too, the device is lost."""
+
+    def __init__(self) -> None:
+        self._control: tuple[Model, dict[str, Stored]] | None = None
+        self._nodes = math.inf
+        self._checking = False
+
+    def see(self, runner: Runner, model: Model, feeds: Mapping[str, Stored], outcome: Outcome) -> None:
+        if self._checking or not runner.facts.get("one_at_a_time"):
+            return
+        if outcome.values and len(model.proto.graph.node) < self._nodes:
+            copies = runner.workspace.store({name: value.read() for name, value in feeds.items()})
+            self._control, self._nodes = (model, copies), len(model.proto.graph.node)
+        elif outcome.failure and self._control:
+            self._checking = True
+            try:
+                self._check(runner, *self._control)
+            finally:
+                self._checking = False
+
+    def _check(self, runner: Runner, model: Model, feeds: Mapping[str, Stored]) -> None:
+        again = runner.run(model, feeds)
+        if again.failure and again.failure.kind not in ("crash", "timeout"):  # those end the worker anyway
+            runner.restart()  # perhaps only this connection is broken
+            again = runner.run(model, feeds)
+        again.discard()
+        if again.failure:
+            raise lost_device(
+                runner.target.name, f"a model that ran before now fails: {again.failure.message}"
+            )

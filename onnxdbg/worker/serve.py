@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
+import hashlib
 import importlib.util
 import json
 import os
 import queue
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -21,6 +24,21 @@ from typing import IO, Any
 PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 10
 TRIM_AFTER_SECONDS = 0.25
+MOST_KEPT = 4  # a sample needs two conversions: the untouched model, and the one with every tensor exposed
+MOST_KEPT_BYTES = 1 << 29  # of weights and outputs
+# Printed before each reply. Replies come through another pipe, and could overtake the log.
+MARK = b"\0onnxdbg-replied\0"
+_EXTENDED_LIMIT_INFORMATION = 9
+_KILL_ON_JOB_CLOSE = 0x2000
+_held: list[subprocess.Popen[bytes]] = []
+
+
+class Kept:
+    """A conversion that may be run again."""
+
+    def __init__(self, conversion: Any) -> None:
+        self.conversion, self.size = conversion, 0
+        self.seen: set[str] = set()  # a digest of the feeds of each run
 
 
 class Server:
@@ -28,6 +46,8 @@ class Server:
         self.replies = replies
         self.log = os.dup(2)  # a converter may point its own standard error elsewhere
         self.target: Any = None
+        self.facts: dict[str, Any] = {}
+        self.kept: dict[str, Kept] = {}  # the one that was used last is last
         self.started = time.time()
 
     def send(self, message: dict[str, Any]) -> None:
@@ -36,7 +56,6 @@ class Server:
 
     def answer(self, request: dict[str, Any]) -> None:
         from onnxdbg.base.errors import OnnxdbgError
-        from onnxdbg.worker.log import MARK
 
         try:
             reply = getattr(self, request.pop("do"))(**request)
@@ -57,10 +76,10 @@ class Server:
         if self.target is not None and self.sources_changed():
             return {"stale": True}
         self.target = unpack(**packed)
-        facts = load(self.target)
+        self.facts = load(self.target)
         if self.target.crash_handler_can_hang:
             signal.signal(signal.SIGSEGV, signal.SIG_DFL)
-        return facts
+        return self.facts
 
     def sources_changed(self) -> bool:
         changed = False
@@ -74,61 +93,111 @@ class Server:
 
     def run(
         self,
-        model: str,
-        weights: str | None,
+        model: dict[str, Any],
         feeds: dict[str, Any],
         out: str,
         explain: bool,
         timeout: float,
         until: str | None,
-        experiment: dict[str, Any] | None = None,
+        experiment: dict[str, Any] | None,
+        reuse: str,
     ) -> dict[str, Any]:
-        import onnx
-
+        """`reuse` is "never", "always", or "new feeds", with which a run that is repeated is converted again."""
         from onnxdbg.base.errors import OnnxdbgError
         from onnxdbg.base.store import Stored, write_values
-        from onnxdbg.worker.execution import execute
-        from onnxdbg.worker.experiments import experimental
-        from onnxdbg.worker.job import FarEnough, Job
+        from onnxdbg.worker.execution import FarEnough
 
         # This watchdog needs no GIL, so a hung worker ends even if its parent was killed.
         faulthandler.dump_traceback_later(min(timeout + GRACE_SECONDS, 1e6), exit=True)
-        job = Job(
-            model=onnx.ModelProto.FromString(Path(model).read_bytes()),
-            weights=Path(weights) if weights else None,
-            feeds={name: Stored.from_json(fields).read() for name, fields in feeds.items()},
-            scratch=Path(out).parent,
-            explain=explain,
-            announce=self.send,
-            until=until,
-        )
-        names = job.output_names
-        reply: dict[str, Any]
+        stored = {name: Stored.from_json(fields) for name, fields in feeds.items()}
+        values = {name: value.read() for name, value in stored.items()}
+        reuse = reuse if self.target.converts_once else "never"
+        key = "" if reuse == "never" else self._key(model, stored, values)
+        fed = key and digest([values[name] for name in sorted(values)])
+        kept = self.kept.pop(key, None)
+        if kept and (
+            (reuse != "always" and fed in kept.seen) or (explain and not kept.conversion.job.explain)
+        ):
+            kept = None
+        reply: dict[str, Any] = {"reused": kept is not None}
+        if kept is None:
+            self._make_room(model["size"])
+            kept = Kept(self._conversion(model, Path(out).parent, explain, until, experiment))
+        job, began = kept.conversion.job, time.perf_counter()
         try:
-            outputs = execute(experimental(self.target, **experiment) if experiment else self.target, job)
-            stored = write_values(Path(out), dict(zip(names, outputs, strict=True)))
-            reply = {"values": {name: value.to_json() for name, value in stored.items()}}
+            outputs, ended = kept.conversion.run(values), time.perf_counter()
+            written = write_values(Path(out), outputs)
+            reply["values"] = {name: value.to_json() for name, value in written.items()}
+            split = job.run_began if job.run_began <= ended else began
+            reply |= {
+                "convert_seconds": 0.0 if reply["reused"] else split - began,
+                "run_seconds": ended - split,
+            }
+            if key:
+                kept.size = model["size"] + sum(value.nbytes for value in written.values())
+                kept.seen.add(fed)
+                self._make_room(kept.size)
+                if reuse == "always" or kept.size <= MOST_KEPT_BYTES:
+                    self.kept[key] = kept
         except FarEnough:
-            reply = {}
+            pass
         except OnnxdbgError:
             raise
         except BaseException as error:
             traceback.print_exc()
-            reply = describe_exception(error)
+            reply |= describe_exception(error)
+            self.kept.clear()  # whatever went wrong may have damaged them
         finally:
+            job.feeds = {}
             faulthandler.cancel_dump_traceback_later()
-        told = {"precision": job.precision, "placement": job.placement, "lowered": job.lowered}
-        return {
-            **reply,
-            **told,
-            "fallback": sorted(job.fallback),
-            "notes": job.notes,
-            "observed": job.observed,
-        }
+        told = ("precision", "placement", "lowered", "notes", "observed")
+        return {**reply, "fallback": sorted(job.fallback), **{name: getattr(job, name) for name in told}}
+
+    def _key(self, model: dict[str, Any], stored: dict[str, Any], values: dict[str, Any]) -> str:
+        """All that decides a conversion. A value that is given for an initializer may be written into it."""
+        shapes = [
+            (name, value.dtype, len(value.shape) if self.target.dynamic else value.shape)
+            for name, value in sorted(stored.items())
+        ]
+        given = [values[name] for name in model["overridable"] if name in values]
+        return repr((model["digest"], model["weights"], shapes, digest(given)))
+
+    def _make_room(self, size: int) -> None:
+        while len(self.kept) >= MOST_KEPT or (
+            self.kept and size + sum(k.size for k in self.kept.values()) > MOST_KEPT_BYTES
+        ):
+            del self.kept[next(iter(self.kept))]
+
+    def _conversion(
+        self, model: dict[str, Any], scratch: Path, explain: bool, until: str | None, experiment: Any
+    ) -> Any:
+        import onnx
+
+        from onnxdbg.worker.execution import Conversion, Job
+
+        proto = onnx.ModelProto.FromString(Path(model["path"]).read_bytes())
+        job = Job(proto, model["weights"] and Path(model["weights"]), {}, scratch, explain, self.send, until)
+        if experiment:
+            function = getattr(importlib.import_module(experiment["module"]), experiment["function"])
+            experiment = functools.partial(function, self.target, **experiment["arguments"])
+        return Conversion(self.target, self.facts, job, experiment)
+
+
+def digest(value: Any) -> str:
+    """Of an array, an empty optional or a list of these."""
+    if isinstance(value, list):
+        return " ".join(map(digest, value))
+    is_numeric = value is not None and value.dtype != object
+    data = (
+        value.reshape(-1).view("u1")
+        if is_numeric
+        else repr(None if value is None else value.tolist()).encode()
+    )
+    return hashlib.sha256(data).hexdigest()
 
 
 def describe_exception(error: BaseException) -> dict[str, Any]:
-    from onnxdbg.worker.exhaustion import exhausted_resource
+    from onnxdbg.worker.outcome import exhausted_resource
 
     if resource := exhausted_resource(error):
         return {"exhausted": resource}
@@ -161,6 +230,30 @@ def give_memory_back() -> None:
             ctypes.CDLL(None).malloc_trim(0)
 
 
+def end_with_this_process() -> None:
+    """Make what a converter starts, such as its compiler, end with this worker, however that ends."""
+    if sys.platform == "win32":
+        _join_a_job()
+        return
+    # The pipe closes even if this process is killed. The shell then ends the whole group, itself included.
+    with contextlib.suppress(OSError):
+        guard = subprocess.Popen(["/bin/sh", "-c", "read line; kill -s KILL 0"], stdin=subprocess.PIPE)
+        assert guard.stdin
+        os.register_at_fork(after_in_child=guard.stdin.close)
+        _held.append(guard)
+
+
+def _join_a_job() -> None:
+    """Windows ends every process of such a job once its one handle, which is ours, is closed."""
+    kernel = ctypes.WinDLL("kernel32")  # type: ignore[attr-defined]
+    kernel.CreateJobObjectW.restype = ctypes.c_void_p
+    job, this_process = ctypes.c_void_p(kernel.CreateJobObjectW(None, None)), ctypes.c_void_p(-1)
+    limits = (ctypes.c_uint32 * 36)()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, as 64-bit Windows has it
+    limits[4] = _KILL_ON_JOB_CLOSE
+    if kernel.SetInformationJobObject(job, _EXTENDED_LIMIT_INFORMATION, limits, ctypes.sizeof(limits)):
+        kernel.AssignProcessToJobObject(job, this_process)
+
+
 def main() -> None:
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
@@ -173,14 +266,17 @@ def main() -> None:
     os.dup2(2, 1)
     faulthandler.enable()
     import_own_package()
-    from onnxdbg.worker.children import end_with_this_process
-
     end_with_this_process()
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=listen, args=(incoming, requests), daemon=True).start()
     while True:
         request = json.loads(requests.get())
         began, action = time.monotonic(), request["do"]
+        if action == "forget":  # its runner is done, and waits for no reply
+            if server.kept:
+                server.kept.clear()
+                give_memory_back()
+            continue
         server.answer(request)
         if action == "load":
             gc.freeze()  # later collections then skip the converter's own objects

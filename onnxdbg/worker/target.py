@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from onnxdbg.worker.job import Job
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.worker.execution import Conversion, Converted, Job, load
+from onnxdbg.worker.user_code import call_target
 
 if TYPE_CHECKING:
     import onnx
@@ -17,10 +23,47 @@ if TYPE_CHECKING:
     from onnxdbg.worker.experiments import Experiments
 
 
-class Target:
-    """A converter. A subclass needs only `run`.
+@dataclass(frozen=True)
+class Symptom:
+    """What a repair knows of a fault that no edit has cured."""
 
-    `load` and `run` execute in a worker process, on a copy that has the instance's attributes. So keep options
+    kind: str  # a finding's, or "fallback"
+    cause: Cause | None
+    precision: str  # what the target computes in
+    ops: Sequence[str]  # the operators at fault
+    on_cpu: Sequence[str]  # those that an earlier setting has moved to the CPU
+
+    @property
+    def is_a_nodes_fault(self) -> bool:
+        return self.kind not in ("accuracy", "fallback")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Keywords of a target's class, and the target that has them."""
+
+    options: dict[str, Any]
+    target: Target
+    left_to_cpu: Sequence[str] = ()
+
+    @classmethod
+    def of(
+        cls,
+        target: Target,
+        options: dict[str, Any],
+        table: str | None = None,
+        left_to_cpu: Sequence[str] = (),
+    ) -> Setting:
+        """`options` are attributes of the target, or entries of its attribute `table`."""
+        changed = copy.copy(target)
+        vars(changed).update({table: {**getattr(target, table), **options}} if table else options)
+        return cls(options, changed, left_to_cpu)
+
+
+class Target:
+    """A converter. A subclass needs only `convert`, or else `run`.
+
+    These and `load` execute in a worker process, on a copy that has the instance's attributes. So keep options
     in `__init__`, and open sessions and connections in `load`.
 
     Attributes:
@@ -29,12 +72,17 @@ class Target:
         whole_model_only: Whether it runs the user's own model and no other, so that no part can be tried.
         one_at_a_time: Whether runs must not overlap, as on a board. After a failure, a model that has worked is
             then run again, and if that fails too the device counts as lost.
-        external_weights: Whether `run` finds large weights under `job.weights`, instead of in `job.model`.
+        dynamic: Whether what `convert` returns takes inputs of other shapes than those of `job.feeds`.
+        external_weights: Whether the job has large weights under `job.weights`, instead of in `job.model`.
     """
 
     name: str  # by default the class's, in lower case
     python: str = sys.executable
     install: ClassVar[str] = ""  # the command that installs the converter
+    aliases: ClassVar[Sequence[str]] = ()  # other names for `target=`
+    folders: ClassVar[Sequence[str]] = ()  # of packages, such as "tvm/relax", that show it to be installed
+    distributions: ClassVar[Sequence[str]] = ()  # the names under which the converter is published
+    reasons_in_log: ClassVar[str] = ""  # a pattern whose group finds them, if its exceptions give none
     compiles_slowly: ClassVar[bool] = False  # and on one core, so that a second worker pays off
     crash_handler_can_hang: ClassVar[bool] = False  # so the worker removes it, and a crash is seen at once
 
@@ -42,6 +90,7 @@ class Target:
     narrows: Mapping[str, str] = MappingProxyType({})
     whole_model_only: bool = False
     one_at_a_time: bool = False
+    dynamic: bool = False
     external_weights: ClassVar[bool] = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -61,12 +110,25 @@ class Target:
         """
         return {}
 
-    def run(self, job: Job) -> Any:
-        """In the worker: return the model's outputs, in order or by name.
+    def convert(self, job: Job) -> Converted:
+        """In the worker: convert `job.model`, and return a function from feeds to the outputs, in order or by name.
 
         An exception is a finding, except that OnnxdbgError and ConnectionError stop the search and blame no node.
         """
-        raise NotImplementedError
+        raise OnnxdbgError(
+            f"The target {self.name!r} does nothing. Give its class a method convert(self, job) or run(self, job)."
+        )
+
+    def run(self, job: Job) -> Any:
+        """In the worker: convert `job.model` and run it on `job.feeds`."""
+        feeds, converted = dict(job.feeds), self.convert(job)
+        job.enter("run")
+        return converted(feeds)
+
+    @property
+    def converts_once(self) -> bool:
+        """Whether one conversion serves many runs. A class with a `run` of its own is always called through that."""
+        return type(self).run is Target.run
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         """Python for a reproducer, which defines `run(model, feeds)` as this target does it.
@@ -74,19 +136,33 @@ class Target:
         Given the model, it may leave out what that one does not need. The default calls the target itself, so
         the script then needs onnxdbg.
         """
-        from onnxdbg.worker.user_code import call_target
-
         return call_target(self)
 
     def find_cause(self, experiments: Experiments) -> Cause | None:
         """In the parent: the part of the converter that experiments on a finding's minimal case show to be at fault."""
         return None
 
+    def options_to_try(self, symptom: Symptom) -> Iterable[Setting]:
+        """In the parent: the options that might cure a fault, the narrowest first. A repair tries each."""
+        return ()
+
+    @classmethod
+    def is_installed(cls, found: Mapping[str, str | None]) -> bool:
+        """`found` has the place of each built-in target's `folders` in some interpreter, or None."""
+        return all(found[folder] for folder in ("onnx", *cls.folders))
+
+    @classmethod
+    def damage(cls, python: str, found: Mapping[str, str | None]) -> str | None:
+        """What is wrong with the converter's installation in that interpreter, and how to mend it."""
+        return None
+
     def __call__(self, model: onnx.ModelProto, feeds: Mapping[str, Any]) -> list[Any]:
         """Run one model in this process, as under a debugger."""
-        from onnxdbg.worker.execution import run_here
-
-        return run_here(self, model, feeds)
+        target = copy.copy(self)  # loading leaves things in it that cannot go to a worker
+        with tempfile.TemporaryDirectory() as scratch:
+            job = Job(copy.deepcopy(model), None, {}, Path(scratch))
+            outputs = Conversion(target, load(target), job).run(copy.deepcopy(dict(feeds)))
+        return [outputs[output.name] for output in model.graph.output]
 
     def __repr__(self) -> str:
         shown = {

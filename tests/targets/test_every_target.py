@@ -9,8 +9,7 @@ import support
 from support import parse
 
 from onnxdbg import OnnxdbgError
-from onnxdbg.targets.listing import listing
-from onnxdbg.targets.resolve import by_name
+from onnxdbg.targets.resolve import by_name, listing
 
 KINDS = ["ORT", "Evaluator", "TVM", "Relay", "OpenVINO", "QNN", "OpenCV", "MNN", "IREE", "Tract"]
 X = np.array([[1, -2], [3, 4]], np.float32)
@@ -125,9 +124,8 @@ def test_relay_without_its_interpreter_gives_the_recipe(run):
 def test_making_targets_and_listing_them_loads_no_converter():
     script = """
 import sys
-from onnxdbg.targets import listing as _listing
 from onnxdbg.targets import resolve as _resolve
-names = {row["name"] for row in _listing.listing()} - {"command", "recorded"}
+names = {row["name"] for row in _resolve.listing()} - {"command", "recorded"}
 [_resolve.resolve(name).code() for name in names], _resolve.resolve(None)
 print([name for name in ("onnx", "onnxruntime", "onnxruntime_qnn", "tvm", "openvino") if name in sys.modules])
 """

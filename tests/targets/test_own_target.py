@@ -147,5 +147,5 @@ def test_a_connection_that_breaks_on_one_node_blames_none():
 
 
 def test_a_class_without_run_is_refused():
-    with pytest.raises(OnnxdbgError, match="Give its class a method run"):
+    with pytest.raises(OnnxdbgError, match="Give its class a method convert"):
         onnxdbg.diff(MODEL, [X], type("Empty", (Target,), {}))

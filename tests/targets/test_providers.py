@@ -17,9 +17,9 @@ from support import parse
 
 import onnxdbg
 from onnxdbg.targets import ORT
-from onnxdbg.targets.listing import listing
-from onnxdbg.targets.ort import probes as _ort_probes
+from onnxdbg.targets.ort import installed as _ort_probes
 from onnxdbg.targets.ort import providers as _ort_providers
+from onnxdbg.targets.resolve import listing
 from onnxdbg.worker import environments
 
 CPU, OPENVINO, TENSORRT = "CPUExecutionProvider", "OpenVINOExecutionProvider", "TensorrtExecutionProvider"

@@ -10,10 +10,9 @@ from support import parse
 import onnxdbg
 from onnxdbg import OnnxdbgError
 from onnxdbg.targets import TVM
-from onnxdbg.targets.tvm.kernels import KernelCache
-from onnxdbg.targets.tvm.text import RelaxPrinter
-from onnxdbg.targets.tvm.watch import watched_import
-from onnxdbg.worker.job import Job
+from onnxdbg.targets.tvm import KernelCache
+from onnxdbg.targets.tvm.importer import RelaxPrinter, watched_import
+from onnxdbg.worker.execution import Job
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 RELAX = [support.OLD_TVM, "apache-tvm==0.26.0", support.TVM]

@@ -18,7 +18,7 @@ from onnxdbg.inputs.tensor_files import read_raw
 from onnxdbg.measure.distance import measure
 from onnxdbg.measure.precision import is_float
 from onnxdbg.search.dumps.files import Entry
-from onnxdbg.targets.custom.recorded import CHANNELS_LAST, Recorded
+from onnxdbg.targets.recorded import CHANNELS_LAST, Recorded
 
 HALVES = ("bfloat16", "float16")  # the coarser first
 UNRELATED_ERROR = 0.2  # values in the wrong order are further than this from the reference's

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from onnxdbg.targets import Evaluator
-from onnxdbg.worker.job import Job
+from onnxdbg.worker.execution import Job
 
 
 class CheckedEvaluator(Evaluator):

@@ -17,10 +17,8 @@ from typing import Any
 import numpy as np
 
 from onnxdbg.base.records import Cause
-from onnxdbg.targets.openvino.values import from_openvino, input_names, to_openvino
-from onnxdbg.targets.prepare import tensor_inputs
+from onnxdbg.worker.execution import Job
 from onnxdbg.worker.experiments import Experiments
-from onnxdbg.worker.job import Job
 from onnxdbg.worker.outcome import Outcome
 
 FRONTEND = "ONNX frontend"
@@ -30,7 +28,7 @@ _SNAPSHOT = re.compile(r"(?P<model>.+?)_(?P<number>\d{3,})_(?P<name>.+)")
 _CHECK = re.compile(r"(src/frontends/onnx/\S+?):(\d+)")
 
 
-def find_cause(target: Any, experiments: Experiments) -> Cause | None:
+def find_cause(experiments: Experiments) -> Cause | None:
     plain = experiments.run(run_plainly)
     if not plain.faulty:
         return None
@@ -101,23 +99,8 @@ def run_plainly(target: Any, job: Job) -> Any:
 
 
 def evaluate(target: Any, job: Job, snapshot: str | None = None) -> Sequence[Any]:
-    import openvino as ov
-
-    feeds = tensor_inputs(job, "OpenVINO")
-    network = target._core.read_model(job.model.SerializeToString())
-    values = [to_openvino(feeds[name]) for name in input_names(job.model, network, list(feeds))]
-    if snapshot:
-        network = target._core.read_model(snapshot)
-    inputs = [ov.Tensor(value) if isinstance(value, np.ndarray) else value for value in values]
-    if [tensor.element_type for tensor in inputs] != [port.element_type for port in network.inputs]:
-        raise NotImplementedError("a pass has changed the types of the inputs")
-    outputs = [
-        ov.Tensor(port.element_type, port.shape if port.partial_shape.is_static else ov.Shape([0]))
-        for port in network.outputs
-    ]
-    if not network.evaluate(outputs, inputs):
-        raise NotImplementedError("an operator has no reference kernel")
-    return [from_openvino(tensor) for tensor in outputs]
+    outputs: Sequence[Any] = target.evaluate(job, snapshot)
+    return outputs
 
 
 def trace_passes(target: Any, job: Job) -> Any:
@@ -149,7 +132,7 @@ def trace_passes(target: Any, job: Job) -> Any:
 
 def find_narrowing(target: Any, job: Job, snapshots: list[list[str]], index: int) -> None:
     for name, path in snapshots:
-        value = target._core.read_model(path).get_results()[index].input_value(0)
+        value = target.core.read_model(path).get_results()[index].input_value(0)
         while value.get_node().get_type_name() == "Convert":
             value = value.get_node().input_value(0)
         if value.get_element_type().get_type_name() == "i32":

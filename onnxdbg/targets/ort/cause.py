@@ -1,4 +1,4 @@
-"""The least set of onnxruntime's optimisers without which a fault is gone.
+"""The least set of onnxruntime's optimisers without which a fault is gone, or the default that causes it.
 
 onnxruntime logs its transformers as it applies them. It never lists the rewrite rules that some of them hold, but
 it ignores unknown names, so every name in its binary is a candidate.
@@ -7,18 +7,18 @@ it ignores unknown names, so every name in its binary is a candidate.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxdbg.base.records import Cause
+from onnxdbg.targets.log import captured_log
+from onnxdbg.worker.execution import Job
 from onnxdbg.worker.experiments import Experiments, least_subset
-from onnxdbg.worker.job import Job
 
 DISABLE = "optimization.disable_specified_optimizers"
 _APPLIED = re.compile(r"GraphTransformer (\S+) modified")
@@ -91,16 +91,53 @@ def _names_in_binary() -> list[str]:
 def _applied_transformers(job: Job) -> Iterator[None]:
     import onnxruntime
 
-    saved = os.dup(2)
-    with tempfile.TemporaryFile() as file:
-        os.dup2(file.fileno(), 2)
-        onnxruntime.set_default_logger_severity(1)
-        try:
+    onnxruntime.set_default_logger_severity(1)
+    try:
+        with captured_log() as log:
             yield
-        finally:
-            onnxruntime.set_default_logger_severity(2)
-            os.dup2(saved, 2)
-            os.close(saved)
-            file.seek(0)
-            log = file.read().decode("utf-8", "replace").replace("\0", "")  # UTF-16 on Windows
-            job.observed["applied"] = list(dict.fromkeys(_APPLIED.findall(log)))
+    finally:
+        onnxruntime.set_default_logger_severity(2)
+        job.observed["applied"] = list(dict.fromkeys(_APPLIED.findall(log[0])))
+
+
+class Default(NamedTuple):
+    """The switch of a default that trades accuracy for speed. It is tried on a minimal case that has one of `ops`."""
+
+    key: str
+    value: str
+    ops: tuple[str, ...]
+    effect: str
+
+
+DEFAULTS = (
+    Default(
+        "session.qdq_matmulnbits_accuracy_level",
+        "1",
+        ("DequantizeLinear",),
+        "fuses a product with quantized weights into MatMulNBits, which rounds the other operand to int8",
+    ),
+)
+
+
+def find_default(target: Any, experiments: Experiments) -> Cause | None:
+    from onnxdbg.graph.model import walk
+
+    ops = {node.op_type for node in walk(experiments.model.graph.node)}
+    for key, value, needed, effect in DEFAULTS:
+        if (
+            key in target.options
+            or ops.isdisjoint(needed)
+            or not experiments.run(run_with, options={}).faulty
+        ):
+            continue
+        if experiments.run(run_with, options={key: value}).right:
+            evidence = f"By default onnxruntime {effect}. The fault is gone with the option {key}={value}."
+            return Cause("optimize", [key], _evidence=evidence)
+    return None
+
+
+def run_with(target: Any, job: Job, options: dict[str, str]) -> Sequence[Any]:
+    changed = copy.copy(target)
+    changed.options = target.options | options
+    outputs: Sequence[Any] = changed.run(job)
+    return outputs

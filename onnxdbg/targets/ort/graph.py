@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from onnxdbg.targets.ort.probes import CPU
+from onnxdbg.targets.ort.installed import CPU
 
 if TYPE_CHECKING:
     from onnx import GraphProto, NodeProto

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import platform
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxdbg.base.writing import FileKind, writing
 from onnxdbg.targets import options as option_checks
-from onnxdbg.targets.ort.probes import unheard_of
-from onnxdbg.targets.ort.target import ORT
-from onnxdbg.targets.prepare import fix_shapes, fix_shapes_with_note
-from onnxdbg.worker.job import Job
+from onnxdbg.targets.ort import ORT
+from onnxdbg.targets.ort.installed import unheard_of
+from onnxdbg.targets.prepare import (
+    fix_shapes,
+    fix_shapes_with_note,
+)
+from onnxdbg.worker.environments import cache_folder
+from onnxdbg.worker.execution import Converted, Job
+from onnxdbg.worker.target import Setting, Symptom
 
 if TYPE_CHECKING:
     import onnx
@@ -28,6 +35,7 @@ _COMMON = (
     "htp_performance_mode",
     "rpc_control_latency",
 )
+_AFFINITY = FileKind("list of operators", "affinity.json", lambda file: b'"op_type"' in file.read(20))
 _TRACE = "enable_framework_op_trace"
 
 
@@ -39,6 +47,10 @@ class QNN(ORT):
 
     name = "qnn"
     install = "pip install onnxruntime-qnn onnxruntime onnx"
+    folders = ("onnxruntime_qnn", "onnxruntime")
+    distributions = ("onnxruntime-qnn",)
+    aliases = ()
+    dynamic = False
 
     def __init__(
         self,
@@ -77,9 +89,15 @@ class QNN(ORT):
         facts["versions"]["onnxruntime-qnn"] = facts["version"] = onnxruntime_qnn.__version__
         return facts
 
-    def run(self, job: Job) -> Sequence[Any]:
+    def convert(self, job: Job) -> Converted:
         fix_shapes_with_note(job, "QNN")
-        return super().run(job)
+        return super().convert(job)
+
+    def options_to_try(self, symptom: Symptom) -> Iterator[Setting]:
+        yield from super().options_to_try(symptom)
+        if symptom.is_a_nodes_fault and symptom.ops and (symptom.on_cpu or "op_affinity" not in self.options):
+            moved = sorted({*symptom.on_cpu, *symptom.ops})
+            yield Setting.of(self, {"op_affinity": _affinity_file(moved)}, "options", moved)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         options = {"backend_path": f"qnn.get_qnn_{self.backend}_path()"}
@@ -100,6 +118,15 @@ class QNN(ORT):
         for name, nodes in replaced.items():
             lines = [line for node in nodes for line in told.get(node.name, ())]
             job.lowered[name] = "\n".join([job.lowered[name], *(lines or told.get(name, []))])
+
+
+def _affinity_file(ops: Sequence[str]) -> str:
+    """QNN takes this option only as a file, which must outlive the repair."""
+    text = json.dumps({"op_type": dict.fromkeys(ops, "cpu")}).encode()
+    path = cache_folder() / "options" / f"affinity-{hashlib.sha256(text).hexdigest()[:12]}.json"
+    with writing(path, _AFFINITY) as file:
+        file.write(text)
+    return str(path)
 
 
 def _read_trace(path: Path) -> dict[str, list[str]]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxdbg.targets.ort.target import ORT
+from onnxdbg.targets.ort import ORT
 from onnxdbg.targets.prepare import tiny_model
-from onnxdbg.worker.job import Job
+from onnxdbg.worker.execution import Converted, Job
 
 if TYPE_CHECKING:
     import onnx
@@ -28,12 +27,12 @@ class Reference(ORT):
     def __init__(self) -> None:
         super().__init__(optimize=False)
 
-    def run(self, job: Job) -> Sequence[Any]:
+    def convert(self, job: Job) -> Converted:
         if _multiplies_integers(job.model) and _saturates():
             make_products_unsigned(job.model, job.feeds)
         if _has_float16(job.model):
             round_after_each_node(job.model, job.feeds)
-        return super().run(job)
+        return super().convert(job)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         steps = [make_products_unsigned] if model is None or _multiplies_integers(model) else []
@@ -95,7 +94,7 @@ def round_after_each_node(model: onnx.ModelProto, feeds: Any) -> None:
 def _saturates() -> bool:
     model = tiny_model("(uint8[4,16] a, int8[16,4] b) => (int32[4,4] y) { y = MatMulInteger(a, b) }")
     feeds = {"a": np.full((4, 16), 255, np.uint8), "b": np.full((16, 4), 127, np.int8)}
-    (y,) = ORT(optimize=False)._open(model).run(None, feeds)
+    (y,) = ORT(optimize=False).open_session(model).run(None, feeds)
     return bool((y != 16 * 255 * 127).any())
 
 

@@ -11,8 +11,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.records import Cause
+from onnxdbg.worker.execution import Job
 from onnxdbg.worker.experiments import Experiments, first_true
-from onnxdbg.worker.job import Job
 
 if TYPE_CHECKING:
     import onnx
@@ -126,7 +126,7 @@ def examine_import(target: Any, job: Job, culprit: str | None) -> None:
 
     untouched = copy.deepcopy(job.model)
     with _watching_converters(job):
-        module, _ = target._import(job)
+        module = target.import_model(job)
     calls: list[bool] = []
     relax.analysis.post_order_visit(module["main"], lambda each: calls.append(isinstance(each, relax.Call)))
     job.observed["folded"] = not any(calls)
@@ -137,7 +137,7 @@ def examine_import(target: Any, job: Job, culprit: str | None) -> None:
             variant = copy.copy(job)
             variant.model = _without_attributes(untouched, node.name, [attribute.name])
             with contextlib.suppress(Exception):  # the attribute is needed, so it is not ignored
-                if tvm_ffi.structural_equal(module, target._import(variant)[0]):
+                if tvm_ffi.structural_equal(module, target.import_model(variant)):
                     job.observed["ignored"].append(attribute.name)
     job.enter("compile")
 
@@ -203,15 +203,14 @@ def run_pipeline_until(target: Any, job: Job, count: int) -> Sequence[Any]:
         steps.append([name, entry])
         return len(steps) <= count
 
-    module, feeds = target._import(job)
-    module = target._prepare(job, module)
+    module = target.import_model(job)
+    module = target.prepare_module(job, module)
     for at, entry in enumerate(target.pipeline):
         name = entry if isinstance(entry, str) else getattr(entry, "__name__", type(entry).__name__)
         if may_run(name, at):
             with _instrumented(should_run=lambda _, info: may_run(str(info.name))):
-                module = target._apply(entry, module)
-    outputs: Sequence[Any] = target._compile_and_run(job, module, feeds)
-    return outputs
+                module = target.apply_pass(entry, module)
+    return _compile_and_run(target, job, module)
 
 
 def run_naming_passes(target: Any, job: Job) -> Sequence[Any]:
@@ -229,13 +228,18 @@ def run_naming_passes(target: Any, job: Job) -> Sequence[Any]:
         running.pop()
         announce()
 
-    module, feeds = target._import(job)
+    module = target.import_model(job)
     with _instrumented(run_before_pass=before, run_after_pass=after):
-        module = target._prepare(job, module)
+        module = target.prepare_module(job, module)
         for entry in target.pipeline:
-            module = target._apply(entry, module)
-        outputs: Sequence[Any] = target._compile_and_run(job, module, feeds)
-    return outputs
+            module = target.apply_pass(entry, module)
+        return _compile_and_run(target, job, module)
+
+
+def _compile_and_run(target: Any, job: Job, module: Any) -> Sequence[Any]:
+    run = target.compile_module(job, module)
+    job.enter("run")
+    return list(run(job.feeds))
 
 
 @contextlib.contextmanager

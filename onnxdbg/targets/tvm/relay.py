@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.targets import options
-from onnxdbg.targets.prepare import bake_overrides, one_line, stage, tensor_inputs
-from onnxdbg.targets.tvm.text import RelayPrinter
-from onnxdbg.targets.tvm.watch import watched_import
+from onnxdbg.targets.log import one_line, stage
+from onnxdbg.targets.prepare import (
+    input_binding,
+    tensor_inputs,
+)
+from onnxdbg.targets.tvm.importer import RelayPrinter, watched_import
 from onnxdbg.worker import code as codegen
-from onnxdbg.worker.job import Job
+from onnxdbg.worker.execution import Converted, Job
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
@@ -37,6 +39,8 @@ class Relay(Target):
     """
 
     name = "relay"
+    folders = ("tvm/relay",)
+    distributions = ("hhb-tvm", "apache-tvm", "tlcpack", "tvm")
     compiles_slowly = True
     install = (
         'onnxdbg.env("hhb-tvm==3.2.3", "numpy<2", "onnx==1.16.2", "tqdm", "tflite", "setuptools", '
@@ -84,7 +88,7 @@ class Relay(Target):
         if elsewhere or not tvm.device(target.kind.name).exist:
             raise OnnxdbgError(f"This machine cannot run code for {self.target!r}. Try target={_host()!r}.")
 
-    def run(self, job: Job) -> Sequence[Any]:
+    def convert(self, job: Job) -> Converted:
         import tvm
         from tvm import relay
 
@@ -96,13 +100,17 @@ class Relay(Target):
         device = tvm.device(tvm.target.Target(self.target).kind.name)
         with stage(job, "compile"), tvm.transform.PassContext(opt_level=self.opt_level):
             main = relay.create_executor(self.executor, module, device, self.target, weights).evaluate()
-        with stage(job, "run"):
-            return call_main(main, module, feeds, len(model.graph.output))
+
+        def run(feeds: dict[str, Any]) -> list[Any]:
+            with stage(job, "run"):
+                return call_main(main, module, feeds, len(model.graph.output))
+
+        return run
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        overridable = codegen.has_overridable(model)
+        binding, binders = input_binding(model)
         body = [
-            "feeds = bake_overrides(model, feeds)" * overridable,
+            binding,
             "module, weights = relay.frontend.from_onnx(model, {name: x.shape for name, x in feeds.items()})",
             f"target = tvm.target.Target({self.target!r})",
             "device = tvm.device(target.kind.name)",
@@ -111,8 +119,7 @@ class Relay(Target):
             "    main = executor.evaluate()",
             "return call_main(main, module, feeds, len(model.graph.output))",
         ]
-        helpers: list[Any] = [bake_overrides, call_main] if overridable else [call_main]
-        return codegen.script("import tvm\nfrom tvm import relay", helpers, body)
+        return codegen.script("import tvm\nfrom tvm import relay", [*binders, call_main], body)
 
 
 def call_main(main: Any, module: Any, feeds: dict[str, Any], count: int) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The statements that one ONNX node became in Relax or Relay.
+"""Follows either of TVM's importers from node to node, and tells the statements that each node became.
 
 Both importers keep a table from tensor names to nested expressions, and TVM's printer would show each with
 all that leads to it. So we walk back from a node's outputs, only as far as its inputs.
@@ -9,8 +9,11 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
+
+from onnxdbg.targets.log import stage
+from onnxdbg.worker.execution import Job
 
 MOST_STATEMENTS = 40
 MOST_ELEMENTS = 8
@@ -194,3 +197,50 @@ class RelayPrinter(_Printer):
         keys = call.attrs.keys() if hasattr(call.attrs, "keys") else ()
         values = {key: " ".join(str(call.attrs[key]).split()) for key in keys}
         return [f"{key}={value[:80]}" for key, value in values.items() if value not in ("", "None")]
+
+
+class _Nodes(list[Any]):
+    """A graph's nodes, which tell when a loop takes the next."""
+
+    def __init__(self, nodes: Any, job: Job, describe: Callable[[Any], str] | None) -> None:
+        super().__init__(nodes)
+        self.job, self.describe = job, describe
+
+    def __iter__(self) -> Iterator[Any]:
+        for node in super().__iter__():
+            self.job.enter("import", node.name)
+            yield node
+            if self.describe:
+                with contextlib.suppress(Exception):  # it reads TVM's private parts
+                    self.job.lowered[node.name] = self.describe(node)
+        self.job.enter("import")
+
+
+class _Graph:
+    def __init__(self, graph: Any, nodes: _Nodes) -> None:
+        self._graph, self.node = graph, nodes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._graph, name)
+
+
+@contextlib.contextmanager
+def watched_import(job: Job, importer: Any, printer: Callable[[Any], Callable[[Any], str]]) -> Iterator[None]:
+    """The import stage, with a hint at each node if the class `importer` still has the loop that we know."""
+    construct = getattr(importer, "_construct_nodes", None)
+
+    def watched(self: Any, *args: Any, **keywords: Any) -> Any:
+        importer._construct_nodes = construct  # subgraphs, which Relay sends here too, belong to their node
+        if args and hasattr(args[0], "node"):
+            nodes = _Nodes(args[0].node, job, printer(self) if job.explain else None)
+            args = (_Graph(args[0], nodes), *args[1:])
+        return self._construct_nodes(*args, **keywords)
+
+    if construct:
+        importer._construct_nodes = watched
+    try:
+        with stage(job, "import"):
+            yield
+    finally:
+        if construct:
+            importer._construct_nodes = construct

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.targets import options
 from onnxdbg.worker.execution import PRECISIONS, checked_narrows
-from onnxdbg.worker.job import Job
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
@@ -78,9 +77,6 @@ class Recorded(Target):
         raise OnnxdbgError(
             "A dump runs no model. It can be the target or the reference of diff(model, inputs), without converted=."
         )
-
-    def run(self, job: Job) -> Any:
-        return self.load()
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         return _CODE

@@ -6,19 +6,20 @@ import functools
 import inspect
 import pkgutil
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.store import Untyped
 from onnxdbg.targets import options
-from onnxdbg.targets.ort.values import without_maps
-from onnxdbg.targets.prepare import bake_overrides
+from onnxdbg.targets.prepare import (
+    bake_overrides,
+    has_only_numbers,
+    without_maps,
+)
 from onnxdbg.worker import code as codegen
 from onnxdbg.worker import user_code
-from onnxdbg.worker.execution import PRECISIONS, STATEMENTS, in_order
-from onnxdbg.worker.job import Job
+from onnxdbg.worker.execution import PRECISIONS, STATEMENTS, Converted, Job, in_order
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ _RESERVED = (
     "as_output",
     "names",
     "result",
-    "run_backend",
+    "prepare_backend",
     "to_array",
     "without_maps",
     "bake_overrides",
@@ -94,19 +95,27 @@ class Function(Target):
             if fits or (value is not None and inspect.isfunction(self.converter)):
                 vars(self).setdefault(name, value)
 
-    def run(self, job: Job) -> Sequence[Any] | None:
+    @property
+    def converts_once(self) -> bool:
+        """A function converts and runs in one go."""
+        return callable(getattr(self.converter, "prepare", None))
+
+    def convert(self, job: Job) -> Converted:
         import numpy as np
 
-        def untyped(value: Any) -> Any:
-            return np.array(value).view(Untyped)
-
-        job.enter("run")
+        job.enter("compile" if self.converts_once else "run")
         names, model = job.output_names, job.model_with_weights()
         if is_backend(self.converter):
-            result = run_backend(self.converter, model, job.feeds)
+            call = prepare_backend(self.converter, model, job.feeds)
         else:
-            result = self.converter(model, job.feeds)
-        return None if result is None else [to_array(value, untyped) for value in in_order(result, names)]
+            call = functools.partial(self.converter, model)
+
+        def run(feeds: dict[str, Any]) -> list[Any] | None:
+            if (result := call(feeds)) is None:
+                return None
+            return [to_array(y, lambda plain: np.array(plain).view(Untyped)) for y in in_order(result, names)]
+
+        return run
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         return codegen.with_widening(self._script(model), model, self.narrows)
@@ -121,14 +130,14 @@ class Function(Target):
                 user_code.define(self.converter, "converter", _RESERVED),
                 is_backend(self.converter),
             )
-        direct, through = f"{name}(model, feeds)", f"run_backend({name}, model, feeds)"
+        direct, through = f"{name}(model, feeds)", f"prepare_backend({name}, model, feeds)(feeds)"
         either = f'{through} if hasattr({name}, "prepare") or hasattr({name}, "run_model") else {direct}'
-        helpers: list[Any] = [] if backend is False else [bake_overrides, run_backend]
+        helpers: list[Any] = [] if backend is False else [bake_overrides, prepare_backend]
         body = [
             "names = [output.name for output in model.graph.output]",
             f"result = {either if backend is None else through if backend else direct}",
         ]
-        if codegen.has_only_numbers(model):
+        if has_only_numbers(model):
             body.insert(1, "types = [output.type.tensor_type.elem_type for output in model.graph.output]")
             body.append("return list(map(as_output, in_order(result, names), types))")
             return codegen.script("", [source, in_order, *helpers, _AS_OUTPUT], body)
@@ -136,10 +145,11 @@ class Function(Target):
         return codegen.script("", [source, in_order, *helpers, to_array, without_maps], body)
 
 
-def run_backend(backend: Any, model: onnx.ModelProto, feeds: dict[str, Any]) -> Any:
-    inputs = list(bake_overrides(model, feeds).values())
+def prepare_backend(backend: Any, model: onnx.ModelProto, feeds: dict[str, Any]) -> Converted:
+    names = list(bake_overrides(model, feeds))
     prepared = backend.prepare(model) if hasattr(backend, "prepare") else None
-    return backend.run_model(model, inputs) if prepared is None else prepared.run(inputs)
+    run = (lambda inputs: backend.run_model(model, inputs)) if prepared is None else prepared.run
+    return lambda given: run([given.get(name) for name in names])
 
 
 def to_array(value: Any, plain: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import shutil
 import signal
@@ -13,10 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.targets import options as option_checks
-from onnxdbg.targets.prepare import fix_shapes, fix_shapes_with_note, tensor_inputs
-from onnxdbg.worker import code as codegen
-from onnxdbg.worker.execution import lost_device, output_dtypes
-from onnxdbg.worker.job import Job
+from onnxdbg.targets.prepare import (
+    fix_shapes,
+    fix_shapes_with_note,
+    in_order_of,
+    script_around,
+    tensor_inputs,
+)
+from onnxdbg.worker.execution import Converted, Job, lost_device, output_dtypes
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
@@ -47,6 +52,7 @@ class Command(Target):
     """
 
     name = "command"
+    converts_once = False  # the program converts and runs in one go
 
     def __init__(
         self,
@@ -85,12 +91,17 @@ class Command(Target):
             )
         return {}
 
-    def run(self, job: Job) -> list[Any]:
+    def convert(self, job: Job) -> Converted:
         feeds = tensor_inputs(job, "A command")
         if not self.dynamic:
             fix_shapes_with_note(job, "the command")
+        return in_order_of(
+            feeds, functools.partial(self._call, convert(job.model, self.arguments, self.folder, job.enter))
+        )
+
+    def _call(self, run: Converted, feeds: dict[str, Any]) -> Any:
         try:
-            return convert(job.model, feeds, self.arguments, self.folder, job.enter)
+            return run(feeds)
         except subprocess.CalledProcessError as error:
             raise self._failure(error.returncode, error.output) from None
         except (FileNotFoundError, PermissionError) as error:  # as when a script's own interpreter is missing
@@ -99,10 +110,10 @@ class Command(Target):
             ) from None
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        helpers: list[Any] = [output_dtypes, read_outputs]
+        helpers: list[Any] = [output_dtypes, read_outputs, run_command]
         options = f"{self.arguments!r}, {self.folder!r}"
         first = () if self.dynamic else (fix_shapes,)
-        return codegen.around(convert, model, "", options, first=first, helpers=helpers, narrows=self.narrows)
+        return script_around(convert, model, "", options, first=first, helpers=helpers, narrows=self.narrows)
 
     def _failure(self, status: int, printed: str) -> Exception:
         last = " ".join(printed.strip().splitlines()[-_LAST_LINES:]) or "it printed nothing"
@@ -118,9 +129,11 @@ class Command(Target):
         return RuntimeError(f"the command ended with status {status}: {last}")
 
 
-def convert(
-    model: Any, feeds: dict[str, Any], arguments: list[str], cwd: str, enter: Callable[[str], None]
-) -> list[Any]:
+def convert(model: Any, arguments: list[str], cwd: str, enter: Callable[[str], None]) -> Converted:
+    return lambda feeds: run_command(model, feeds, arguments, cwd)
+
+
+def run_command(model: Any, feeds: dict[str, Any], arguments: list[str], cwd: str) -> list[Any]:
     import re
     import subprocess
     import tempfile
@@ -144,7 +157,6 @@ def convert(
         command = [
             re.sub(r"\{(model|inputs|outputs)\}", lambda key: files[key[1]], each) for each in arguments
         ]
-        enter("run")
         # A file and not a pipe, which a daemon that the program starts would hold open.
         status = subprocess.call(command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         log.seek(0)

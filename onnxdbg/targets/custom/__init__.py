@@ -1,1 +1,0 @@
-"""Converters that a user brings: a function, a command, or dumped tensors."""
