@@ -38,17 +38,18 @@ def minilm_with(case: str) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
 
 def added_share(case: str) -> float:
     model, feeds = minilm_with(case)
-    add_causes, spent = causes.add_causes, []
+    with_causes, spent = causes.with_causes, []
 
-    def timed(*arguments: object) -> None:
+    def timed(*arguments: object) -> object:
         began = time.perf_counter()
-        add_causes(*arguments)
+        findings = with_causes(*arguments)
         spent.append(time.perf_counter() - began)
+        return findings
 
-    causes.add_causes, began = timed, time.perf_counter()
+    causes.with_causes, began = timed, time.perf_counter()
     report = onnxdbg.diff(model, feeds, case.partition("-")[0], progress=False)
     search = time.perf_counter() - began - sum(spent)
-    causes.add_causes = add_causes
+    causes.with_causes = with_causes
     worker.kill_idle()
     names = [finding.cause.names for finding in report.findings if finding.cause]
     print(f"{case}: {names}, {sum(spent):.2f} s after {search:.1f} s ({sum(spent) / search:.0%})", flush=True)

@@ -38,7 +38,7 @@ def is_plain(test: NodeTest) -> bool:
 
 def plain_outcome(test: NodeTest, case: Case) -> str:
     """The untouched run against the test's outputs: rtol 1e-3 and atol 1e-4, ten times that in float16."""
-    if case._saved is None:
+    if case.saved is None:
         return case.outcome
     actual = [tensor.actual for tensor in case.report.outputs]
     if any(value is None for value in actual):

@@ -7,6 +7,8 @@ interpreter can import just the parts that it needs.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from onnxdbg.base.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from onnxdbg import inspectors, targets, testing
     from onnxdbg.api.diff import diff, trace
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
     from onnxdbg.repairing.result import Repair
     from onnxdbg.sweep import conformance, probe
     from onnxdbg.worker.environments import env
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Finding",

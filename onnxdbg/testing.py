@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import onnxdbg
+from onnxdbg.api.diff import diff
 from onnxdbg.gate.baseline import read_baseline
 from onnxdbg.gate.reports import check_share, decide
 
@@ -33,11 +34,11 @@ def assert_matches(
     """
     __tracebackhide__ = True  # pytest then points at the caller's line
     share, baseline = check_share(min_coverage), read_baseline(accept, "diff")
-    report: Report = onnxdbg.diff(model, inputs, target, **{"progress": False, **options})
+    report = diff(model, inputs, target, **{"progress": False, **options})
     decision = decide(report, baseline, share)
     if decision.status == "match":
         if decision.gone:
-            report.notes += decision.gone
+            report = replace(report, notes=[*report.notes, *decision.gone])
             warnings.warn(str(decision), stacklevel=2)
         return report
     is_plain = baseline is None and report.status == "diverged"

@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. released.json lists what releases have had; it only grows."""
+"""A program that follows a release keeps working. released.json lists what its user docs show."""
 
 import dataclasses
 import inspect
@@ -13,8 +13,6 @@ from support import parse
 
 import onnxdbg
 from onnxdbg import cli
-from onnxdbg.base import records
-from onnxdbg.present.saved_names import NEVER_SAVED, SAVED_NAMES
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text("utf-8"))
 
@@ -59,12 +57,3 @@ def test_json_keys():
     found |= {"report": data, "target": data["target"]}
     assert data["format"] == 1
     assert all(set(keys) <= set(found[part]) for part, keys in RELEASED["keys"].items())
-
-
-@pytest.mark.parametrize(
-    "record",
-    [one for one in vars(records).values() if isinstance(one, type) and dataclasses.is_dataclass(one)],
-)
-def test_each_attribute_of_a_record_is_saved_or_left_out_on_purpose(record):
-    listed = [*SAVED_NAMES[record].values(), *NEVER_SAVED.get(record, ())]
-    assert sorted(listed) == sorted(field.name for field in dataclasses.fields(record))

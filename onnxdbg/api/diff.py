@@ -7,18 +7,19 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxdbg.api.comparison import Comparison
-from onnxdbg.api.report import Report
-from onnxdbg.base.errors import OnnxdbgError, is_full
+from onnxdbg.api.report import Live, Report
+from onnxdbg.base.errors import OnnxdbgError, checked_amount, is_full
 from onnxdbg.base.interrupts import uninterrupted
 from onnxdbg.base.records import Step, Tensor
 from onnxdbg.base.writing import paths_in
 from onnxdbg.engine.session import Session
 from onnxdbg.present.progress import Progress
+from onnxdbg.repairing.request import Request
+from onnxdbg.search.comparison import Comparison, run_comparison
 from onnxdbg.targets.resolve import default_reference, resolve, split_off_dump
 from onnxdbg.worker.runner import exhausted
 
@@ -83,7 +84,7 @@ def diff(
     no_target = target is None and (converted is not None or in_pytorch)
     tested = trusted if no_target else copy.copy(resolve(target))
     dump, tested, trusted = split_off_dump(tested, trusted) if converted is None else (None, tested, trusted)
-    return Comparison(
+    comparison = Comparison(
         model,
         inputs,
         tested,
@@ -91,16 +92,23 @@ def diff(
         dump,
         module=reference if in_pytorch else None,
         converted=converted,
-        tolerance=None if tolerance is None else _amount("tolerance", tolerance),
+        tolerance=None if tolerance is None else checked_amount("tolerance", tolerance),
         inspectors=checks,
-        timeout=math.inf if timeout is None else _amount("timeout", timeout, positive=True),
-        budget=checked_budget(budget),
-        progress=progress,
+        timeout=math.inf if timeout is None else checked_amount("timeout", timeout, positive=True),
+        budget=math.inf if budget is None else checked_amount("budget", budget),
         names=names,
         metric=metric,
-        max_error=None if max_error is None else _amount("max_error", max_error),
+        max_error=None if max_error is None else checked_amount("max_error", max_error),
         shapes=shapes,
-    ).run()
+        model_name=_file_name(model),
+        reads=paths_in(model, inputs, converted, dump and dump.path),
+    )
+    with Progress(progress) as bar:
+        compared = run_comparison(comparison, bar.show, bar.found)
+    request = None
+    if compared.loaded and not dump:  # no edit cures a fault of a dump or of an export
+        request = Request(replace(comparison, model=compared.loaded.model, inputs=None), compared.loaded)
+    return Report.of(compared.result, Live(compared, request, progress))
 
 
 def trace(
@@ -120,39 +128,24 @@ def trace(
     Raises:
         OnnxdbgError: For a bad model, bad inputs or a missing converter.
     """
-    seconds = math.inf if timeout is None else _amount("timeout", timeout, positive=True)
+    seconds = math.inf if timeout is None else checked_amount("timeout", timeout, positive=True)
     runs_on = default_reference() if target is None else copy.copy(resolve(target))
     with Progress(progress) as bar, Session(None, seconds, math.inf, bar.show) as session:
         try:
             session.target = session.reference = session.runner(runs_on, seconds)
             with uninterrupted():
+                from onnxdbg.engine.conclude import conclude
                 from onnxdbg.engine.loading import load
                 from onnxdbg.search.trace import trace_model
 
             loaded, samples = load(session, model, inputs, shapes)
-            result = trace_model(session, loaded, samples, on_reference=target is None)
+            found = trace_model(session, loaded, samples, on_reference=target is None)
         except OSError as error:
             if is_full(error):
                 raise exhausted("disk", session.workspace.path) from None
             raise
-    if isinstance(model, (str, os.PathLike)):
-        result._model_name = Path(model).name
-    result._reads = paths_in(model, inputs)
-    return Report._of(result)
+    return Report.of(conclude(found, model_name=_file_name(model), reads=paths_in(model, inputs)))
 
 
-def checked_budget(budget: Any) -> float:
-    return math.inf if budget is None else _amount("budget", budget)
-
-
-def _amount(name: str, value: Any, *, positive: bool = False) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not float(value) >= 0
-        or (positive and not value)
-    ):
-        raise OnnxdbgError(
-            f"{name} must be a number {'above' if positive else 'of at least'} 0, not {value!r}."
-        )
-    return float(value)
+def _file_name(model: Any) -> str:
+    return Path(model).name if isinstance(model, (str, os.PathLike)) else ""

@@ -3,42 +3,50 @@
 from __future__ import annotations
 
 import difflib
+import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from onnxdbg.base.errors import NotFoundError, OnnxdbgError
-from onnxdbg.base.records import Finding, Result, Step, Tensor
+from onnxdbg.base.errors import NotFoundError, OnnxdbgError, checked_amount
+from onnxdbg.base.records import Finding, Result, Step, Tensor, saved_as
 from onnxdbg.present.data import to_dict
+from onnxdbg.present.progress import Progress
 from onnxdbg.present.text import summary
 
 if TYPE_CHECKING:
     from onnxdbg.repairing.request import Request
     from onnxdbg.repairing.result import Repair
+    from onnxdbg.search.comparison import Compared
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Live:
+    """What a report keeps of its comparison, to resume it or repair the model. A loaded report has none."""
+
+    compared: Compared
+    request: Request | None  # None where there is nothing to repair
+    progress: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Report(Result):
     """The outcome of `diff`. Print it, leave it last in a notebook cell, or call `explore()`."""
 
-    _request: Request | None = None  # only on a report that `diff` has just made
-    _is_live = False  # rather than loaded
-    _resume: Callable[[float], Report] | None = None  # only where the budget ran out
+    live: Live | None = field(default=None, metadata=saved_as(None))
 
     @classmethod
-    def _of(cls, result: Result) -> Report:
-        from onnxdbg.graph.source import add_sources
-
-        add_sources(result)
-        report = cls(**vars(result))
-        # Without the findings, so that no cycle delays the removal of the report's files.
-        about = Result(**{**vars(result), "findings": []})
-        for finding in report.findings:
-            finding._write_case = partial(_write_case, about)
-        return report
+    def of(cls, result: Result, live: Live | None = None) -> Report:
+        """The result, with findings that can write their reproducers."""
+        write_case = partial(_write_case, result)
+        findings = [replace(finding, write_case=write_case) for finding in result.findings]
+        return cls(**{**vars(result), "findings": findings, "live": live})
 
     def step(self, node_name: str) -> Step:
         """The step of that node."""
@@ -52,27 +60,46 @@ class Report(Result):
         """Nodes of the `count` costliest sites of a lossy rewrite, for `nodes_to_exclude` or `node_block_list`."""
         from onnxdbg.search.rewrite import exclusions
 
-        return exclusions(self.sites[:count], self._converted_graph)
+        return exclusions(self.sites[:count], self.converted_graph)
 
     def resume(self, budget: float | None = 1200.0) -> Report:
         """Go on where the budget ran out, for `budget` more seconds. A finished report is returned as it is."""
-        from onnxdbg.api.diff import checked_budget
-
-        if not self._is_live:
+        if self.live is None:
             raise OnnxdbgError("A loaded report cannot be resumed, since it holds no model. Run diff again.")
-        seconds = checked_budget(budget)
-        return self._resume(seconds) if self._resume else self
+        seconds = math.inf if budget is None else checked_amount("budget", budget)
+        if self.live.compared.resume is None:
+            return self
+        with Progress(self.live.progress) as bar:
+            compared = self.live.compared.resume(seconds, bar.show, bar.found)
+        request = self.live.request and self.live.request.with_budget(seconds)
+        return Report.of(compared.result, Live(compared, request, self.live.progress))
 
     def repair(self, *, progress: bool | None = None) -> Repair:
         """Work around each fault, and check the result. `progress` is as in the `diff`, unless it is given."""
         from onnxdbg.repairing.loop import repair
 
-        return repair(self, progress)
+        live = self.live
+        if live is None or live.request is None:
+            raise OnnxdbgError(
+                "This report cannot be repaired. That takes the weights, a target that converts, and an ONNX model "
+                "that is taken to be right. Call onnxdbg.repair(model, inputs, target) with the .onnx file."
+            )
+
+        def as_report(check: Compared) -> Report:
+            return self if check is live.compared else Report.of(check.result, Live(check, None, False))
+
+        with closing(Progress(live.progress if progress is None else progress)) as bar:
+            return repair(live.request, live.compared, bar.show, as_report)
 
     @property
-    def _repairable(self) -> bool:
+    def resumable(self) -> bool:
+        """Whether `resume()` has anything left to do."""
+        return bool(self.live and self.live.compared.resume)
+
+    @property
+    def repairable(self) -> bool:
         """Whether `repair()` may help."""
-        return self._request is not None and self._request.may_help(self)
+        return bool(self.live and self.live.request and self.live.request.may_help(self))
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the arrays, as strict JSON data."""
@@ -109,9 +136,7 @@ class Report(Result):
         return _unpickle, (pack(self),)
 
     def __copy__(self) -> Report:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        return replace(self)
 
     def __repr__(self) -> str:
         return summary(self)
@@ -128,21 +153,22 @@ class Report(Result):
     @cached_property
     def _tensors_by_name(self) -> dict[str, Tensor]:
         produced = [tensor for step in self.steps for tensor in step.outputs]
-        operands = [tensor for step in self.steps for tensor in step._operands]
-        return {tensor.name: tensor for tensor in (*operands, *self.outputs, *self._inputs, *produced)}
+        operands = [tensor for step in self.steps for tensor in step.operands]
+        return {tensor.name: tensor for tensor in (*operands, *self.outputs, *self.inputs, *produced)}
 
 
 def load(path: str | os.PathLike[str]) -> Report:
     """Open a report that `Report.save` wrote. It needs neither the model nor the converter."""
+    from onnxdbg.graph.source import with_sources
     from onnxdbg.present.saved import load as load_result
 
-    return Report._of(load_result(Path(path)))
+    return Report.of(with_sources(load_result(Path(path))))
 
 
 def _unpickle(data: bytes) -> Report:
     from onnxdbg.present.saved import unpack
 
-    return Report._of(unpack(data))
+    return Report.of(unpack(data))
 
 
 def _write_case(about: Result, finding: Finding, folder: Path) -> Path:

@@ -1,7 +1,8 @@
 """Refusals. A fault of the target is never one of these: it is a finding."""
 
 import errno
-from typing import TypeGuard
+from numbers import Real
+from typing import Any, TypeGuard
 
 
 class OnnxdbgError(Exception):
@@ -23,6 +24,15 @@ class NotFoundError(OnnxdbgError, KeyError):
 
 class ResourceError(OnnxdbgError):
     """The machine ran out of memory or disk, which says nothing about any node."""
+
+
+def checked_amount(name: str, value: Any, *, positive: bool = False) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not float(value) >= 0 or (positive and not value):
+        raise OnnxdbgError(
+            f"{name} must be a number {'above' if positive else 'of at least'} 0, not {value!r}."
+        )
+    return float(value)
 
 
 def is_full(error: BaseException) -> TypeGuard[OSError]:

@@ -1,18 +1,31 @@
-"""What a comparison found, as plain data. Members with a leading underscore are shared inside the package."""
+"""What a comparison found, as frozen data.
+
+A field's name is its key in `to_dict()` and in a saved report, unless `saved_as` gives another. The keys are
+format 1, so a field that is renamed keeps its old key.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.status import Status, Verdict, decide_status
 
-Verdict = Literal["match", "diverged", "inherited", "tolerated", "unchecked"]
-Status = Literal["match", "diverged", "inconclusive"]
 Shape = tuple[int, ...]
+
+
+def saved_as(key: str | None) -> dict[str, str | None]:
+    """A field's metadata. A key with a leading underscore is left out of `to_dict()`, and None is never written."""
+    return {"key": key}
+
+
+def saved_keys(record: Any) -> dict[str, str]:
+    """The attribute for each key of a dataclass."""
+    return {key: one.name for one in fields(record) if (key := one.metadata.get("key", one.name))}
 
 
 class Source(Protocol):
@@ -52,7 +65,7 @@ class Statistics:
     masked: int = 0  # finite mask values, such as -10000
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Tensor:
     """One value on both sides. What was not measured or kept is None.
 
@@ -67,21 +80,22 @@ class Tensor:
     error: float | None = None
     own_error: float | None = None
     run: str | None = None  # "untouched", "exposed" or "isolated"
-    _expected: Source | None = field(default=None, repr=False)
-    _actual: Source | None = field(default=None, repr=False)
-    _difference: Difference | None = field(default=None, repr=False)  # between `expected` and `actual`
-    _limit: Limit | None = field(default=None, repr=False)
+    expected_source: Source | None = field(default=None, repr=False, metadata=saved_as("_expected"))
+    actual_source: Source | None = field(default=None, repr=False, metadata=saved_as("_actual"))
+    # Between `expected` and `actual`.
+    difference: Difference | None = field(default=None, repr=False, metadata=saved_as("_difference"))
+    limit: Limit | None = field(default=None, repr=False, metadata=saved_as("_limit"))
     statistics: Statistics | None = field(default=None, repr=False)  # only in a trace
 
     @property
     def expected(self) -> Any:
         """The reference's value, read on demand."""
-        return None if self._expected is None else self._expected.read()
+        return None if self.expected_source is None else self.expected_source.read()
 
     @property
     def actual(self) -> Any:
         """The target's value in `run`, read on demand."""
-        return None if self._actual is None else self._actual.read()
+        return None if self.actual_source is None else self.actual_source.read()
 
 
 @dataclass(frozen=True)
@@ -116,7 +130,7 @@ class Cause:
         return f"{' + '.join(self.names)} ({self.stage}{place}). {self._evidence}".strip()
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Step:
     """One node. Inside a subgraph its name is `parent/attribute/name`, inside a function `caller/name`."""
 
@@ -132,13 +146,15 @@ class Step:
     iteration: int | None = field(default=None, repr=False)  # of the enclosing Loop or Scan
     replaced_by: list[str] = field(default_factory=list, repr=False)  # nodes of the `converted` model
     source: SourceLine | None = field(default=None, repr=False, kw_only=True)
-    _ran: bool = field(default=True, repr=False)  # False in a branch that was not taken
-    _fallback: bool = field(default=False, repr=False)  # the user's own run left it to the CPU
+    # False in a branch that was not taken.
+    ran: bool = field(default=True, repr=False, metadata=saved_as("_ran"))
+    # The user's own run left it to the CPU.
+    fallback: bool = field(default=False, repr=False, metadata=saved_as("_fallback"))
     # Inputs that neither a step made nor the user fed: a body's arguments in `iteration`, and a trace's weights.
-    _operands: list[Tensor] = field(default_factory=list, repr=False)
+    operands: list[Tensor] = field(default_factory=list, repr=False, metadata=saved_as("_operands"))
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Case:
     """The smallest graph that showed a fault, with all that is needed to show it again elsewhere."""
 
@@ -149,11 +165,12 @@ class Case:
     versions: dict[str, str]  # of the target's packages, onnx, numpy and Python
     limit: Limit
     timeout: float
-    python: str | None = None  # where the target ran; None once saved, since a file is not trusted to run
+    # Where the target ran. It is not saved, since a file is not trusted to run.
+    python: str | None = field(default=None, metadata=saved_as(None))
     converted: bytes | None = None  # what replaced `model`; the target runs this one where it is given
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Finding:
     """One root cause."""
 
@@ -167,19 +184,23 @@ class Finding:
     replaced_by: list[str] = field(default_factory=list, repr=False)
     source: SourceLine | None = field(default=None, repr=False, kw_only=True)
     cause: Cause | None = field(default=None, repr=False, kw_only=True)
-    _doubtful: bool = field(default=False, repr=False, kw_only=True)  # the evidence is against the reference
-    _repeat_key: str = field(default="", repr=False)  # equal for repeats of one fault
-    _case: Callable[[], Case] | None = field(default=None, repr=False)
-    _write_case: Callable[[Finding, Path], Path] | None = field(default=None, repr=False)
+    # The evidence is against the reference.
+    doubtful: bool = field(default=False, repr=False, kw_only=True, metadata=saved_as("_doubtful"))
+    # Equal for repeats of one fault.
+    repeat_key: str = field(default="", repr=False, metadata=saved_as("_repeat_key"))
+    make_case: Callable[[], Case] | None = field(default=None, repr=False, metadata=saved_as("_case"))
+    write_case: Callable[[Finding, Path], Path] | None = field(
+        default=None, repr=False, metadata=saved_as(None)
+    )
 
     def reproduce(self, folder: str | PathLike[str]) -> Path:
         """Write the smallest graph that shows the fault, a script that runs it and a bug report."""
-        if self._case is None or self._write_case is None:
+        if self.make_case is None or self.write_case is None:
             raise OnnxdbgError(f"No minimal case was kept for the {self.kind} finding at {self.nodes}.")
-        return self._write_case(self, Path(folder))
+        return self.write_case(self, Path(folder))
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Site:
     """A place where a lossy rewrite loses accuracy."""
 
@@ -202,11 +223,12 @@ class TargetInfo:
     precision: str
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """The data of a report."""
+    """The data of a report. `engine.conclude` makes it, and nothing changes it."""
 
-    status: Status
+    # Only of a loaded report, which keeps its status even where a later release would decide otherwise.
+    saved_status: Status | None = field(default=None, kw_only=True, metadata=saved_as("status"))
     target: TargetInfo
     reference: TargetInfo  # named "onnxruntime" by default
     coverage: float
@@ -216,20 +238,30 @@ class Result:
     notes: list[str] = field(default_factory=list)
     log: str = ""
     sites: list[Site] = field(default_factory=list)  # of a lossy rewrite, the costliest first
-    _inputs: list[Tensor] = field(default_factory=list)  # only their expected side is set
-    _graph: bytes = b""  # the ModelProto with unique node names and without its large weights
-    _converted_graph: bytes | None = None
-    _unexplained: bool = (
-        False  # the final outputs differ, or were never compared, and no step accounts for it
-    )
-    _model_name: str = ""  # of the model's file without its folder, else of its graph
-    _traced: bool = False  # one run with nothing to compare; `match` then means "no NaN or infinity is made"
-    _out_of_time: bool = False  # the budget ended the search
-    _outputs_warning: str = ""  # with no finding: that the final outputs are far apart or not finite, and why
+    # Only their expected side is set.
+    inputs: list[Tensor] = field(default_factory=list, metadata=saved_as("_inputs"))
+    # The ModelProto with unique node names and without its large weights.
+    model_graph: bytes = field(default=b"", metadata=saved_as("_graph"))
+    converted_graph: bytes | None = field(default=None, metadata=saved_as("_converted_graph"))
+    # The final outputs differ, or were never compared, and no step accounts for it.
+    unexplained: bool = field(default=False, metadata=saved_as("_unexplained"))
+    # Of the model's file without its folder, else of its graph.
+    model_name: str = field(default="", metadata=saved_as("_model_name"))
+    # One run with nothing to compare; `match` then means "no NaN or infinity is made".
+    traced: bool = field(default=False, metadata=saved_as("_traced"))
+    out_of_time: bool = field(default=False, metadata=saved_as("_out_of_time"))
+    # With no finding: that the final outputs are far apart or not finite, and why.
+    outputs_warning: str = field(default="", metadata=saved_as("_outputs_warning"))
     final_error: float | None = None  # only with max_error: of the worst sample, or NaN if it is not known
-    _sample_outputs: list[list[Tensor]] = field(default_factory=list)  # `outputs` for each sample
-    _mixer: Any = None  # with `converted`: a rewrite.Mixer, which puts the original's nodes back
-    _reads: list[str] = field(default_factory=list)  # the user's files, which nothing may overwrite
+    sample_outputs: list[list[Tensor]] = field(default_factory=list, metadata=saved_as(None))
+    # The user's files, which nothing may overwrite.
+    reads: list[str] = field(default_factory=list, metadata=saved_as(None))
+
+    @property
+    def status(self) -> Status:
+        return self.saved_status or decide_status(
+            self.findings, self.coverage, self.unexplained, self.final_error
+        )
 
     @property
     def ok(self) -> bool:

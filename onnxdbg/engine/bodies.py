@@ -10,12 +10,13 @@ import onnx
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Finding
+from onnxdbg.base.status import FAILURES
 from onnxdbg.base.store import Stored
 from onnxdbg.engine.iterations import iterations
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.reference_run import run_reference
-from onnxdbg.engine.results import FAILURES, GraphResult, NodeResult, uniform
+from onnxdbg.engine.results import GraphResult, NodeResult, uniform
 from onnxdbg.graph import ops
 from onnxdbg.graph.bodies import bodies, standalone
 from onnxdbg.graph.index import Graph
@@ -77,11 +78,14 @@ class Container:
             trace = self.run_body(model, cast("dict[str, Stored]", feeds))
             trace = replace(trace, in_body=True, outputs_may_be_masks=masks)
             one = compare(trace, given)
-            records: list[NodeResult | Finding] = [*one.nodes, *one.findings]
-            for record in records:
-                if looping and record.iteration is None:
-                    record.iteration = number
+            if looping:
+                one.findings = [
+                    replace(finding, iteration=number) if finding.iteration is None else finding
+                    for finding in one.findings
+                ]
             for node in one.nodes:
+                if looping and node.iteration is None:
+                    node.iteration = number
                 node.operands += [trace.uncompared(name) for name in node.inputs if name in given]
             yield one
             try:
@@ -109,12 +113,16 @@ class Container:
         for node in inner.nodes:
             node.name, node.placement = path + node.name, self.result.placement
             node.inputs = [names.get(name, name) for name in node.inputs]
-            for tensor in node.outputs:
-                tensor.name = names[tensor.name]
-        for finding in inner.findings:
-            finding.nodes = [path + node for node in finding.nodes] or [self.node.name]
-            finding.op_types = finding.op_types or [self.node.op_type]
-            finding.tensor = finding.tensor and names.get(finding.tensor, finding.tensor)
+            node.outputs = [replace(tensor, name=names[tensor.name]) for tensor in node.outputs]
+        inner.findings = [
+            replace(
+                finding,
+                nodes=[path + node for node in finding.nodes] or [self.node.name],
+                op_types=finding.op_types or [self.node.op_type],
+                tensor=finding.tensor and names.get(finding.tensor, finding.tensor),
+            )
+            for finding in inner.findings
+        ]
         return inner
 
     def _explains(self, inner: Finding, own: Finding) -> bool:

@@ -1,88 +1,81 @@
-"""From the verdicts of all samples to a Result, by way of the user's own inspectors."""
+"""The one step from what a search found to a Result. Its status follows from it, in base/status.py."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
 
-from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Result, Status, Step, Tensor
+from onnxdbg.base.records import Result
+from onnxdbg.base.status import decide_status
+from onnxdbg.engine.accuracy import Metric, limit_error
+from onnxdbg.engine.data_sets import compare_data_sets
 from onnxdbg.engine.final_outputs import outputs_warning
-from onnxdbg.engine.reasons import Reason
-from onnxdbg.engine.results import GraphResult, make_finding, merge
-from onnxdbg.engine.session import Session
-from onnxdbg.graph.model import Model
-from onnxdbg.measure.compare import BUILT_IN
-
-Inspector = Callable[[Step, Tensor], str | None]
+from onnxdbg.engine.found import Found
+from onnxdbg.graph.source import with_sources
 
 
 def conclude(
-    session: Session, model: Model, each: Sequence[GraphResult], inspectors: Sequence[Inspector]
+    found: Found,
+    *,
+    model_name: str = "",
+    reads: Sequence[str] = (),
+    inputs: Any = None,
+    max_error: float | None = None,
+    metric: Metric | None = None,
+    corrected: Collection[tuple[str, str]] = (),
 ) -> Result:
-    for sample, one in enumerate(each):
-        _inspect(one, [inspector for inspector in inspectors if inspector not in BUILT_IN])
-        for finding in one.findings:
-            finding.sample = sample
-    merged = merge(each)
-    order = {node.name: at for at, node in enumerate(merged.nodes)}
-    findings = sorted(merged.findings, key=lambda finding: order[finding.nodes[0]] if finding.nodes else -1)
-    ran = [node for node in merged.nodes if node.ran and node.op_type != "Constant"]
-    checked = sum(node.verdict != "unchecked" for node in ran)
-    status: Status = "match" if checked == len(ran) and merged.outputs_explained else "inconclusive"
-    warning = outputs_warning(each) if status == "match" and not findings else ""
-    notes = (
-        [warning] if warning else [one.outputs_note for one in each if one.outputs_note and not findings][:1]
-    )
-    return Result(
-        status="diverged" if findings else status,
-        target=session.target.info,
-        reference=session.reference.info,
-        coverage=checked / len(ran) if ran else float(merged.outputs_explained),
-        findings=findings,
-        steps=[node.step() for node in merged.nodes],
-        outputs=merged.outputs,
-        notes=[*notes, *session.notes],
-        log=session.log,
-        _out_of_time=session.out_of_time,
-        _outputs_warning=warning,
-        _inputs=merged.inputs,
-        _unexplained=not merged.outputs_explained,
-        _sample_outputs=[one.outputs for one in each],
-        _model_name=model.proto.graph.name,
-        _graph=model.proto.SerializeToString(),
-    )
-
-
-def _inspect(one: GraphResult, inspectors: Sequence[Inspector]) -> None:
-    """An inherited step is left alone: it differs only because its input does."""
-    for node in one.nodes if inspectors else ():
-        compared = [
-            t for t in node.outputs if t.actual_dtype and node.verdict not in ("inherited", "unchecked")
-        ]
-        for inspector in inspectors:
-            kind = (
-                getattr(inspector, "__name__", None) or getattr(inspector, "func", type(inspector)).__name__
-            )
-            for tensor in compared:
-                if message := _ask(inspector, kind, node.step(), tensor):
-                    if node.verdict != "diverged":
-                        node.decision = Reason.AT_FAULT(message)
-                    culprit, key = [(node.name, node.op_type)], f"{kind} {node.op_type}"
-                    finding = make_finding(culprit, kind, tensor.name, [message], key, one.case_of(node.name))
-                    finding.iteration = node.iteration
-                    one.findings.append(finding)
-                    break
-
-
-def _ask(inspector: Inspector, kind: str, step: Step, tensor: Tensor) -> str | None:
-    try:
-        message = inspector(step, tensor)
-    except Exception as error:
-        raise OnnxdbgError(
-            f'The inspector {kind} raised {type(error).__name__} on "{tensor.name}" of {step.node}: {error}'
-        ) from error
-    if message is not None and not isinstance(message, str):
-        raise OnnxdbgError(
-            f"The inspector {kind} must return a message or None, not {type(message).__name__}."
+    """`inputs` are as the user gave them, since a data set among them holds expected outputs too."""
+    found = _without_corrected(found, corrected)
+    nodes_match = decide_status(found.findings, found.coverage, not found.outputs_explained, None) == "match"
+    warning = outputs_warning(found.each) if nodes_match else ""
+    distances = [] if found.findings else [one.outputs_note for one in found.each]
+    on_outputs = [note for note in (warning, *distances) if note][:1]
+    disagreement, on_data_sets = compare_data_sets(found, inputs)
+    final_error, too_far, on_limit = limit_error(found, max_error, metric)
+    return with_sources(
+        Result(
+            target=found.target,
+            reference=found.reference,
+            coverage=found.coverage,
+            findings=[*found.findings, *too_far],
+            steps=found.steps,
+            outputs=found.outputs,
+            notes=[*disagreement, *on_outputs, *found.notes, *on_data_sets, *on_limit],
+            log=found.log,
+            sites=found.sites,
+            inputs=found.inputs,
+            model_graph=found.model.proto.SerializeToString(),
+            converted_graph=found.converted_graph,
+            unexplained=not found.outputs_explained or bool(disagreement),
+            model_name=model_name or found.model.proto.graph.name,
+            traced=found.traced,
+            out_of_time=found.out_of_time,
+            outputs_warning=warning,
+            final_error=final_error,
+            sample_outputs=found.sample_outputs,
+            reads=list(reads),
         )
-    return message
+    )
+
+
+def _without_corrected(found: Found, corrected: Collection[tuple[str, str]]) -> Found:
+    """A fault, given as (node, kind), is no finding where the very next node of a repair's edit puts it right.
+
+    The node alone is still wrong, and a search finds it again, but nothing outside the edit sees that.
+    """
+    cleared = [
+        f for f in found.findings if len(f.replaced_by) == 1 and (f.replaced_by[0], f.kind) in corrected
+    ]
+    findings = [finding for finding in found.findings if finding not in cleared]
+    blamed = {node for finding in findings for node in finding.nodes}
+    reasons = {
+        node: f"the target gives it a wrong {finding.kind}, which the edit puts right"
+        for finding in cleared
+        for node in finding.nodes
+        if node not in blamed
+    }
+    steps = [
+        replace(s, verdict="match", reason=reasons[s.node]) if s.node in reasons else s for s in found.steps
+    ]
+    return replace(found, findings=findings, steps=steps)

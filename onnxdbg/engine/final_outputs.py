@@ -32,7 +32,7 @@ def describe_distance(outputs: Sequence[Tensor]) -> str:
 
 
 def _is_far_apart(tensor: Tensor) -> bool:
-    limit = LARGE_ERROR_FACTOR * tensor._limit.l2 if tensor._limit else 0
+    limit = LARGE_ERROR_FACTOR * tensor.limit.l2 if tensor.limit else 0
     return tensor.error is None or tensor.error > np.clip(limit, *FAR_APART)
 
 

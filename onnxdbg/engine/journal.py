@@ -21,9 +21,9 @@ Entry = tuple[Mapping[str, Stored], Outcome]
 class Journal:
     """Each earlier run is given back once, so a search that repeats a run on purpose still gets a second answer."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: dict[Key, list[Entry]] | None = None) -> None:
         self._made: dict[Key, list[Entry]] = defaultdict(list)
-        self._earlier: dict[Key, list[Entry]] = {}
+        self._earlier = earlier or {}
 
     @staticmethod
     def key(target: object, model: Model, until: str | None) -> Key:
@@ -43,10 +43,8 @@ class Journal:
 
     def rewound(self) -> Journal:
         """A journal that gives back all runs so far."""
-        journal = Journal()
         keys = self._made.keys() | self._earlier.keys()
-        journal._earlier = {key: [*self._made.get(key, ()), *self._earlier.get(key, ())] for key in keys}
-        return journal
+        return Journal({key: [*self._made.get(key, ()), *self._earlier.get(key, ())] for key in keys})
 
 
 def _same(first: Stored, second: Stored) -> bool:

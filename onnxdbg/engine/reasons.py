@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, unique
 
-from onnxdbg.base.records import Verdict
+from onnxdbg.base.status import Verdict
 
 
 @unique

@@ -7,16 +7,15 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from onnxdbg.base.records import Case, Finding, Step, Tensor, Verdict
+from onnxdbg.base.records import Case, Finding, Step, Tensor
+from onnxdbg.base.status import SEVERITY, Verdict
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.graph.bodies import bodies
 from onnxdbg.graph.describe import attribute_texts, input_names
 from onnxdbg.graph.index import Graph
 from onnxdbg.worker.outcome import Failure
 
-FAILURES = ("unsupported", "error", "crash", "timeout")  # the kinds of finding that leave no values
 STAGES = {"import": "The import", "compile": "Compiling", "run": "Running"}
-_SEVERITY = {"match": 1, "tolerated": 2, "inherited": 3, "unchecked": 4, "diverged": 5}
 
 
 class NodeResult:
@@ -52,9 +51,9 @@ class NodeResult:
             self.op_type,
             self.verdict,
             reason,
-            _ran=self.ran,
-            _fallback=self.fallback,
-            _operands=self.operands,
+            ran=self.ran,
+            fallback=self.fallback,
+            operands=self.operands,
             **same,
         )
 
@@ -69,7 +68,7 @@ def make_finding(
 ) -> Finding:
     """`culprits` holds each node's name and operator. The first of `facts` must stand alone."""
     names, ops = [name for name, _ in culprits], [op for _, op in culprits]
-    return Finding(names, ops, kind, tensor, "\n".join(facts), _repeat_key=repeat_key, _case=case)
+    return Finding(names, ops, kind, tensor, "\n".join(facts), repeat_key=repeat_key, make_case=case)
 
 
 def describe_failure(failure: Failure, subject: str = "The target") -> str:
@@ -96,8 +95,7 @@ def uniform(graph: Graph, body: onnx.GraphProto, decision: Decision, *, ran: boo
         for node in holder.node:
             result = NodeResult(node, decision, ran=ran)
             result.name = path + result.name
-            for tensor in result.outputs:
-                tensor.name = path + tensor.name
+            result.outputs = [Tensor(path + tensor.name) for tensor in result.outputs]
             yield result
             for inner_path, inner in bodies(graph, node).items():
                 yield from results(inner, path + inner_path)
@@ -126,4 +124,4 @@ def blamed_nodes(each: Sequence[GraphResult]) -> set[str]:
 
 
 def _severity(node: NodeResult) -> int:
-    return _SEVERITY[node.verdict] if node.ran and node.reason is not Reason.KNOWN_CULPRIT else 0
+    return SEVERITY.index(node.verdict) if node.ran and node.reason is not Reason.KNOWN_CULPRIT else -1

@@ -9,7 +9,7 @@ from typing import Any
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.writing import expand
-from onnxdbg.present.data import FORMAT
+from onnxdbg.present.data import FORMAT, to_dict
 
 Baseline = Mapping[str, Any]
 _NUMBER = (int, float, str, type(None))  # "nan" and "inf" are strings
@@ -86,9 +86,9 @@ def _read_file(accept: str | os.PathLike[str]) -> Any:
             "Check the path, or write one first with --json."
         ) from None
     if start == b"PK":
-        from onnxdbg.api.report import load
+        from onnxdbg.present.saved import load
 
-        return load(path)
+        return to_dict(load(path))
     if not content:
         raise OnnxdbgError(
             f"The accepted report {path} is empty. Did `>` write to it? Use another name for the output."

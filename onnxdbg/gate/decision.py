@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from onnxdbg.base.records import Status
+from onnxdbg.base.status import Status
 from onnxdbg.present.text import printable
 
 Result = Literal["match", "accepted", "skipped", "diverged", "inconclusive"]

@@ -10,7 +10,8 @@ from typing import Any
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import count, some
 from onnxdbg.base.records import Finding, Result, Tensor
-from onnxdbg.gate import accuracy
+from onnxdbg.base.status import ACCURACY, FAILURES
+from onnxdbg.engine.accuracy import output_error
 from onnxdbg.gate.baseline import Baseline
 from onnxdbg.gate.decision import Check, Decision
 from onnxdbg.gate.decision import Result as CheckResult
@@ -20,7 +21,6 @@ from onnxdbg.present.summary import title
 
 GROWTH = 2  # an accepted final error may grow by this factor, since rounding differs between machines
 NOTHING: Baseline = {"status": "match", "findings": [], "steps": [], "outputs": []}
-STOPS_THE_RUN = ("unsupported", "error", "crash", "timeout")
 MOST_REMARKS = 10
 
 
@@ -59,7 +59,7 @@ class _Gate:
 
     def _add(self, name: str, result: CheckResult, message: str = "") -> None:
         target = f"{self.report.target.name} {self.report.target.version}".strip()
-        self.decision.checks.append(Check(target, self.report._model_name or "model", name, result, message))
+        self.decision.checks.append(Check(target, self.report.model_name or "model", name, result, message))
 
     def _check_findings(self) -> None:
         findings, earlier = self.report.findings, self.baseline["findings"]
@@ -87,7 +87,7 @@ class _Gate:
         """How sure it is that the two are one finding, the lowest being the surest, or None if they are not."""
         if finding.kind != other["kind"] or sorted(finding.op_types) != sorted(other["op_types"]):
             return None
-        if finding.kind == accuracy.KIND and not finding.nodes:
+        if finding.kind == ACCURACY and not finding.nodes:
             return BOTH if (self.report.final_error or 0) <= GROWTH * self._accepted_error() else None
         if not finding.nodes:
             return BOTH if finding.tensor == other["tensor"] else None
@@ -110,8 +110,8 @@ class _Gate:
         }
         gone = []
         for other in left:
-            if other["kind"] == accuracy.KIND and not other["nodes"]:
-                if any(finding.kind == accuracy.KIND for finding in self.report.findings):
+            if other["kind"] == ACCURACY and not other["nodes"]:
+                if any(finding.kind == ACCURACY for finding in self.report.findings):
                     self.decision.remarks.append(
                         f"The final error is over {GROWTH} times the accepted {self._accepted_error():.3g}."
                     )
@@ -129,7 +129,7 @@ class _Gate:
             self.decision.gone.append("Renew the accepted report, or the gate lets what has gone come back.")
 
     def _check_coverage(self, min_coverage: float) -> None:
-        counted = [step for step in self.report.steps if step._ran and step.op_type != "Constant"]
+        counted = [step for step in self.report.steps if step.ran and step.op_type != "Constant"]
         unchecked = [step for step in counted if step.verdict == "unchecked"]
         earlier = {step["node"] for step in self.baseline["steps"] if step["verdict"] == "unchecked"}
         accepted = _one_to_one(
@@ -153,9 +153,9 @@ class _Gate:
         report, problem = self.report, ""
         if report.final_error is not None and math.isnan(report.final_error):
             problem = "max_error could not be checked, since the whole model's outputs were not compared."
-        elif report._unexplained and not self._outputs_are_as_accepted():
+        elif report.unexplained and not self._outputs_are_as_accepted():
             problem = "The final outputs are not known to match, which no min_coverage excuses."
-        elif report.status == "inconclusive" and report.coverage == 1 and not report._unexplained:
+        elif report.status == "inconclusive" and report.coverage == 1 and not report.unexplained:
             problem = "The run is inconclusive. Its notes say why."
         self.decision.remarks += [problem] if problem else []
         self._add("final outputs", "inconclusive" if problem else "match", problem)
@@ -163,10 +163,10 @@ class _Gate:
     def _outputs_are_as_accepted(self) -> bool:
         """For outputs that no step accounts for. A run that compared none needs a finding that stopped it."""
         earlier = {tensor["name"]: tensor for tensor in self.baseline["outputs"]}
-        was_stopped = any(finding.kind in STOPS_THE_RUN for finding in self.report.findings)
+        was_stopped = any(finding.kind in FAILURES for finding in self.report.findings)
 
         def is_no_worse(tensor: Tensor) -> bool:
-            error, old = accuracy.output_error(tensor), earlier.get(tensor.name)
+            error, old = output_error(tensor), earlier.get(tensor.name)
             if old is None or old["actual_dtype"] != tensor.actual_dtype:
                 return False
             if error is None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxdbg.base.records import Case, Result, SourceLine
+from onnxdbg.base.records import Case, Finding, Result, SourceLine
 from onnxdbg.graph.model import subgraphs, walk
 
 SCOPES = "pkg.torch.onnx.name_scopes"
@@ -33,23 +33,31 @@ class Frame(NamedTuple):
     code: str | None
 
 
-def add_sources(result: Result) -> None:
-    """Give steps and findings their source, and take absolute paths out of every graph that the result holds."""
-    result._graph = without_paths(result._graph)
-    result._converted_graph = result._converted_graph and without_paths(result._converted_graph)
+def with_sources(result: Result) -> Result:
+    """With the source of each step and finding, and without absolute paths in any graph that it holds."""
+    graph = without_paths(result.model_graph)
     try:
-        found = sources(onnx.ModelProto.FromString(result._graph))
+        found = sources(onnx.ModelProto.FromString(graph))
     except DecodeError:  # in a saved report, where the explorer says so
-        return
-    for step in result.steps:
-        step.source = step.source or found.get(step.node)
+        found = {}
     producers = {tensor.name: step.node for step in result.steps for tensor in step.outputs}
-    for finding in result.findings:
+
+    def located(finding: Finding) -> Finding:
         writer = producers.get(finding.tensor or "")
         nodes = sorted(finding.nodes, key=lambda node: node != writer)
-        finding.source = finding.source or next((found[node] for node in nodes if node in found), None)
-        if finding._case:
-            finding._case = functools.partial(_case_without_paths, finding._case)
+        return replace(
+            finding,
+            source=finding.source or next((found[node] for node in nodes if node in found), None),
+            make_case=finding.make_case and functools.partial(_case_without_paths, finding.make_case),
+        )
+
+    return replace(
+        result,
+        model_graph=graph,
+        converted_graph=result.converted_graph and without_paths(result.converted_graph),
+        steps=[replace(step, source=step.source or found.get(step.node)) for step in result.steps],
+        findings=list(map(located, result.findings)),
+    )
 
 
 def sources(model: onnx.ModelProto) -> dict[str, SourceLine]:

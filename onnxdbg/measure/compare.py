@@ -25,24 +25,29 @@ class Mismatch(NamedTuple):
 
 
 def expected_only(name: str, expected: Stored, workspace: Workspace) -> Tensor:
-    return Tensor(name, expected.dtype, expected_shape=expected.shape, _expected=workspace.keep(expected))
+    return Tensor(
+        name, expected.dtype, expected_shape=expected.shape, expected_source=workspace.keep(expected)
+    )
 
 
 def compare(
     name: str, expected: Stored, actual: Stored, limit: Limit, run: str, workspace: Workspace
 ) -> Tensor:
-    tensor = expected_only(name, expected, workspace)
-    tensor.actual_dtype, tensor.actual_shape, tensor._actual = (
+    fits = expected.shape == actual.shape
+    difference = measure(expected.read(), actual.read(), masks=limit.masks) if fits else None
+    return Tensor(
+        name,
+        expected.dtype,
         actual.dtype,
+        expected.shape,
         actual.shape,
-        workspace.keep(actual),
+        error=None if difference is None else float("inf") if difference.nonfinite else difference.l2,
+        run=run,
+        expected_source=workspace.keep(expected),
+        actual_source=workspace.keep(actual),
+        difference=difference,
+        limit=limit,
     )
-    tensor.run, tensor._limit = run, limit
-    if expected.shape == actual.shape:
-        tensor._difference = measure(expected.read(), actual.read(), masks=limit.masks)
-    if tensor._difference is not None:
-        tensor.error = float("inf") if tensor._difference.nonfinite else tensor._difference.l2
-    return tensor
 
 
 def mismatch(*tensors: Tensor) -> Mismatch | None:
@@ -57,7 +62,7 @@ def mismatch(*tensors: Tensor) -> Mismatch | None:
 def worst_element(tensor: Tensor) -> str | None:
     """Such as `At [0, 2]: expected 1, got 3.`"""
     expected, actual = tensor.expected, tensor.actual
-    if not isinstance(expected, np.ndarray) or tensor._difference is None or not expected.size:
+    if not isinstance(expected, np.ndarray) or tensor.difference is None or not expected.size:
         return None
     if expected.dtype.kind in "Ob":
         gap = expected != actual

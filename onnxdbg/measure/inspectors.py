@@ -16,7 +16,7 @@ def shape(step: Step, tensor: Tensor) -> str | None:
         return None
     if tensor.expected_shape != tensor.actual_shape:
         return f"Expected shape {list(tensor.expected_shape)}, got {list(tensor.actual_shape)}."
-    if tensor._difference is None and str(tensor.actual_dtype).startswith("sequence"):
+    if tensor.difference is None and str(tensor.actual_dtype).startswith("sequence"):
         for at, (expected, actual) in enumerate(
             zip(tensor.expected or (), tensor.actual or (), strict=False)
         ):
@@ -27,14 +27,14 @@ def shape(step: Step, tensor: Tensor) -> str | None:
 
 def nonfinite(step: Step, tensor: Tensor) -> str | None:
     """NaN or an infinity is on one side only."""
-    if tensor._difference is None or not tensor._difference.nonfinite:
+    if tensor.difference is None or not tensor.difference.nonfinite:
         return None
-    return f"NaN or infinity on one side only, in {tensor._difference.nonfinite:,} of the elements."
+    return f"NaN or infinity on one side only, in {tensor.difference.nonfinite:,} of the elements."
 
 
 def values(step: Step, tensor: Tensor) -> str | None:
     """Integers, booleans or strings differ at all, or floats by more than the limit."""
-    difference, limit = tensor._difference, tensor._limit
+    difference, limit = tensor.difference, tensor.limit
     if difference is None or limit is None:
         return None
     if difference.unequal:

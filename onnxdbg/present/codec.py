@@ -14,18 +14,17 @@ from typing import IO, Any, BinaryIO, Literal, cast, get_args, get_origin
 import numpy as np
 
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
-from onnxdbg.base.records import Case, Source, Tensor
+from onnxdbg.base.records import Case, Source, Tensor, saved_keys
 from onnxdbg.base.store import Stored, append_value, numpy_dtype
 from onnxdbg.base.workspace import Workspace
 from onnxdbg.present.data import plain
-from onnxdbg.present.saved_names import SAVED_NAMES
 
 
 @functools.cache
 def _members(record: type) -> dict[str, tuple[str, Any]]:
     """For each key, the attribute and its annotation."""
     hints = typing.get_type_hints(record)
-    return {key: (name, hints[name]) for key, name in SAVED_NAMES[record].items()}
+    return {key: (name, hints[name]) for key, name in saved_keys(record).items()}
 
 
 @functools.cache
@@ -57,7 +56,7 @@ class Encoder:
         if kind is dict:
             return {key: self.encode(item, arguments[1]) for key, item in value.items()}
         if kind is Tensor and not self._keeps(value):
-            value = replace(value, _expected=None, _actual=None)
+            value = replace(value, expected_source=None, actual_source=None)
         if isinstance(kind, type) and is_dataclass(kind):
             return {
                 key: self.encode(getattr(value, name), hint) for key, (name, hint) in _members(kind).items()

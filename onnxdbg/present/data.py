@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from typing import Any
 
-from onnxdbg.base.records import Result
+from onnxdbg.base.records import Result, saved_keys
 
 FORMAT = 1
 
 
 def to_dict(result: Result) -> dict[str, Any]:
-    return {"format": FORMAT, **plain(result)}
+    return {"format": FORMAT, **plain(result), "status": result.status}
 
 
 def plain(value: Any) -> Any:
-    """A record's public members, with each non-finite number as a string."""
+    """What `to_dict()` shows of a record, with each non-finite number as a string."""
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
     if isinstance(value, (list, tuple)):
@@ -24,5 +24,5 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if is_dataclass(value):
-        return {f.name: plain(getattr(value, f.name)) for f in fields(value) if not f.name.startswith("_")}
+        return {key: plain(getattr(value, name)) for key, name in saved_keys(value).items() if key[0] != "_"}
     return value

@@ -61,7 +61,7 @@ def summary_html(result: Result, *, on_page: bool = False) -> str:
     for reason, steps in unchecked(result).items():
         amount = f"{count(len(steps), 'node')} {verdict_word(result, 'unchecked')}"
         parts.append(_line(f"<b>? {amount}</b>, {escape(reason)}: {_code(some([s.node for s in steps]))}"))
-    parts += [_sites(result.sites), (_final_ranges if result._traced else _final_errors)(result.outputs)]
+    parts += [_sites(result.sites), (_final_ranges if result.traced else _final_errors)(result.outputs)]
     parts += [_line(f"<b>Note:</b> {_prose(note)}") for note in further_notes(result)]
     if may_repair(result) and not on_page:
         parts.append(
@@ -79,7 +79,7 @@ def steps_html(result: Result, selected: str) -> str:
     steps, faults = result.steps[start : start + MOST_STEPS], repeats(result)
     here = [[finding] for finding in result.findings if selected in finding.nodes]
     parts = [_fault(result, group, {}, opened=True) for group in (here or faults)[:1]]
-    measures = ["Type", "Range"] if result._traced else ["Expected", "Actual", "Own error", "Accumulated"]
+    measures = ["Type", "Range"] if result.traced else ["Expected", "Actual", "Own error", "Accumulated"]
     rows = (_step_row(result, step, step.node == selected) for step in steps)
     shown = f"Steps {start + 1:,} to {start + len(steps):,} of {len(result.steps):,}."
     parts.append(_table(["", "Verdict", "Node", "Operator", *measures], rows))
@@ -89,8 +89,8 @@ def steps_html(result: Result, selected: str) -> str:
 def _frame(result: Result, parts: Iterable[str]) -> str:
     style = f"border-left:4px solid {_COLOURS.get(result.status, 'gray')};padding:2px 0 2px 12px"
     top = _line(f"<b>{SIGNS.get(result.status, '')} {escape(headline(result))}</b>")
-    if result._outputs_warning:
-        top += _line(f"<b>⚠</b> {escape(result._outputs_warning)}")
+    if result.outputs_warning:
+        top += _line(f"<b>⚠</b> {escape(result.outputs_warning)}")
     # The classes keep MathJax from typesetting a name that has dollar signs.
     classes, body = "onnxdbg-summary tex2jax_ignore mathjax_ignore", "\n".join(filter(None, [top, *parts]))
     return f'<div class="{classes}" style="{style};overflow-wrap:anywhere">\n{body}\n</div>'
@@ -107,7 +107,7 @@ def _fault(
     first = group[0]
     body = _line("<br>".join(map(_prose, [*first.message.splitlines(), *further_facts(group, 6)])))
     tensor = tensors.get(first.tensor or "")
-    if tensor and tensor.actual_dtype and not result._traced:
+    if tensor and tensor.actual_dtype and not result.traced:
         rows = [["type", *_types(tensor)]]
         if opened and first.kind not in ("dtype", "shape"):
             rows += _worst_elements(tensor)
@@ -150,10 +150,10 @@ def _types(tensor: Tensor) -> list[str]:
 
 def _step_row(result: Result, step: Step, selected: bool) -> list[str]:
     word = verdict_word(result, step.verdict)
-    verdict = escape(f"{SIGNS.get(step.verdict, '')} {word}{', on the CPU' * step._fallback}")
+    verdict = escape(f"{SIGNS.get(step.verdict, '')} {word}{', on the CPU' * step.fallback}")
     verdict = f"<b>{verdict}</b>" if step.verdict == "diverged" else verdict
     outputs = [
-        _measured(t) if result._traced else [*_types(t), _number(t.own_error), _number(t.error)]
+        _measured(t) if result.traced else [*_types(t), _number(t.own_error), _number(t.error)]
         for t in step.outputs
     ]
     columns = ["<br>".join(column) for column in zip(*outputs, strict=True)]

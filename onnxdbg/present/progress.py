@@ -39,7 +39,7 @@ class Progress:
         self._update(text, min(share, 1))
 
     def found(self, finding: Finding) -> None:
-        self._faults.setdefault(finding._repeat_key or title(finding), finding)
+        self._faults.setdefault(finding.repeat_key or title(finding), finding)
         self._due = min(self._due, self._began + QUIET_SECONDS)
         self._update(*self._state)
 

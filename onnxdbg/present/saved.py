@@ -9,12 +9,13 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-import onnxdbg
 from onnxdbg.base.errors import OnnxdbgError, ResourceError, is_full, write_refusal
 from onnxdbg.base.records import Result, Tensor
+from onnxdbg.base.version import __version__
 from onnxdbg.base.workspace import Workspace
 from onnxdbg.base.writing import SAVED_REPORT, expand, writing
 from onnxdbg.present.codec import Decoder, Encoder
@@ -33,14 +34,14 @@ DAMAGE = (
 def save(result: Result, path: Path, tensors: str = "findings") -> Path:
     """Write the whole file or nothing. `tensors` is "findings", "all" or "none"."""
     keeps = _choose_tensors(result, tensors)
-    with writing(path, SAVED_REPORT, result._reads) as file:
+    with writing(path, SAVED_REPORT, result.reads) as file:
         _write(result, keeps, file)
     return expand(path)
 
 
 def pack(result: Result) -> bytes:
     """The saved report in memory, with all of its tensors unless they are too large for that."""
-    tensors = [*result._inputs, *result.outputs, *(t for step in result.steps for t in step.outputs)]
+    tensors = [*result.inputs, *result.outputs, *(t for step in result.steps for t in step.outputs)]
     elements = sum(math.prod(tensor.expected_shape or ()) for tensor in tensors)
     if elements <= MOST_PACKED_ELEMENTS:
         keeps = _choose_tensors(result, "all")
@@ -73,8 +74,8 @@ def _choose_tensors(result: Result, tensors: str) -> Callable[[Tensor], bool]:
 def _write(result: Result, keeps: Callable[[Tensor], bool], file: BinaryIO) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         with archive.open(DATA, "w", force_zip64=True) as data:
-            records = Encoder(data, keeps).encode(result, Result)
-        document = {"format": FORMAT, "written_by": f"onnxdbg {onnxdbg.__version__}", "report": records}
+            records = Encoder(data, keeps).encode(replace(result, saved_status=result.status), Result)
+        document = {"format": FORMAT, "written_by": f"onnxdbg {__version__}", "report": records}
         archive.writestr(
             zipfile.ZipInfo(RECORDS), json.dumps(document, allow_nan=False), zipfile.ZIP_DEFLATED
         )
@@ -114,7 +115,7 @@ def _read(archive: zipfile.ZipFile, path: Path | str) -> Result:
     if document["format"] > FORMAT:
         raise OnnxdbgError(
             f"{path} has format {document['format']}, which is newer than the format {FORMAT} that onnxdbg "
-            f"{onnxdbg.__version__} reads. Upgrade with `pip install --upgrade onnxdbg`."
+            f"{__version__} reads. Upgrade with `pip install --upgrade onnxdbg`."
         )
     member = archive.getinfo(DATA)
     workspace = Workspace()

@@ -23,12 +23,12 @@ def range_text(measured: Statistics | None) -> str:
 
 
 def verdict_word(result: Result, verdict: str) -> str:
-    return _TRACE_WORDS.get(verdict, verdict) if result._traced else verdict
+    return _TRACE_WORDS.get(verdict, verdict) if result.traced else verdict
 
 
 def side_names(result: Result) -> tuple[str, str]:
     """What to call the source of the expected values, and that of the actual ones."""
-    if result._converted_graph is not None:
+    if result.converted_graph is not None:
         return "original", "converted"
     if result.reference.name == result.target.name:
         return "reference", "target"
@@ -46,14 +46,14 @@ def headline(result: Result) -> str:
     target = f"{result.target.name} {result.target.version}".strip()
     if result.target.precision != "float32":
         target += f" in {result.target.precision}"
-    text = f"{'Traced' if result._traced else result.status.capitalize()} on {target}: {_outcome(result)}"
+    text = f"{'Traced' if result.traced else result.status.capitalize()} on {target}: {_outcome(result)}"
     return f"{text} ({', '.join(others)})" if others else text
 
 
 def _outcome(result: Result) -> str:
     nodes = count(len(result.steps), "node")
     if groups := repeats(result):
-        doubted = sum(getattr(group[0], "_doubtful", False) for group in groups)
+        doubted = sum(group[0].doubtful for group in groups)
         amounts = {"fault": len(groups) - doubted, "disagreement": doubted}
         found = " and ".join(count(number, noun) for noun, number in amounts.items() if number)
         places = f" at {len(result.findings):,} places" if len(groups) < len(result.findings) else ""
@@ -62,18 +62,16 @@ def _outcome(result: Result) -> str:
         return f"{found}{places} in {nodes}{doubt}"
     if result.status == "match":
         return f"no fault in {nodes}"
-    if result._traced:
+    if result.traced:
         spoilt = any(step.verdict == "inherited" for step in result.steps)
         return (
             "NaN or infinity comes in with the inputs" if spoilt else f"no fault in those of {nodes} that ran"
         )
-    if not result._unexplained:
+    if not result.unexplained:
         return f"no fault in those of {nodes} that were checked"
     from onnxdbg.measure.compare import mismatch
 
-    unfinished = result._out_of_time or any(
-        step.verdict == "unchecked" and step._ran for step in result.steps
-    )
+    unfinished = result.out_of_time or any(step.verdict == "unchecked" and step.ran for step in result.steps)
     search = "the search is unfinished" if unfinished else "no node explains it"
     if mismatch(*(tensor for tensor in result.outputs if tensor.actual_dtype)):
         return f"the final outputs are wrong, and {search}"
@@ -84,7 +82,7 @@ def repeats(result: Result) -> list[list[Finding]]:
     """Findings in graph order, with the repeats of each fault together."""
     groups: dict[object, list[Finding]] = {}
     for finding in result.findings:
-        groups.setdefault(finding._repeat_key or id(finding), []).append(finding)
+        groups.setdefault(finding.repeat_key or id(finding), []).append(finding)
     return list(groups.values())
 
 
@@ -123,16 +121,16 @@ def produced(result: Result) -> dict[str, Tensor]:
 
 def further_notes(result: Result) -> list[str]:
     """Without the warning about the outputs, which stands under the headline."""
-    return [note for note in result.notes if note != result._outputs_warning]
+    return [note for note in result.notes if note != result.outputs_warning]
 
 
 def may_resume(result: Result) -> bool:
-    return getattr(result, "_resume", None) is not None
+    return getattr(result, "resumable", False)
 
 
 def may_repair(result: Result) -> bool:
     """Whether `repair()` is worth suggesting. A report that was loaded from a file has no model to edit."""
-    return getattr(result, "_repairable", False)
+    return getattr(result, "repairable", False)
 
 
 def unchecked(result: Result) -> dict[str, list[Step]]:

@@ -41,7 +41,7 @@ _IN_A_SHELL = {
 def summary(result: Result, *, shell: bool = False) -> str:
     """With `shell`, the hints name the command's options rather than Python's methods."""
     hints, tensors, faults = _IN_A_SHELL if shell else _IN_PYTHON, produced(result), repeats(result)
-    blocks = [[headline(result)], [f"  {line}" for line in result._outputs_warning.splitlines()]]
+    blocks = [[headline(result)], [f"  {line}" for line in result.outputs_warning.splitlines()]]
     blocks += [_fault(result, group, tensors.get(group[0].tensor or "")) for group in faults[:MOST_FAULTS]]
     if len(faults) > MOST_FAULTS:
         blocks.append([f"  {hints['findings']} has {count(len(faults) - MOST_FAULTS, 'more fault')}."])
@@ -52,7 +52,7 @@ def summary(result: Result, *, shell: bool = False) -> str:
             for reason, steps in unchecked(result).items()
         ]
     )
-    blocks += [_sites(result), _ranges(result) if result._traced else _errors(result)]
+    blocks += [_sites(result), _ranges(result) if result.traced else _errors(result)]
     blocks += [[f"  Note: {note}" for note in further_notes(result)], _next_steps(result, hints)]
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
@@ -97,9 +97,9 @@ def _ranges(result: Result) -> list[str]:
 
 def _next_steps(result: Result, hints: dict[str, str]) -> list[str]:
     lines = []
-    if result.first and result.first._case:
+    if result.first and result.first.make_case:
         lines.append(f"  {hints['explore']}; {hints['reproduce']}.")
-    elif result._traced:
+    elif result.traced:
         lines.append(f"  {hints['explore']}.")
     offered = {"repair": may_repair(result), "resume": may_resume(result)}
     return lines + [f"  {hints[name]}." for name, possible in offered.items() if possible]

@@ -93,7 +93,7 @@ def _blocks(repair: Repair) -> Iterator[Block]:
 
 def _tried(repair: Repair, nodes: list[str]) -> list[str]:
     found = [
-        some for names, some in repair._attempts.items() if set(names) & set(nodes) or list(names) == nodes
+        some for names, some in repair.attempts.items() if set(names) & set(nodes) or list(names) == nodes
     ]
     attempts = list(dict.fromkeys(one for some in found for one in some))
     lines = [f"Tried: {one.description} Result: {_short(one.outcome)}" for one in attempts[:MOST_ATTEMPTS]]

@@ -105,17 +105,21 @@ class Facts:
         typed = next(node for node in self._inferred.node if node.name == container)
         body = subgraphs(typed)[attribute]
         inner = copy.copy(self)
-        inner._inferred, inner._dims = body, ChainMap(_declared_dims(body), self._dims)
-        inner.values = ChainMap({n: v for n, v in values.items() if n not in self.values}, self.values)
-        inner.initializers = ChainMap({}, self.initializers)
-        inner.value_needs, inner.shape_needs = ChainMap({}, self.value_needs), ChainMap({}, self.shape_needs)
-        inner.rank_needs = ChainMap({}, self.rank_needs)
-        inner.used = {*(value.name for value in body.output), *(n for node in body.node for n in reads(node))}
-        inner._add_initializers(body.initializer)
-        for value in body.input:  # a carried value may change its shape from pass to pass
-            inner._set(value.name, None, None, NOTHING)
-        inner._add_nodes(body.node)
+        inner.enter(body, values)
         return inner
+
+    def enter(self, body: onnx.GraphProto, values: Mapping[str, Stored]) -> None:
+        """Become the facts in `body`. What is added stays out of the facts that this is a copy of."""
+        self._inferred, self._dims = body, ChainMap(_declared_dims(body), self._dims)
+        self.values = ChainMap({n: v for n, v in values.items() if n not in self.values}, self.values)
+        self.initializers = ChainMap({}, self.initializers)
+        self.value_needs, self.shape_needs = ChainMap({}, self.value_needs), ChainMap({}, self.shape_needs)
+        self.rank_needs = ChainMap({}, self.rank_needs)
+        self.used = {*(value.name for value in body.output), *(n for node in body.node for n in reads(node))}
+        self._add_initializers(body.initializer)
+        for value in body.input:  # a carried value may change its shape from pass to pass
+            self._set(value.name, None, None, NOTHING)
+        self._add_nodes(body.node)
 
     def new_name(self, wanted: str) -> str:
         """A name that no node or tensor has."""

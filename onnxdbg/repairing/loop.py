@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import errno
-from contextlib import closing
+from collections.abc import Callable
 from functools import cached_property
 
-from onnxdbg.api.report import Report
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import some
-from onnxdbg.base.records import Tensor
+from onnxdbg.base.records import Result, Tensor
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
 from onnxdbg.measure.compare import mismatch
-from onnxdbg.present.progress import Progress
 from onnxdbg.present.summary import unchecked
 from onnxdbg.repairing import fresh
-from onnxdbg.repairing.check import check, clear_corrected
+from onnxdbg.repairing.check import check
 from onnxdbg.repairing.facts import Facts
 from onnxdbg.repairing.problems import Problem, problems_in
 from onnxdbg.repairing.request import Request
@@ -25,6 +23,8 @@ from onnxdbg.repairing.result import Repair, Status
 from onnxdbg.repairing.rounds import History, Round
 from onnxdbg.repairing.runs import Runs, Values
 from onnxdbg.repairing.tail import where_to_cut
+from onnxdbg.search.comparison import Compared
+from onnxdbg.search.rewrite import Mixer
 from onnxdbg.worker.outcome import Outcome
 from onnxdbg.worker.runner import exhausted
 
@@ -35,19 +35,16 @@ ADDED_UP = 10
 ASSUMES = "onnxdbg.assumes"
 
 
-def repair(report: Report, progress: bool | None) -> Repair:
-    request = report._request
-    if request is None:
-        raise OnnxdbgError(
-            "This report cannot be repaired. That takes the weights, a target that converts, and an ONNX model that "
-            "is taken to be right. Call onnxdbg.repair(model, inputs, target) with the .onnx file."
-        )
-    with (
-        closing(Progress(request.progress if progress is None else progress)) as bar,
-        Runs(request, bar.show) as runs,
-    ):
+def repair(
+    request: Request,
+    first: Compared,
+    show: Callable[[str, int], None],
+    as_report: Callable[[Compared], Result],
+) -> Repair:
+    """`as_report` makes the last check into what the user gets as `Repair.report`."""
+    with Runs(request, show) as runs:
         try:
-            return _Loop(report, request, runs).run()
+            return _Loop(request, first, runs, as_report).run()
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise exhausted("disk", runs.workspace.path) from None
@@ -55,23 +52,26 @@ def repair(report: Report, progress: bool | None) -> Repair:
 
 
 class _Loop:
-    """`model` is the repair so far, and `report` its check."""
+    """`model` is the repair so far, and `checked` its check."""
 
-    def __init__(self, report: Report, request: Request, runs: Runs) -> None:
+    def __init__(
+        self, request: Request, first: Compared, runs: Runs, as_report: Callable[[Compared], Result]
+    ) -> None:
         self.request = request
         self.runs = runs
-        self.first = self.report = report
-        self.unchanged: Model = report._mixer.theirs.model if report._mixer else request.model
+        self.first = self.checked = first
+        self.unchanged: Model = first.mixer.theirs.model if first.mixer else request.loaded.model
         self.model = self.start = self.unchanged  # `start` is what the edits must be equivalent to
-        self.samples: list[Values] = list(report._mixer.feeds if report._mixer else request.samples)
+        self.samples: list[Values] = list(first.mixer.feeds if first.mixer else request.loaded.samples)
+        self._as_report = as_report
         self.history = History()
         self.notes: list[str] = []
         self._fresh_fault: str | None = None
         self._fresh_run: tuple[Model, object, Outcome] | None = None
 
     def run(self) -> Repair:
-        if self.first.ok:
-            if self.first.sites and self.request.keywords["max_error"] is None:
+        if self.first.result.ok:
+            if self.first.result.sites and self.request.comparison.max_error is None:
                 self.notes.append("The rewrite is lossy. Give max_error= to restore its costliest sites.")
             return self._result("unneeded")
         if self.runs.target.whole_model_only or self.runs.reference.whole_model_only:
@@ -79,8 +79,8 @@ class _Loop:
                 f"The target {self.runs.target.name!r} runs only the model as it is, so no repair can be tried on it. "
                 "Give a target that converts any model."
             )
-        if self.first._mixer:
-            self._restore()
+        if self.first.mixer:
+            self._restore(self.first.mixer)
         for _ in range(MOST_ROUNDS):
             if problems := self._problems():
                 if not self._improve(problems):
@@ -91,15 +91,19 @@ class _Loop:
         return self._conclude()
 
     @property
+    def report(self) -> Result:
+        return self.checked.result
+
+    @property
     def _has_changed(self) -> bool:
         return bool(self.history.edits or self.history.settings)
 
-    def _restore(self) -> None:
+    def _restore(self, mixer: Mixer) -> None:
         """A rewrite's own faults and losses come first. What the target gets wrong is then repaired as usual."""
-        restoration = Restoration(self.runs, self.request, self.first)
+        restoration = Restoration(self.runs, self.request, self.first.result, mixer)
         for _ in range(MOST_ROUNDS):
             count = len(restoration.edits)
-            restoration.restore_faults(self.report._mixer)
+            restoration.restore_faults(self.checked.mixer or mixer)
             restoration.meet_goal()
             if len(restoration.edits) == count:
                 break
@@ -112,10 +116,10 @@ class _Loop:
 
     def _problems(self) -> list[Problem]:
         """Those of the target. There are none to work on while the reference cannot run a rewrite."""
-        mixer = self.report._mixer
+        mixer = self.checked.mixer
         if self.runs.target is self.runs.reference or (mixer and not mixer.runs):
             return []
-        return problems_in(self.report, Graph(self.model, self.samples[0]), self.history.left_to_cpu)
+        return problems_in(self.checked, Graph(self.model, self.samples[0]), self.history.left_to_cpu)
 
     def _facts(self) -> Facts:
         samples = [
@@ -184,7 +188,9 @@ class _Loop:
             self._is_close(one) for one in self.runs.compared(expected, actual, limit)
         ):
             return False
-        if _types(feeds) != _types(self.request.samples[0]):  # the original does not take a rewrite's inputs
+        if _types(feeds) != _types(
+            self.request.loaded.samples[0]
+        ):  # the original does not take a rewrite's inputs
             self._fresh_fault = (
                 "On other input values, the target and the reference disagree on the repaired model."
             )
@@ -194,10 +200,8 @@ class _Loop:
         return True
 
     def _check(self) -> None:
-        samples = [*self.request.samples, *self.samples[len(self.request.samples) :]]
-        self.report = check(self.runs, self.request.model, self.model, samples, self.request.keywords)
-        self.report._reads, self.report._model_name = self.first._reads, self.first._model_name
-        clear_corrected(self.report, self.history.corrected)
+        samples = [*self.request.loaded.samples, *self.samples[len(self.request.loaded.samples) :]]
+        self.checked = check(self.runs, self.request.comparison, self.model, samples, self.history.corrected)
 
     def _conclude(self) -> Repair:
         problems = self._problems()
@@ -219,16 +223,16 @@ class _Loop:
                 "The edits that worked on a minimal case did not cure the model, and were dropped."
             )
             self.history.edits, self.history.settings = [], []
-            self.model, self.report = self.unchanged, self.first
+            self.model, self.checked = self.unchanged, self.first
         return self._result("partial" if self._has_changed else "failed")
 
     def _has_cured_any(self) -> bool:
-        def blamed(report: Report) -> set[tuple[str, ...]]:
+        def blamed(report: Result) -> set[tuple[str, ...]]:
             return {tuple(one.nodes) for one in report.findings} | {
-                (s.node,) for s in report.steps if s._fallback
+                (s.node,) for s in report.steps if s.fallback
             }
 
-        return not blamed(self.first) or not blamed(self.first) <= blamed(self.report)
+        return not blamed(self.first.result) or not blamed(self.first.result) <= blamed(self.report)
 
     def _doubt(self) -> str | None:
         """What keeps a model without findings from being called repaired."""
@@ -240,14 +244,14 @@ class _Loop:
             return f"The repaired model fails as a whole on the target: {failure.message}"
         if self._fresh_fault:
             return self._fresh_fault
-        if report._unexplained:
+        if report.unexplained:
             return "The check could not account for the final outputs. Its notes say why."
         if Graph(self.model, self.samples[0]).random:
             self.notes.append(
                 "The model draws random numbers, so it was compared with those of the reference in place."
             )
             return None if report.ok else "Not every node was compared, and the outputs are random."
-        for outputs in (report._sample_outputs or [report.outputs])[: len(self.request.samples)]:
+        for outputs in report.sample_outputs[: len(self.request.loaded.samples)]:
             for tensor in outputs:
                 if tensor.actual_dtype is None:
                     return f'The target gave no "{tensor.name}" for the repaired model.'
@@ -259,11 +263,11 @@ class _Loop:
         return None
 
     def _is_close(self, tensor: Tensor) -> bool:
-        found, difference = mismatch(tensor), tensor._difference
+        found, difference = mismatch(tensor), tensor.difference
         if found is None or found.kind != "values" or difference is None or difference.unequal:
             return found is None
         limit = self.runs.limit([], on_target=True).l2
-        return difference.l2 <= ADDED_UP * max(limit, tensor._limit.l2 if tensor._limit else 0)
+        return difference.l2 <= ADDED_UP * max(limit, tensor.limit.l2 if tensor.limit else 0)
 
     def _result(self, status: Status) -> Repair:
         history = self.history
@@ -276,13 +280,12 @@ class _Loop:
             status,
             history.edits,
             {key: value for setting in history.settings for key, value in setting.options.items()},
-            list(self.report.findings),
-            self.report,
+            self._as_report(self.checked),
             self.notes,
             self.model,
             history.attempts,
-            self.first._reads,
-            (self.request.workspace, self.runs.workspace),
+            self.first.result.reads,
+            (self.request.loaded.workspace, self.runs.workspace),
         )
 
 

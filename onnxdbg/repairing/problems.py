@@ -9,14 +9,15 @@ from dataclasses import dataclass, field, replace
 import onnx
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Cause, Finding, Limit, Result
+from onnxdbg.base.records import Cause, Finding, Limit
+from onnxdbg.base.status import KINDS
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model, subgraphs
 from onnxdbg.repairing.facts import Facts
 from onnxdbg.repairing.patch import Patch, apply
-from onnxdbg.repairing.request import KINDS
 from onnxdbg.repairing.runs import Runs, Values
+from onnxdbg.search.comparison import Compared
 
 Path = tuple[tuple[str, str], ...]  # (node, attribute) for each body on the way in
 
@@ -51,18 +52,19 @@ class Case:
         return {node.name for node in self.model.proto.graph.node}
 
 
-def problems_in(report: Result, graph: Graph, left_to_cpu: Collection[str]) -> list[Problem]:
-    rewritten, found = report._converted_graph is not None, []
-    groups = [*report._mixer.faults, *report._mixer.overflows] if report._mixer else []
+def problems_in(check: Compared, graph: Graph, left_to_cpu: Collection[str]) -> list[Problem]:
+    report, mixer = check.result, check.mixer
+    rewritten, found = report.converted_graph is not None, []
+    groups = [*mixer.faults, *mixer.overflows] if mixer else []
     of_rewrite = {name for nodes in groups for name in nodes}  # no fault of the target's
     for one in report.findings:
         if one.kind in KINDS and of_rewrite.isdisjoint(one.nodes):
             nodes = tuple(one.replaced_by if rewritten else one.nodes)
-            key = one._repeat_key or f"{one.kind} {nodes}"
+            key = one.repeat_key or f"{one.kind} {nodes}"
             found.append(Problem(nodes, one.kind, one.message, key, one.sample, one))
     blamed = {name for problem in found for name in problem.nodes}
     for step in report.steps:
-        for name in (step.replaced_by if rewritten else [step.node]) if step._fallback else ():
+        for name in (step.replaced_by if rewritten else [step.node]) if step.fallback else ():
             op = graph.ops[graph.position[name]] if name in graph.position else None
             if op and op not in left_to_cpu and name not in blamed:
                 blamed.add(name)
@@ -71,10 +73,10 @@ def problems_in(report: Result, graph: Graph, left_to_cpu: Collection[str]) -> l
 
 
 def finding_case(runs: Runs, finding: Finding | None) -> Case | None:
-    if finding is None or finding._case is None:
+    if finding is None or finding.make_case is None:
         return None
     try:
-        case = finding._case()
+        case = finding.make_case()
     except OnnxdbgError:  # too large for one protobuf
         return None
     feeds, expected = (

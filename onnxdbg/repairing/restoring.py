@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from onnxdbg.base.records import Result
-from onnxdbg.gate.accuracy import final_error
+from onnxdbg.engine.accuracy import final_error
 from onnxdbg.graph.model import Model
 from onnxdbg.repairing.request import Request
 from onnxdbg.repairing.result import Edit
@@ -24,10 +24,10 @@ SITE = "Puts the original's nodes back, to lose less accuracy."
 class Restoration:
     """`edits` grow as faults are found, and `model` is the rewrite with all of them."""
 
-    def __init__(self, runs: Runs, request: Request, report: Result) -> None:
+    def __init__(self, runs: Runs, request: Request, report: Result, mixer: Mixer) -> None:
         self.runs = runs
-        self.mixer: Mixer = report._mixer
-        self.max_error, self.metric = request.keywords["max_error"], request.keywords["metric"]
+        self.mixer = mixer
+        self.max_error, self.metric = request.comparison.max_error, request.comparison.metric
         self.sites = [site.nodes for site in report.sites if site.nodes not in self.mixer.overflows]
         self.edits: list[Edit] = []
         self.notes: list[str] = []
@@ -53,7 +53,7 @@ class Restoration:
 
     def meet_goal(self) -> None:
         """The shortest run of the costliest sites that is enough, less those that it then can do without."""
-        if self.max_error is None:
+        if (max_error := self.max_error) is None:
             return
         sites = [nodes for nodes in self.sites if not self._restored >= set(nodes)]
         if (
@@ -68,7 +68,7 @@ class Restoration:
             return self._error([name for number in chosen for name in sites[number]])
 
         def is_enough(count: int) -> bool:
-            return self.runs.out_of_time or bool(error(tuple(range(count))) <= self.max_error)
+            return self.runs.out_of_time or bool(error(tuple(range(count))) <= max_error)
 
         if is_enough(0):
             return
@@ -84,7 +84,7 @@ class Restoration:
         chosen = tuple(range(bisect.bisect_left(range(high + 1), True, high // 2, key=is_enough)))
         for number in reversed(chosen[:-1][-MOST_SITES_RECONSIDERED:]):
             fewer = tuple(other for other in chosen if other != number)
-            if not self.runs.out_of_time and error(fewer) <= self.max_error:
+            if not self.runs.out_of_time and error(fewer) <= max_error:
                 chosen = fewer
         self.edits += [Edit(sites[number], "restore", SITE) for number in chosen]
         self.notes.append(

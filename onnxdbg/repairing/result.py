@@ -14,7 +14,6 @@ from onnxdbg.present.data import FORMAT, plain
 if TYPE_CHECKING:
     import onnx
 
-    from onnxdbg.api.report import Report
     from onnxdbg.graph.model import Model
 
 Status = Literal["repaired", "partial", "failed", "unneeded"]
@@ -46,17 +45,20 @@ class Repair:
     status: Status
     edits: list[Edit]
     options: dict[str, Any]  # keywords of the target that the cure needs
-    remaining: list[Finding]
-    report: Report  # the repaired model on the target, against the original on the reference
+    report: Any  # a Report: the repaired model on the target, against the original on the reference
     notes: list[str]
     _model: Model
-    _attempts: dict[tuple[str, ...], list[Attempt]] = field(default_factory=dict)  # by the nodes at fault
+    attempts: dict[tuple[str, ...], list[Attempt]] = field(default_factory=dict)  # by the nodes at fault
     _reads: list[str] = field(default_factory=list)
     _keeps: Any = None  # the workspaces that hold the weights
 
     @property
     def ok(self) -> bool:
         return self.status in ("repaired", "unneeded")
+
+    @property
+    def remaining(self) -> list[Finding]:
+        return list(self.report.findings)
 
     @cached_property
     def model(self) -> onnx.ModelProto:
@@ -77,7 +79,7 @@ class Repair:
             name: plain(getattr(self, name)) for name in ("status", "edits", "options", "remaining", "notes")
         }
         tried = [
-            {"nodes": list(nodes), **plain(one)} for nodes, some in self._attempts.items() for one in some
+            {"nodes": list(nodes), **plain(one)} for nodes, some in self.attempts.items() for one in some
         ]
         return {"format": FORMAT, **members, "tried": tried}
 

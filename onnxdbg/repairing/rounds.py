@@ -145,7 +145,7 @@ class Round:
         if case is None or any(len(earlier) >= MOST_EDITS for earlier in edits):
             return False
         # Any form passes on a case that does not show the fault. The case of a new finding has just shown it.
-        is_new = problem.finding and problem.finding._case and not any(edits)
+        is_new = problem.finding and problem.finding.make_case and not any(edits)
         if not is_new and not symptom_of(self.runs, case, case.model):
             return False
         ops = list(dict.fromkeys(node.op_type for node in body.node if node.name in culprits))

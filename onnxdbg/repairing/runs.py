@@ -33,14 +33,10 @@ class Runs:
 
     def __init__(self, request: Request, show: Callable[[str, int], None]) -> None:
         self.workspace = Workspace()
-        self.target = request.target
-        self.reference = request.reference
-        self.tolerance = request.keywords["tolerance"]
-        self.timeout, budget = (
-            math.inf if request.keywords[name] is None else request.keywords[name]
-            for name in ("timeout", "budget")
-        )
-        self.deadline = time.monotonic() + budget
+        given = request.comparison
+        self.target, self.reference = given.target, given.reference
+        self.tolerance, self.timeout = given.tolerance, given.timeout
+        self.deadline = time.monotonic() + given.budget
         self._show = show
         self._conversions = 0
         self._open = ExitStack()

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Case, Cause, Finding, Result
+from onnxdbg.base.records import Case, Cause, Finding
+from onnxdbg.base.status import FAILURES, WRONG_OUTPUT
 from onnxdbg.base.store import Stored
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.source import short_path
@@ -22,37 +24,38 @@ from onnxdbg.worker.target import Target
 
 # Experiments take milliseconds each; this only stops a converter that is slow even on a minimal case.
 MOST_SECONDS = 30.0
-WRONG_OUTPUT = ("dtype", "shape", "nonfinite", "values")
-FAILURES = ("unsupported", "error", "crash")  # not a timeout, which each experiment would wait for again
 
 
-def add_causes(result: Result, target: Runner, reference: Runner) -> None:
+def with_causes(findings: list[Finding], target: Runner, reference: Runner) -> list[Finding]:
     if type(target.target).find_cause is Target.find_cause or target is reference:
-        return
+        return findings
     causes: dict[object, Cause | None] = {}
     deadline = min(target.deadline, time.monotonic() + MOST_SECONDS)
     with target.limited(timeout=target.timeout, deadline=deadline), contextlib.suppress(OutOfTimeError):
-        for finding in result.findings:
-            key = finding._repeat_key or finding
+        for finding in findings:
+            key = finding.repeat_key or finding
             if key not in causes:
                 causes[key] = _find(finding, target, reference)
-            finding.cause = finding.cause or causes[key]
+    return [replace(one, cause=one.cause or causes.get(one.repeat_key or one)) for one in findings]
 
 
 def _find(finding: Finding, target: Runner, reference: Runner) -> Cause | None:
-    if finding._case is None or finding.kind not in (*WRONG_OUTPUT, *FAILURES):
+    # Each experiment would wait for a timeout again.
+    if (
+        finding.make_case is None
+        or finding.kind not in (*WRONG_OUTPUT, *FAILURES)
+        or finding.kind == "timeout"
+    ):
         return None
     try:
-        case = finding._case()
+        case = finding.make_case()
         if case.converted:  # the rewrite is at fault
             return None
         with contextlib.closing(CaseExperiments(finding, case, target, reference)) as experiments:
             cause = target.target.find_cause(experiments)
     except OnnxdbgError:  # a hint that cannot be had must not cost the report
         return None
-    return cause and Cause(
-        cause.stage, cause.names, cause.file and short_path(cause.file), cause.line, cause._evidence
-    )
+    return cause and replace(cause, file=cause.file and short_path(cause.file))
 
 
 class CaseExperiments:
@@ -98,6 +101,6 @@ class CaseExperiments:
                 name, expected[name], actual[name], self._limit, "isolated", self._target.workspace
             )
             if actual[name].untyped:
-                tensor.actual_dtype = tensor.expected_dtype
+                tensor = replace(tensor, actual_dtype=tensor.expected_dtype)
             tensors.append(tensor)
         return mismatch(*tensors) is not None

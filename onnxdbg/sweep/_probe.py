@@ -174,7 +174,7 @@ class _Search:
 
     def _compare(self, order: int, name: str, vetted: Vetted, column: int) -> Task:
         case = self.cases[order, column] = yield specimen_of(name, vetted), column
-        self.suspects += [Suspect(vetted, case, column, symptom) for symptom in dict.fromkeys(case._symptoms)]
+        self.suspects += [Suspect(vetted, case, column, symptom) for symptom in dict.fromkeys(case.symptoms)]
         self._tick()
 
     def _tick(self) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Finding, TargetInfo
+from onnxdbg.base.records import Finding, TargetInfo, saved_as
 
 if TYPE_CHECKING:
     from onnxdbg.api.report import Report
@@ -37,9 +37,10 @@ class Case:
     findings: list[Finding] = field(default_factory=list, repr=False)
     reason: str = field(default="", repr=False)  # why it is skipped or inconclusive
     description: str = field(default="", repr=False)  # the node and its operands, for a variation
-    _summary: str = field(default="", repr=False)
-    _saved: bytes | None = field(default=None, repr=False)
-    _symptoms: list[str] = field(default_factory=list, repr=False)  # one for each finding
+    summary: str = field(default="", repr=False, metadata=saved_as(None))
+    saved: bytes | None = field(default=None, repr=False, metadata=saved_as(None))
+    # One for each finding.
+    symptoms: list[str] = field(default_factory=list, repr=False, metadata=saved_as(None))
 
     @property
     def outcome(self) -> str:
@@ -51,11 +52,11 @@ class Case:
         """The whole report, unpacked anew each time so that a sweep holds no files."""
         from onnxdbg.api.report import load
 
-        if self._saved is None:
+        if self.saved is None:
             raise OnnxdbgError(f"{self.name} has no report on {self.target.label}: {self.reason}")
         with tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
             path = Path(folder, "case.onnxdbg")
-            path.write_bytes(self._saved)
+            path.write_bytes(self.saved)
             return load(path)
 
 

@@ -29,7 +29,7 @@ class Suspect:
 
     @property
     def outcome(self) -> str:
-        return outcome_of(self.case.findings[self.case._symptoms.index(self.symptom)])
+        return outcome_of(self.case.findings[self.case.symptoms.index(self.symptom)])
 
     @property
     def traits(self) -> set[str]:
@@ -99,7 +99,7 @@ class Triage:
         for cluster in self._ordered():
             smallest = cluster.smallest
             example = self.known[smallest.vetted, smallest.column]
-            finding = example.findings[example._symptoms.index(smallest.symptom)]
+            finding = example.findings[example.symptoms.index(smallest.symptom)]
             names = [member.case.name for member in cluster.members]
             faults.append(Fault(example, finding, readable(smallest.traits), names, cluster.minimal))
         return faults
@@ -133,7 +133,7 @@ class Triage:
                 if (vetted, column) not in self.known:
                     yield from self._run(vetted, column)
                 runs += 1
-                if cluster.smallest.symptom in self.known[vetted, column]._symptoms:
+                if cluster.smallest.symptom in self.known[vetted, column].symptoms:
                     cluster.smallest = replace(
                         cluster.smallest, vetted=vetted, case=self.known[vetted, column]
                     )

@@ -111,7 +111,7 @@ def _check(case: Case, as_before: bool) -> Check:
 
 def _completeness(sweep: Sweep, target: Column, earlier: Records) -> Iterator[Check]:
     had = {case["op_type"] for case in earlier}
-    for op_type in sweep._unprobed:
+    for op_type in sweep.unprobed:
         result: Result = "accepted" if had and op_type not in had else "inconclusive"
         yield Check(target.label, op_type, f"{op_type} is probed", result, "\n".join(sweep.notes))
     if target == sweep.targets[0] and all(case.status == "skipped" for case in sweep.cases):

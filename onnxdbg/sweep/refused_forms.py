@@ -37,7 +37,7 @@ class RefusedForms:
 
     def record(self, present: Collection[str], case: Case) -> None:
         if case.outcome == "refused":
-            self._refused.setdefault(case._symptoms[0], []).append(frozenset(present))
+            self._refused.setdefault(case.symptoms[0], []).append(frozenset(present))
         elif case.outcome in ("match", "wrong", "crashed"):
             self._converted.add(frozenset(present))
         self._forms = None

@@ -19,7 +19,7 @@ class Sweep:
     cases: list[Case]
     faults: list[Fault] | None  # None for `conformance`, which reduces nothing
     notes: list[str]
-    _unprobed: list[str] = field(default_factory=list)  # operators that were asked for and have no case
+    unprobed: list[str] = field(default_factory=list)  # operators that were asked for and have no case
 
     @property
     def status(self) -> str:
@@ -27,7 +27,7 @@ class Sweep:
         statuses = {case.status for case in self.cases} - {"skipped"}
         if "diverged" in statuses:
             return "diverged"
-        return "match" if statuses == {"match"} and not self._unprobed else "inconclusive"
+        return "match" if statuses == {"match"} and not self.unprobed else "inconclusive"
 
     @property
     def ok(self) -> bool:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import onnx
 
-import onnxdbg
+from onnxdbg.api.diff import diff
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
 from onnxdbg.base.records import Finding, TargetInfo
 from onnxdbg.base.workspace import Workspace
@@ -69,7 +69,7 @@ def compare(
 ) -> Case:
     case = Case(specimen.name, specimen.op_type, column, "inconclusive", description=specimen.description)
     try:
-        report = onnxdbg.diff(
+        report = diff(
             specimen.model,
             specimen.inputs,
             target.open(),
@@ -88,11 +88,11 @@ def compare(
     return replace(
         case,
         status=report.status,
-        findings=[replace(finding, _case=None, _write_case=None) for finding in report.findings],
+        findings=[replace(finding, make_case=None, write_case=None) for finding in report.findings],
         reason="; ".join(unchecked(report) or report.notes) if report.status == "inconclusive" else "",
-        _summary=str(report).partition("\n\n  report.explore()")[0],
-        _saved=_pack(report),
-        _symptoms=[_symptom(finding) for finding in report.findings],
+        summary=str(report).partition("\n\n  report.explore()")[0],
+        saved=_pack(report),
+        symptoms=[_symptom(finding) for finding in report.findings],
     )
 
 

@@ -44,7 +44,7 @@ def magnified_rounding(group: GroupMismatch) -> str | Decision | None:
 
 
 def fused_offset(group: GroupMismatch) -> str | None:
-    difference, bound = group.tensor._difference, offset_bound(group.trace, group.nodes, {})
+    difference, bound = group.tensor.difference, offset_bound(group.trace, group.nodes, {})
     if difference and not (difference.nonfinite or difference.unequal) and difference.l2 <= bound.l2:
         return LARGE_OFFSET
     return None
@@ -76,7 +76,7 @@ def _is_on_the_boundary(group: GroupMismatch, at: int) -> bool:
     tensors = [group.runner.compared_outputs(group.run)[name] for name in graph.writes[at]]
     for tensor in tensors:
         node = NodeMismatch(group.runner, at, {}, tensor, tensors)
-        if tensor._difference is None or tensor.actual_dtype != tensor.expected_dtype:
+        if tensor.difference is None or tensor.actual_dtype != tensor.expected_dtype:
             return False
         moved = ({n: trace.array(n) * (1 + sign * step)} for n in rounded for sign in (-1, 1))
         answers = [answer == node.actual for answer in map(node.on_reference, moved) if answer is not None]
@@ -88,7 +88,7 @@ def _is_on_the_boundary(group: GroupMismatch, at: int) -> bool:
 def merged_quantization(group: GroupMismatch) -> str | None:
     graph, run, wrong = group.graph, group.run, group.tensor
     quantizers = [graph.nodes[at] for at in run.nodes if graph.ops[at] == "QuantizeLinear"]
-    if not quantizers or wrong._difference is None or wrong._difference.nonfinite:
+    if not quantizers or wrong.difference is None or wrong.difference.nonfinite:
         return None
     if graph.ops[group.at] == "QuantizeLinear" and "int" in str(wrong.expected_dtype):
         # An integer kernel rounds once where the spelled-out nodes round several times.
@@ -109,7 +109,7 @@ def reference_overflows(group: GroupMismatch) -> str | None:
     trace, wrong = group.trace, group.tensor
     floats = [name for name in group.graph.all_writes(group.nodes) if trace.dtype(name) in REAL_FLOATS]
     overflows = not all(np.isfinite(trace.array(name)).all() for name in floats)
-    if wrong._difference is None or wrong._limit is None or not isinstance(wrong.actual, np.ndarray):
+    if wrong.difference is None or wrong.limit is None or not isinstance(wrong.actual, np.ndarray):
         return None
     if not overflows and not any(trace.dtype(name) == "float16" for name in floats if name != wrong.name):
         return None
@@ -117,14 +117,14 @@ def reference_overflows(group: GroupMismatch) -> str | None:
     left = (
         None
         if exact is None
-        else measure(exact.astype(wrong.actual.dtype), wrong.actual, masks=wrong._limit.masks)
+        else measure(exact.astype(wrong.actual.dtype), wrong.actual, masks=wrong.limit.masks)
     )
     if (
         left is None
         or left.nonfinite
         or left.unequal
-        or left.l2 > wrong._limit.l2
-        or left.peak > wrong._limit.peak
+        or left.l2 > wrong.limit.l2
+        or left.peak > wrong.limit.peak
     ):
         return None
     loss = "overflows" if overflows else "rounds to float16"

@@ -92,7 +92,7 @@ class NodeMismatch:
         """Whether `actual` would have passed."""
         masks = self.tensor.name in self.trace.masks
         difference = measure(self.expected if expected is None else expected, actual, masks=masks)
-        limit = limit or self.tensor._limit
+        limit = limit or self.tensor.limit
         if difference is None or limit is None or difference.unequal or difference.nonfinite:
             return False
         if self.is_exact and difference.l2:

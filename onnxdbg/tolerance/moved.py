@@ -33,12 +33,12 @@ def count_changed(expected: np.ndarray, actual: np.ndarray, precision: Precision
 
 
 def wrongly_moved(tensor: Tensor, precision: Precision) -> Mismatch | None:
-    """It marks the tensor as differing, which the norms of the ordinary comparison did not."""
-    if tensor.expected_dtype not in REAL_FLOATS or tensor._difference is None or not tensor._difference.l2:
+    """Its tensor is marked as differing, which the norms of the ordinary comparison did not."""
+    if tensor.expected_dtype not in REAL_FLOATS or tensor.difference is None or not tensor.difference.l2:
         return None
     if not (count := count_changed(tensor.expected, tensor.actual, precision)):
         return None
-    tensor._difference = replace(tensor._difference, unequal=count)
+    tensor = replace(tensor, difference=replace(tensor.difference, unequal=count))
     return Mismatch(
         "values", f"Wrong values in {count:,} of the elements, though it only moves data.", tensor
     )

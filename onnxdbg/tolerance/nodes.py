@@ -59,8 +59,8 @@ def check_exposed(
     names = {*graph.all_writes(nodes), *(name for at in nodes for name in graph.reads[at] if name in seen)}
     tensors = {n: trace.compare(n, seen[n], trace.limit([graph.producer[n]]), run) for n in names}
     outputs = {at: [tensors[name] for name in graph.writes[at]] for at in nodes}
-    drifted = {name: seen[name] for name, tensor in tensors.items() if tensor._difference != Difference()}
-    unfit = {n for n, t in tensors.items() if t._difference is None or t.actual_dtype != t.expected_dtype}
+    drifted = {name: seen[name] for name, tensor in tensors.items() if tensor.difference != Difference()}
+    unfit = {n for n, t in tensors.items() if t.difference is None or t.actual_dtype != t.expected_dtype}
     checks = {at: NodeCheck(Reason.CANNOT_REPLAY(), tensors=outputs[at]) for at in sorted(nodes)}
     to_replay = []
     for at in nodes:
@@ -80,6 +80,7 @@ def check_exposed(
                 given = {name: drifted[name] for name in graph.reads[at] if name in drifted}
                 checks[at] = _check(runner, at, given, own, outputs[at], fused_with)
             replay.discard()
+    tensors |= {tensor.name: tensor for check in checks.values() for tensor in check.tensors}
     for at, check in checks.items():
         if check.decision.verdict == "match" and (found := mismatch(*check.tensors)):
             inputs = [tensors[name] for name in graph.reads[at] if name in tensors]
@@ -103,6 +104,9 @@ def _check(
     if not worst and not fused_with and is_compared_exactly(runner.trace, at):
         moved = (wrongly_moved(tensor, runner.trace.precision([at])) for tensor in own)
         differing = list(filter(None, moved))
+        marked = {found.tensor.name: found.tensor for found in differing}
+        tensors = [marked.get(tensor.name, tensor) if tensor in own else tensor for tensor in tensors]
+        own = [marked.get(tensor.name, tensor) for tensor in own]
     else:
         differing = list(filter(None, map(mismatch, own)))
     for found in differing:

@@ -100,7 +100,7 @@ def _count_moved(expected: object, actual: object, share: float) -> int:
 
 
 def _measurable(group: GroupMismatch) -> Difference | None:
-    difference = group.tensor._difference
+    difference = group.tensor.difference
     # The least noise changes every number that was turned into text, so it would excuse anything there.
     return (
         None

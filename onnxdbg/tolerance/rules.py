@@ -107,5 +107,5 @@ def explain(scope: Scope, subject: Any) -> Decision | None:
 
 
 def _is_large(tensor: Tensor) -> bool:
-    assert tensor._limit
-    return tensor.error is None or tensor.error > min(RETEST_FACTOR * tensor._limit.l2, WIDEST_USEFUL_BOUND)
+    assert tensor.limit
+    return tensor.error is None or tensor.error > min(RETEST_FACTOR * tensor.limit.l2, WIDEST_USEFUL_BOUND)

@@ -33,7 +33,7 @@ def test_the_users_frame_is_shown_and_no_path_is_shared(tmp_path):
     report.first.reproduce(tmp_path / "bug")
     report.save(tmp_path / "report.onnxdbg")
     shared = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
-    shared += [report._graph, str(report.to_dict()).encode(), report._repr_html_().encode()]
+    shared += [report.model_graph, str(report.to_dict()).encode(), report._repr_html_().encode()]
     assert not any(b"alice" in content for content in shared)
     assert "parts.py:7" in (tmp_path / "bug" / "report.md").read_text("utf-8")
     assert model.SerializeToString() == before

@@ -119,7 +119,7 @@ def test_large_intermediates_run_in_parts_with_the_same_verdicts(monkeypatch, re
 
 def test_files_last_as_long_as_a_tensor_needs_them():
     tensor = onnxdbg.diff(chain(2), X, Planted({"n1": "values"})).tensor("t0")
-    folder = Path(tensor._expected.value.path).parent
+    folder = Path(tensor.expected_source.value.path).parent
     gc.collect()
     np.testing.assert_allclose(tensor.expected, np.sin(X["x"]), atol=1e-6)
     del tensor

@@ -30,9 +30,7 @@ def fallen_back(report, *nodes):
         dataclasses.replace(step, verdict="unchecked", reason="fell back") if step.node in nodes else step
         for step in report.steps
     ]
-    return dataclasses.replace(
-        report, steps=steps, status="inconclusive", coverage=1 - len(nodes) / len(steps)
-    )
+    return dataclasses.replace(report, steps=steps, coverage=1 - len(nodes) / len(steps))
 
 
 OPS = ("Sin", "Neg", "Abs", "Cos", "Neg", "Tanh")
@@ -103,7 +101,7 @@ def test_only_the_nodes_that_were_unchecked_are_excused():
     assert decide(fallen_back(report, "n1", "n4"), accepted, 0.8).status == "match"
     assert decide(fallen_back(report, "n1", "n4"), accepted, 0.9).status == "inconclusive"
     wrong = [dataclasses.replace(report.outputs[0], error=0.5)]
-    worse = dataclasses.replace(fallen_back(report, "n1"), outputs=wrong, _unexplained=True)
+    worse = dataclasses.replace(fallen_back(report, "n1"), outputs=wrong, unexplained=True)
     assert decide(worse, accepted).status == "inconclusive"
 
 

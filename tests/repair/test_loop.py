@@ -61,7 +61,7 @@ def test_an_edit_without_assumptions_holds_at_other_sizes():
     repair = report.repair()
     assert [(edit.nodes, edit.assumes) for edit in repair.edits] == [(["soft"], None)]
     assert holds(SOFTSIGN, repair, target, {"x": floats(5, 4)})
-    assert repair.report.step("soft").replaced_by and repair.report._converted_graph
+    assert repair.report.step("soft").replaced_by and repair.report.converted_graph
     assert report.status == "diverged" and report.repair().edits == repair.edits
 
 
@@ -245,7 +245,7 @@ def test_a_search_that_ran_out_of_time_is_not_called_repaired():
 def test_a_loaded_report_says_what_to_call(tmp_path):
     report = onnxdbg.diff(parse(SOFTSIGN), {"x": floats(2, 4)}, Lacking("Softsign"), progress=False)
     loaded = onnxdbg.load(report.save(tmp_path / "saved"))
-    assert report._repairable and not loaded._repairable
+    assert report.repairable and not loaded.repairable
     with pytest.raises(onnxdbg.OnnxdbgError, match=r"onnxdbg\.repair\(model"):
         loaded.repair()
 

@@ -22,9 +22,7 @@ from onnxdbg.present.reproduce import write_case
 
 X = np.array([1, -2, 3], np.float32)
 LIMIT = Limit(1e-5, 8e-5)
-ABOUT = Result(
-    "diverged", TargetInfo("acme", "1.2", "float32"), TargetInfo("onnxruntime", "1.0", ""), 1, [], [], []
-)
+ABOUT = Result(TargetInfo("acme", "1.2", "float32"), TargetInfo("onnxruntime", "1.0", ""), 1, [], [], [])
 
 
 def write(folder, body="return [feeds['x']]", kind="values", value=X, name="y", message="Wrong.", **changes):
@@ -34,7 +32,7 @@ def write(folder, body="return [feeds['x']]", kind="values", value=X, name="y", 
     fields = {"versions": {"acme": "1.2"}, "limit": LIMIT, "timeout": 60, "python": sys.executable, **changes}
     code = f"import os, time\n\ndef run(model, feeds):\n    {body}\n"
     case = Case(model.SerializeToString(), {"x": source}, {name: source}, code, **fields)
-    write_case(ABOUT, Finding([name], ["Identity"], kind, name, message, _case=lambda: case), folder)
+    write_case(ABOUT, Finding([name], ["Identity"], kind, name, message, make_case=lambda: case), folder)
     return (folder / "report.md").read_text(encoding="utf-8")
 
 

@@ -63,7 +63,7 @@ def report():
     finding = Finding(["n"], ["Op"], "values", "narrow", "text", 1, 2, ["r"], "key", lambda: case)
     target, site = TargetInfo("t", "1", "float32"), Site(["n"], ["Op"], "y", ["r"], 0.1, 0.2, -math.inf, 0.3)
     rest = ["note"], "log \udcff", [site], [tensor("x")], b"graph", b"converted"
-    return Report._of(Result("diverged", target, target, 0.5, [finding], steps, [tensor("words")], *rest))
+    return Report.of(Result(target, target, 0.5, [finding], steps, [tensor("words")], *rest))
 
 
 def contents(value):
@@ -73,7 +73,11 @@ def contents(value):
     if callable(value):
         return contents(value())
     if dataclasses.is_dataclass(value):
-        names = [f.name for f in dataclasses.fields(value) if f.name not in ("python", "_write_case")]
+        names = [
+            f.name
+            for f in dataclasses.fields(value)
+            if f.name not in ("python", "write_case", "saved_status")
+        ]
         return {name: contents(getattr(value, name)) for name in names}
     if isinstance(value, dict):
         return [(key, contents(item)) for key, item in value.items()]
@@ -98,7 +102,7 @@ def test_which_tensors_are_kept(report, tmp_path, tensors, kept):
     loaded = onnxdbg.load(report.save(tmp_path / "r", tensors))
     assert {name for name in VALUES if loaded.tensor(name).actual is not None} == kept
     assert loaded.to_dict() == report.to_dict()
-    assert loaded.first._case().model == b"m"
+    assert loaded.first.make_case().model == b"m"
 
 
 def test_a_loaded_report_needs_its_file_no_more(report, tmp_path):
@@ -106,7 +110,7 @@ def test_a_loaded_report_needs_its_file_no_more(report, tmp_path):
     loaded.save(tmp_path / "r", "none")
     assert contents(loaded) == contents(report)
     assert onnxdbg.load(tmp_path / "r").tensor("x").expected is None
-    folder = loaded.tensor("x")._expected.workspace.path
+    folder = loaded.tensor("x").expected_source.workspace.path
     del loaded
     gc.collect()
     assert not folder.exists()
@@ -119,7 +123,7 @@ def test_a_file_cannot_name_an_interpreter_or_another_file(report, tmp_path):
 
     rewrite(report.save(tmp_path / "r"), change)
     loaded = onnxdbg.load(tmp_path / "r")
-    assert loaded.first._case().python is None
+    assert loaded.first.make_case().python is None
     np.testing.assert_array_equal(loaded.tensor("x").expected, VALUES["x"])
 
 

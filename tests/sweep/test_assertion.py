@@ -23,13 +23,13 @@ def test_equal_values_in_another_dtype_fail_with_the_short_report(converters):
 
 def test_an_inconclusive_run_fails_unless_its_coverage_is_accepted(converters, monkeypatch):
     report = onnxdbg.diff(TOP_K, None, converters.correct)
-    half = dataclasses.replace(report, status="inconclusive", coverage=0.5)
-    monkeypatch.setattr(onnxdbg, "diff", lambda *_, **__: half, raising=False)
+    half = dataclasses.replace(report, coverage=0.5)
+    monkeypatch.setattr("onnxdbg.testing.diff", lambda *_, **__: half)
     for options in ({}, {"min_coverage": 0.6}):
         with pytest.raises(AssertionError, match=r"Coverage is 0\.5"):
             assert_matches(TOP_K, **options)
     assert assert_matches(TOP_K, min_coverage=0.5) is half
-    half._unexplained = True
+    half = dataclasses.replace(half, unexplained=True)
     with pytest.raises(AssertionError, match="final outputs"):
         assert_matches(TOP_K, min_coverage=0.5)
 

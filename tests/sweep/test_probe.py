@@ -127,7 +127,7 @@ def test_the_budget_goes_to_forms_that_convert(converters, bounded_by_count, mon
 
 def test_a_form_is_ruled_out_only_while_nothing_like_it_has_converted():
     def record(outcome, *traits):
-        forms.record(traits, SimpleNamespace(outcome=outcome, _symptoms=["no"]))
+        forms.record(traits, SimpleNamespace(outcome=outcome, symptoms=["no"]))
 
     forms = RefusedForms()
     record("match")

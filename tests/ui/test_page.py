@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -68,7 +69,7 @@ def test_no_constant_above_16_elements_is_left_in_an_attribute(tmp_path):
     ]
     model.graph.node.extend(nodes)
     report = onnxdbg.diff(model, target="ort", progress=False)
-    report.steps[0].lowered = f"const {secrets.reshape(5, 6).tolist()}"
+    report.steps[0] = replace(report.steps[0], lowered=f"const {secrets.reshape(5, 6).tolist()}")
     contents = embedded(report.to_html(tmp_path / "page.html"), "report")
     assert "77.5" in json.dumps(contents)
     assert "1235.25" not in json.dumps(contents)
@@ -177,8 +178,10 @@ def test_search_finds_inputs_weights_sources_and_causes_and_repeats_are_one_row(
     model = support.parse("""g (float[4] left, float[4] right) => (float[4] x, float[4] z) <float gain = {3}> {
         [one] x = Floor(left)  [scale] y = Mul(right, gain)  [two] z = Floor(y) }""")
     report = onnxdbg.diff(model, target=reports.careless, progress=False)
-    report.first.cause = Cause("optimize", ["CeilFusion"])
-    report.step("two").source = SourceLine("head.norm", "net.py", 7, "return y.floor()")
+    caused = replace(report.first, cause=Cause("optimize", ["CeilFusion"]))
+    source = SourceLine("head.norm", "net.py", 7, "return y.floor()")
+    steps = [replace(step, source=source) if step.node == "two" else step for step in report.steps]
+    report = replace(report, findings=[caused, *report.findings[1:]], steps=steps)
     debugger = open_page(report)
     expect(debugger(".odbg-finding")).to_contain_text("CeilFusion")
     for word, node in {"left": "one", "gain": "scale", "ceilfusion": "one", "head.norm": "two"}.items():

@@ -16,7 +16,7 @@ MASK = np.finfo(np.float32).min
 def slicer(tmp_path):
     def make(expected, actual):
         stored = write_values(tmp_path / "values", {"expected": expected, "actual": actual})
-        return Slicer(Tensor("t", _expected=stored["expected"], _actual=stored["actual"]))
+        return Slicer(Tensor("t", expected_source=stored["expected"], actual_source=stored["actual"]))
 
     return make
 

@@ -69,9 +69,7 @@ def test_the_summary_and_the_page_need_no_widget_library():
 def test_wrong_outputs_with_an_unfinished_search_are_never_called_no_fault():
     done = reports.two_faults()
     steps = [replace(step, verdict="unchecked") for step in done.steps]
-    cut_short = replace(
-        done, status="inconclusive", findings=[], steps=steps, _unexplained=True, _out_of_time=True
-    )
+    cut_short = replace(done, findings=[], steps=steps, unexplained=True, out_of_time=True)
     assert "the final outputs are wrong, and the search is unfinished" in headline(cut_short)
     unrun = onnxdbg.diff(reports.attention(), target=reports.careless, budget=0, progress=False)
     assert "not known to be right, and the search is unfinished" in headline(unrun)

@@ -35,11 +35,11 @@ def write_cases(result: Result, folder: Path) -> Iterator[str]:
 
     The first goes into the folder itself, and each further one into `fault-2` and so on inside it.
     """
-    reads = result._reads
+    reads = result.reads
     check_folder(folder, reads)
     written: list[Path] = []
     for finding, *_ in repeats(result):
-        if finding._case is None:
+        if finding.make_case is None:
             yield f"the {finding.kind} finding has no minimal case to write"
             continue
         written.append(finding.reproduce(folder / f"fault-{len(written) + 1}" if written else folder))
@@ -58,12 +58,12 @@ def write_cases(result: Result, folder: Path) -> Iterator[str]:
 
 def write_case(about: Result, finding: Finding, folder: Path) -> Path:
     """Write all of the case or none of it, and return the folder."""
-    assert finding._case is not None
+    assert finding.make_case is not None
     folder = expand(folder)
     made: list[Path] = []
     try:
-        earlier_case(folder, about._reads)
-        case = finding._case()
+        earlier_case(folder, about.reads)
+        case = finding.make_case()
         made = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
         # The script is tried here too, so that whatever a converter drops beside it is swept up.

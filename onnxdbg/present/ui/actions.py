@@ -30,7 +30,7 @@ class Actions:
         """For each finding that has a minimal case, a folder that is neither on disk nor on offer elsewhere."""
         taken = set(_offered.values())
         for number, finding in enumerate(self._result.findings, 1):
-            if finding._case and finding not in _offered:
+            if finding.make_case and finding not in _offered:
                 subject = re.sub(r"\W", "", "".join(finding.op_types[:1])).lower() or "model"
                 _offered[finding] = _unused(f"bug-{number}-{subject}", "", taken)
         return [_offered.get(finding) for finding in self._result.findings]
@@ -61,7 +61,7 @@ class Actions:
             "notes": repair.notes,
             "check": headline(repair.report),
             "checked": repair.report.status,
-            "path": _unused(f"{Path(self._result._model_name or 'model').stem}.repaired", ".onnx", set()),
+            "path": _unused(f"{Path(self._result.model_name or 'model').stem}.repaired", ".onnx", set()),
         }
 
     def save_repair(self, path: str, replace: bool = False) -> dict[str, Any]:

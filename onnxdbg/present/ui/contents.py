@@ -24,8 +24,8 @@ def opening_step(result: Result) -> str:
     steps = {step.node: step for step in result.steps}
     blamed = [node for finding in result.findings for node in finding.nodes]
     blamed += [_noisy_node(site, steps) for site in result.sites[:1]]
-    doubted = [step.node for step in result.steps if step.verdict == "unchecked" and step._ran]
-    doubted += [step.node for step in result.steps if step.verdict == "inherited" and result._traced]
+    doubted = [step.node for step in result.steps if step.verdict == "unchecked" and step.ran]
+    doubted += [step.node for step in result.steps if step.verdict == "inherited" and result.traced]
     worst = sorted(result.steps, key=lambda step: -_own_error(step))
     return next((name for name in (*blamed, *doubted, *(step.node for step in worst)) if name in steps), "")
 
@@ -48,8 +48,8 @@ class Contents:
 
     def __init__(self, result: Result) -> None:
         self.result = result
-        of_steps = [tensor for step in result.steps for tensor in (*step._operands, *step.outputs)]
-        self.tensors = list(dict.fromkeys([*result._inputs, *of_steps, *result.outputs]))
+        of_steps = [tensor for step in result.steps for tensor in (*step.operands, *step.outputs)]
+        self.tensors = list(dict.fromkeys([*result.inputs, *of_steps, *result.outputs]))
         self._places = {tensor: place for place, tensor in enumerate(self.tensors)}
 
     def place(self, tensor: Tensor) -> int:
@@ -58,11 +58,11 @@ class Contents:
     def packed(self, with_log: bool, folders: Sequence[str | None] = ()) -> bytes:
         """`folders` has, for each finding, where to offer to write its reproducer."""
         result = self.result
-        graphs = [netron_files.drawable(g) for g in (result._graph, result._converted_graph) if g]
+        graphs = [netron_files.drawable(g) for g in (result.model_graph, result.converted_graph) if g]
         original = graphs[0] if graphs else onnx.ModelProto()
         weights, scopes = netron_files.weight_types(original), Scopes(original, result.steps)
         texts: dict[str, int] = {}  # the nodes of a fused region share their lowered code
-        known = {tensor.name: self.place(tensor) for tensor in result._inputs}
+        known = {tensor.name: self.place(tensor) for tensor in result.inputs}
         steps = []
         for step in result.steps:
             inputs = self._inputs(step, scopes.paths.get(step.node, ""), known, weights)
@@ -74,9 +74,9 @@ class Contents:
             {
                 "status": result.status,
                 "headline": headline(result),
-                "warning": result._outputs_warning,
-                "model": result._model_name,
-                "traced": result._traced,
+                "warning": result.outputs_warning,
+                "model": result.model_name,
+                "traced": result.traced,
                 "words": {verdict: verdict_word(result, verdict) for verdict in get_args(Verdict)},
                 "repairable": may_repair(result),
                 "reference": reference,
@@ -86,8 +86,8 @@ class Contents:
                 "steps": steps,
                 "crossings": scopes.crossings,
                 "texts": list(texts),
-                "tensors": [_tensor(tensor, result._traced, weights) for tensor in self.tensors],
-                "inputs": [self.place(tensor) for tensor in result._inputs],
+                "tensors": [_tensor(tensor, result.traced, weights) for tensor in self.tensors],
+                "inputs": [self.place(tensor) for tensor in result.inputs],
                 "outputs": [self.place(tensor) for tensor in result.outputs],
                 "findings": [
                     _finding(finding, groups[finding], folder)
@@ -100,7 +100,7 @@ class Contents:
 
     def _inputs(self, step: Step, path: str, known: dict[str, int], weights: dict[str, Any]) -> list[Any]:
         """For each input its tensor's place or, where the report has none, [name, dtype, shape]."""
-        operands = {tensor.name: self.place(tensor) for tensor in step._operands}
+        operands = {tensor.name: self.place(tensor) for tensor in step.operands}
         # In a body that did not run, an input's name lacks the path that its maker's output has.
         return [
             operands.get(name, known.get(path + name, known.get(name, [name, *weights.get(name, ())])))
@@ -119,7 +119,7 @@ class Contents:
             lowered=texts.setdefault(step.lowered, len(texts)) if step.lowered else None,
             source=texts.setdefault(str(step.source), len(texts)) if step.source else None,
             placement=step.placement,
-            fallback=step._fallback or None,
+            fallback=step.fallback or None,
             iteration=step.iteration,
             replacedBy=step.replaced_by or None,
         )

@@ -26,7 +26,7 @@ _POLICY = (
 
 
 def write_page(result: Result, path: Path) -> Path:
-    reads, result = getattr(result, "_reads", ()), without_constants(result)
+    reads, result = result.reads, without_constants(result)
     contents = Contents(result)
     slices = _slices(contents)
     parts = {
@@ -37,7 +37,7 @@ def write_page(result: Result, path: Path) -> Path:
     }
     embedded = {name: base64.b64encode(part).decode() for name, part in parts.items()}
     data = json.dumps({**embedded, "selected": opening_step(result)}).replace("<", "\\u003c")
-    heading = f"<h1>{escape(result._model_name)}</h1>" if result._model_name else ""
+    heading = f"<h1>{escape(result.model_name)}</h1>" if result.model_name else ""
     page = f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -45,7 +45,7 @@ def write_page(result: Result, path: Path) -> Path:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <link rel="icon" href="data:,">
-<title>{escape(" · ".join(filter(None, [result._model_name, headline(result)])))}</title>
+<title>{escape(" · ".join(filter(None, [result.model_name, headline(result)])))}</title>
 <style>{assets.read("style.css")}{assets.read("page.css")}</style>
 </head>
 <body>
@@ -75,7 +75,7 @@ def _slices(contents: Contents) -> dict[int, list[dict[str, Any]]]:
     blamed = [tensors[name] for group in repeats(result) if (name := group[0].tensor) in tensors]
     slices = {}
     for tensor in blamed[:MOST_TENSORS]:
-        slicer = Slicer(tensor, traced=result._traced)
+        slicer = Slicer(tensor, traced=result.traced)
         first = slicer.view()
         if first["planes"]:
             slices[contents.place(tensor)] = [first, slicer.view(numbers=not first["numbers"])]
@@ -83,13 +83,13 @@ def _slices(contents: Contents) -> dict[int, list[dict[str, Any]]]:
 
 
 def _disclosure(result: Result, names: list[str]) -> str:
-    values = "no slice of any tensor." if result._traced else "no values that the model computed."
+    values = "no slice of any tensor." if result.traced else "no values that the model computed."
     if names:
         values = (
             f"statistics, the worst elements and one slice of {count(len(names), 'tensor')} "
-            f"(<code>{escape(some(names, MOST_TENSORS))}</code>){'' if result._traced else ', on both sides'}."
+            f"(<code>{escape(some(names, MOST_TENSORS))}</code>){'' if result.traced else ', on both sides'}."
         )
-    measures = "smallest, largest and mean value, inputs and weights included" if result._traced else "error"
+    measures = "smallest, largest and mean value, inputs and weights included" if result.traced else "error"
     quotes = any(step.source for step in result.steps)
     return (
         f"{values} It also holds the graph with its names, attributes and constants of up to "

@@ -26,10 +26,9 @@ def without_constants(result: Result) -> Result:
         )
         for step in result.steps
     ]
-    copy = Result(**{field.name: getattr(result, field.name) for field in fields(Result)})
-    copy.steps, copy.notes = steps, list(map(_prose, result.notes))
-    copy.findings = [replace(finding, message=_prose(finding.message)) for finding in result.findings]
-    return copy
+    findings = [replace(finding, message=_prose(finding.message)) for finding in result.findings]
+    data = Result(**{field.name: getattr(result, field.name) for field in fields(Result)})
+    return replace(data, steps=steps, findings=findings, notes=list(map(_prose, result.notes)))
 
 
 def _attribute(text: str) -> str:

@@ -80,7 +80,7 @@ class Slicer:
             return overview | survey_one(self._kept[side], measured[side])
         if not self._kept or self._kept["expected"].size != self._kept["actual"].size:
             return overview
-        rounding = self.tensor._limit.peak if self.tensor._limit else _ROUNDING
+        rounding = self.tensor.limit.peak if self.tensor.limit else _ROUNDING
         return overview | survey_pair(
             self._kept["expected"], self._kept["actual"], measured["expected"], rounding
         )

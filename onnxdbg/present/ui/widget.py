@@ -41,7 +41,7 @@ class Explorer(anywidget.AnyWidget):
         super().__init__(
             selected=opening_step(result), _mode=mode, _report=report, _viewer=netron_files.viewer()
         )
-        self.on_msg(Explorer._answer)
+        self.on_msg(Explorer.answer)
 
     @traitlets.validate("selected")
     def _known_node(self, proposal: dict[str, Any]) -> str:
@@ -56,7 +56,7 @@ class Explorer(anywidget.AnyWidget):
         with self._errors_shown():
             super().set_state(sync_data)
 
-    def _answer(self, request: dict[str, Any], buffers: Any) -> None:
+    def answer(self, request: dict[str, Any], buffers: Any) -> None:
         with self._errors_shown(request["id"]):
             handlers: dict[str, Any] = {
                 "slice": self._slice,
@@ -70,7 +70,7 @@ class Explorer(anywidget.AnyWidget):
         chosen = self._contents.tensors[tensor]
         if self._slicer is None or self._slicer.tensor is not chosen or item not in (None, self._slicer.item):
             self._slicer = None  # let go of one pair of arrays before reading the next
-            self._slicer = Slicer(chosen, item, traced=self._result._traced)
+            self._slicer = Slicer(chosen, item, traced=self._result.traced)
         return self._slicer.view(**view)
 
     @contextmanager

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Result, TargetInfo
+from onnxdbg.base.records import TargetInfo
 from onnxdbg.base.store import Stored
 from onnxdbg.base.thresholds import WIDEST_USEFUL_BOUND
-from onnxdbg.engine.conclude import Inspector, conclude
+from onnxdbg.engine.found import Found, Inspector, gather
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.reference_run import run_reference
@@ -32,15 +32,7 @@ from onnxdbg.search.target import search_graph
 from onnxdbg.targets import Recorded
 from onnxdbg.worker.outcome import Failure, Outcome
 
-__all__ = [
-    "GraphResult",
-    "compare_with_dump",
-    "dumped_inputs",
-    "load_model",
-    "numpy_dtype",
-    "read_raw",
-    "signature",
-]
+__all__ = ["compare_with_dump", "dumped_inputs"]
 
 
 class NoRuns:
@@ -63,7 +55,7 @@ def compare_with_dump(
     samples: Sequence[dict[str, Stored]],
     inspectors: Sequence[Inspector],
     dump: Recorded,
-) -> Result:
+) -> Found:
     """The dump is the target if the session has none besides its reference, and else takes the reference's place."""
     if len(samples) != 1:
         raise OnnxdbgError(
@@ -80,11 +72,11 @@ def compare_with_dump(
         replay = _replay(trace, dumped, paired)
         result = graph_result(replay, is_reference=target is not session.reference)
         if target is session.reference:
-            return conclude(session, model, [result], inspectors)
+            return gather(session, model, [result], inspectors)
     finally:
         session.target = target
     result = combine(replay, result, search_graph(SubgraphRunner(trace), set()))
-    return replace(conclude(session, model, [result], inspectors), reference=stand_in.info)
+    return replace(gather(session, model, [result], inspectors), reference=stand_in.info)
 
 
 def _paired(session: Session, model: Model, dump: Recorded) -> dict[str, Entry]:

@@ -15,10 +15,12 @@ def combine(replay: Replay, replayed: GraphResult, searched: GraphResult) -> Gra
     trace, session = replay.trace, replay.trace.session
     limit = max(
         trace.limit(range(len(trace.graph))),
-        *(t._limit for t in replay.tensors.values() if t._limit),
+        *(t.limit for t in replay.tensors.values() if t.limit),
         key=lambda each: each.l2,
     )
-    recorded = [tensor for tensor in searched.outputs if tensor.name in replay.dumped and tensor._actual]
+    recorded = [
+        tensor for tensor in searched.outputs if tensor.name in replay.dumped and tensor.actual_source
+    ]
     actual = session.workspace.store({tensor.name: tensor.actual for tensor in recorded})
     direct = {
         name: trace.compare(name, value, limit, "untouched", replay.dumped[name])

@@ -47,7 +47,7 @@ class Replay:
             name: trace.compare(name, value, self._limit(name), "untouched" if name in outputs else "exposed")
             for name, value in dumped.items()
         }
-        self._drifted = {name for name, tensor in self.tensors.items() if tensor._difference != Difference()}
+        self._drifted = {name for name, tensor in self.tensors.items() if tensor.difference != Difference()}
         self._shapes_differ = any(value.shape != trace.shape(name) for name, value in dumped.items())
         ends = [at for at, names in enumerate(self.graph.writes) if not dumped.keys().isdisjoint(names)]
         self.regions = list(map(self._region, ends))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from onnxdbg.base.records import Result, TargetInfo
+from onnxdbg.base.records import TargetInfo
 from onnxdbg.base.store import Stored
-from onnxdbg.engine.conclude import Inspector, conclude
+from onnxdbg.engine.found import Found, Inspector, gather
 from onnxdbg.engine.results import GraphResult
 from onnxdbg.engine.session import Session
 from onnxdbg.graph.index import Graph
@@ -26,7 +27,7 @@ from onnxdbg.search.pytorch.verdicts import graph_result
 
 __all__ = ["compare_with_module"]
 
-NextStage = Callable[[Model, list[dict[str, Stored]]], Result]
+NextStage = Callable[[Model, list[dict[str, Stored]]], Found]
 
 
 def compare_with_module(
@@ -37,7 +38,7 @@ def compare_with_module(
     shapes: Any,
     inspectors: Sequence[Inspector],
     next_stage: NextStage | None,
-) -> Result:
+) -> Found:
     """`next_stage` compares the export with what becomes of it, such as its conversion by a target."""
     session.tell("loading the model")
     module = getattr(module, "_orig_mod", module)  # what torch.compile wrapped
@@ -64,19 +65,17 @@ def compare_with_module(
         search.run()
         _note_reach(session, search)
         each.append(graph_result(search, diagnoses))
-    result = conclude(session, model, each, () if next_stage else inspectors)
-    result.target, result.reference = (
-        session.reference.info,
-        TargetInfo("pytorch", str(torch.__version__), "float32"),
+    found = replace(
+        gather(session, model, each, () if next_stage else inspectors),
+        target=session.reference.info,
+        reference=TargetInfo("pytorch", str(torch.__version__), "float32"),
     )
     if next_stage is None:
-        return result
+        return found
     if any(tensor.actual_dtype is None for one in each for tensor in one.outputs):
-        result.notes.append(
-            "The export does not run on onnxruntime, so nothing that comes after it was tried."
-        )
-        return result
-    return combine(result, next_stage(model, feeds), session)
+        note = "The export does not run on onnxruntime, so nothing that comes after it was tried."
+        return replace(found, notes=[*found.notes, note])
+    return combine(found, next_stage(model, feeds), session)
 
 
 def _note_reach(session: Session, search: Search) -> None:

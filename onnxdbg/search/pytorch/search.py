@@ -160,11 +160,11 @@ class Search:
     def _is_unstable_translation(self, check: Check) -> bool:
         """Rounding inside a region is no excuse for a large error where PyTorch has none: exp(x) - 1 for expm1."""
         tensor, operators = check.tensor, {self.graph.ops[at] for at in check.nodes} - {"Constant"}
-        if not (tensor and tensor.error and tensor._limit and is_float(str(tensor.expected_dtype))):
+        if not (tensor and tensor.error and tensor.limit and is_float(str(tensor.expected_dtype))):
             return False
         if len(operators) < 2 or operators & ops.DISCONTINUOUS or self.graph.random:
             return False
-        if not LARGE_OVER_LIMIT * tensor._limit.l2 < tensor.error < math.inf:
+        if not LARGE_OVER_LIMIT * tensor.limit.l2 < tensor.error < math.inf:
             return False
         calls = self.calls(check)
         step = self.session.precision([str(tensor.expected_dtype)]).rounding

@@ -95,7 +95,7 @@ def _tensor(search: Search, name: str) -> Tensor:
     if (value := search.whole.values.get(name)) is None:
         return Tensor(name)
     kept = search.session.workspace.keep(value)
-    return Tensor(name, actual_dtype=value.dtype, actual_shape=value.shape, run="exposed", _actual=kept)
+    return Tensor(name, actual_dtype=value.dtype, actual_shape=value.shape, run="exposed", actual_source=kept)
 
 
 def _output(search: Search, name: str) -> Tensor:
@@ -191,8 +191,7 @@ def _finding(search: Search, fault: Fault, diagnoses: dict[str, Diagnosis]) -> F
         )
     culprits = [(graph.names[at], graph.ops[at]) for at in blamed]
     finding = make_finding(culprits, _kind(check), check.name, facts, key, _case_maker(search, check))
-    finding.source, finding.cause = _source(search, fault, calls, diagnosis.call), diagnosis.cause
-    return finding
+    return replace(finding, source=_source(search, fault, calls, diagnosis.call), cause=diagnosis.cause)
 
 
 def _without_nodes(search: Search, calls: list[Call], blamed: list[int]) -> list[Call]:
@@ -222,7 +221,7 @@ def _case_maker(search: Search, check: Check) -> Callable[[], Case]:
     )
     reference, workspace, timeout = session.reference.target, session.workspace, session.timeout
     versions = {"torch": str(torch.__version__), **session.reference.facts["versions"]}
-    limit = (check.tensor and check.tensor._limit) or session.precision([expected.dtype]).limit(
+    limit = (check.tensor and check.tensor.limit) or session.precision([expected.dtype]).limit(
         session.tolerance
     )
 

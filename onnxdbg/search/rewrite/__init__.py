@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Result
 from onnxdbg.base.store import Stored
-from onnxdbg.engine.conclude import Inspector, conclude
+from onnxdbg.engine.found import Found, Inspector, gather
 from onnxdbg.engine.reference_run import run_reference
 from onnxdbg.engine.results import GraphResult, blamed_nodes
 from onnxdbg.engine.session import Session
@@ -36,7 +36,7 @@ def compare_with_rewrite(
     converted: Any,
     names: Mapping[str, str] | None,
     metric: Metric | None,
-) -> Result:
+) -> tuple[Found, Mixer]:
     """The rewrite is judged on the reference, then the target on the rewrite: each fault has one owner."""
     if metric is not None and not callable(metric):
         raise OnnxdbgError("metric must be a function (expected, actual) -> float of two dicts of outputs.")
@@ -59,10 +59,8 @@ def compare_with_rewrite(
     sites = Ranking(session, comparisons, metric).run() if runs else []
     if runs and session.target is session.reference:
         note_error_on_this_cpu(comparisons[0])
-    report = conclude(session, model, each, inspectors)
-    report.sites, report._converted_graph = sites, rewrite.model.proto.SerializeToString()
-    report._mixer = Mixer(comparisons)
-    return report
+    found, graph = gather(session, model, each, inspectors), rewrite.model.proto.SerializeToString()
+    return replace(found, sites=sites, converted_graph=graph), Mixer(comparisons)
 
 
 def _compare(session: Session, model: Model, feeds: dict[str, Stored], rewrite: Rewrite) -> RewriteSearch:

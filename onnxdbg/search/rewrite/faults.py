@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxdbg.engine.results import FAILURES
+from onnxdbg.base.status import FAILURES
 from onnxdbg.engine.shrink import first_showing
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Origin
@@ -166,7 +166,7 @@ def _accumulated_overflow(comparison: RewriteSearch) -> Iterator[Fault]:
 
     def overflowed(name: str) -> bool:
         tensor = comparison.accumulated(name)
-        return bool(tensor and tensor._difference and tensor._difference.nonfinite)
+        return bool(tensor and tensor.difference and tensor.difference.nonfinite)
 
     if not any(map(overflowed, ours.outputs)) or not any(
         comparison.check(r).lossy for r in comparison.regions

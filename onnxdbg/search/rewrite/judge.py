@@ -135,9 +135,11 @@ class RegionJudge:
         trace, members = self.runner.trace, self.alignment.data_nodes(self.region)
         if not all(is_compared_exactly(trace, at) for at in members) or self.loss.quantized:
             return None
-        return next(
-            filter(None, (wrongly_moved(t, self.loss.precision) for t in self.result.own.values())), None
-        )
+        for name, tensor in self.result.own.items():
+            if found := wrongly_moved(tensor, self.loss.precision):
+                self.result.own[name] = found.tensor
+                return found
+        return None
 
     def _judge_lossy(self, found: Mismatch) -> RegionCheck:
         result, loss = self.result, self.loss
@@ -227,7 +229,7 @@ class RegionJudge:
         return f"A value on the way is too large or too small for float16. {remedy}"
 
     def _scale_hint(self, tensor: Tensor) -> list[str]:
-        if not self.loss.quantized or tensor._difference is None or "float" not in str(tensor.actual_dtype):
+        if not self.loss.quantized or tensor.difference is None or "float" not in str(tensor.actual_dtype):
             return []
         right, got = (np.nan_to_num(a.astype(np.float64)).ravel() for a in (tensor.expected, tensor.actual))
         gap, gain = got - right, float(got @ right / (right @ right or 1))

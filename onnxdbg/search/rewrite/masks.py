@@ -18,13 +18,13 @@ def with_masks_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
 
 def count_overflows(tensor: Tensor) -> Tensor:
     """The inspectors take any huge negative number for a mask, which here could hide an overflow."""
-    difference = tensor._difference
+    difference = tensor.difference
     if difference is None or difference.nonfinite or tensor.expected_dtype not in ("float32", "float64"):
         return tensor
     lost = np.isneginf(tensor.actual)
     if not lost.any() or not (count := np.count_nonzero(lost & np.isfinite(tensor.expected))):
         return tensor
-    return replace(tensor, error=np.inf, _difference=replace(difference, nonfinite=int(count)))
+    return replace(tensor, error=np.inf, difference=replace(difference, nonfinite=int(count)))
 
 
 def _masked(values: np.ndarray) -> np.ndarray:

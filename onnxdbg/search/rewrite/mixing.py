@@ -34,7 +34,7 @@ class Mixer:
             one.runner.worker is one.session.reference and one.untouched.values for one in comparisons
         )  # on the reference
         self._workspace = first.session.workspace
-        self._dtypes = {
+        self.dtypes = {
             name: (first.runner.seen.get(other.name) or first.runner.fed(name, other)).dtype
             for name, other in self.pairs.items()
         }
@@ -42,9 +42,7 @@ class Mixer:
         self.faults: list[list[str]] = []  # the nodes of each other faulty region
         for one in comparisons:
             for region in one.faulty:
-                halved = any(
-                    self._dtypes.get(name) == "float16" for name in (*region.inputs, *region.outputs)
-                )
+                halved = any(self.dtypes.get(name) == "float16" for name in (*region.inputs, *region.outputs))
                 nodes = one.alignment.data_nodes(region)
                 if halved and one.check(region).kind == "nonfinite":
                     self._add_overflow(nodes)
@@ -198,7 +196,7 @@ class _Splice:
             if other.quant:
                 self._quantizing("QuantizeLinear", name, source, result)
             elif not self._is_plain(name):
-                self._add("Cast", [source], result, to=element_type(self.mixer._dtypes[name]))
+                self._add("Cast", [source], result, to=element_type(self.mixer.dtypes[name]))
             elif result not in self.theirs.outputs:
                 aliases[result] = source
             elif result != source:
@@ -210,7 +208,7 @@ class _Splice:
     def _is_plain(self, name: str) -> bool:
         """Whether the rewrite holds the tensor in the original's type."""
         expected = self.mixer.traces[0][name]
-        return not is_array(expected) or self.mixer._dtypes[name] == expected.dtype
+        return not is_array(expected) or self.mixer.dtypes[name] == expected.dtype
 
     def _quantizing(self, op: str, name: str, source: str, result: str) -> str:
         quant = self.pairs[name].quant

@@ -112,7 +112,7 @@ def _on_target(results: RewriteResults, tensor: Tensor, tensors: dict[str, Tenso
 
 
 def _stored(tensor: Tensor | None) -> Stored | None:
-    return tensor._actual.value if tensor and isinstance(tensor._actual, Kept) else None
+    return tensor.actual_source.value if tensor and isinstance(tensor.actual_source, Kept) else None
 
 
 def _at_original(results: RewriteResults, finding: Finding) -> Finding:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnxdbg.base.records import Case, Finding, Tensor
+from onnxdbg.base.status import SEVERITY
 from onnxdbg.base.store import Stored
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.results import GraphResult, NodeResult, make_finding
@@ -19,8 +20,6 @@ from onnxdbg.search.rewrite.faults import Fault, faults
 from onnxdbg.search.rewrite.search import RewriteSearch
 from onnxdbg.tolerance.groups import Criteria, unexplained
 from onnxdbg.worker.outcome import Outcome
-
-_ORDER = ("match", "tolerated", "inherited", "diverged", "unchecked")
 
 
 class RewriteResults:
@@ -57,7 +56,9 @@ class RewriteResults:
     def _as_given(self, tensor: Tensor, value: Stored) -> Tensor:
         if self.alignment.pairs[tensor.name].quant:  # codes say nothing to a reader
             return tensor
-        return replace(tensor, actual_dtype=value.dtype, _actual=self.runner.session.workspace.keep(value))
+        return replace(
+            tensor, actual_dtype=value.dtype, actual_source=self.runner.session.workspace.keep(value)
+        )
 
     def _final_value(self, name: str) -> Stored | None:
         other, runner = self.alignment.pairs.get(name), self.runner
@@ -71,7 +72,7 @@ class RewriteResults:
         regions = self.regions_of.get(at, [])
         region = min(
             regions,
-            key=lambda r: (_ORDER.index(self.comparison.check(r).verdict), len(r.nodes)),
+            key=lambda r: (SEVERITY.index(self.comparison.check(r).verdict), len(r.nodes)),
             default=None,
         )
         region = (
@@ -151,8 +152,8 @@ class RewriteResults:
         key = f"{check.kind} {[op for _, op in culprits]} {fault.facts[2:]}" if fault.facts[2:] else ""
         case = case_maker(self.runner, self.alignment, shown[0], check) if shown else None
         finding = make_finding(culprits, check.kind, check.tensor, fault.facts, key, case)
-        finding.replaced_by = [name for region in shown for name in self.alignment.replacements(region)]
-        return finding
+        replaced_by = [name for region in shown for name in self.alignment.replacements(region)]
+        return replace(finding, replaced_by=replaced_by)
 
     def _case_of(self, node: str) -> Callable[[], Case] | None:
         for region in self.regions_of.get(self.ours.position.get(node, -1), ()):

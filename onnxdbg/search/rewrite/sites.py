@@ -7,7 +7,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -77,7 +77,7 @@ class Ranking:
                     self.session.tell(f"ranking sites ({len(done)} of {len(places)})")
                     some = tier[first : first + TOGETHER]
                     for place, cost in zip(some, self._costs(some, np.eye(len(some))), strict=True):
-                        place.site.cost = cost
+                        place.site = replace(place.site, cost=cost)
                     done += some
         if len(done) < len(places):
             self.session.note(
@@ -115,7 +115,7 @@ class Ranking:
         for rank, site in enumerate(sites[:TIER]):
             restored += site.nodes
             if time.monotonic() - began < (MOST_SECONDS if rank < SHOWN else MOST_SECONDS_UNSHOWN):
-                site.remaining = self._whole_error(restored)
+                sites[rank] = replace(site, remaining=self._whole_error(restored))
         remaining = [site.remaining for site in sites if site.remaining is not None]
         total = self._whole_error([]) if len(sites) > 1 and sites[0].remaining is not None else None
         if total is None or not 0 < total < math.inf:
@@ -220,9 +220,11 @@ class Ranking:
                 place = places.setdefault(region.outputs, _MeasuredSite(site, region.nodes[-1]))
                 place.errors[sample] = errors
                 place.own.append(check.error)
-                place.site.snr_db = -20 * math.log10(statistics.fmean(place.own))
-                clipped = (one.clipped for one in check.calibration)
-                place.site.clipped = max(place.site.clipped or 0.0, 0.0, *clipped)
+                place.site = replace(
+                    place.site,
+                    snr_db=-20 * math.log10(statistics.fmean(place.own)),
+                    clipped=max(place.site.clipped or 0.0, 0.0, *(one.clipped for one in check.calibration)),
+                )
         return list(places.values())
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from onnxdbg.base.records import Result
 from onnxdbg.base.store import Stored
-from onnxdbg.engine.conclude import Inspector, conclude
+from onnxdbg.engine.found import Found, Inspector, gather
 from onnxdbg.engine.reference_run import out_of_time, run_reference
 from onnxdbg.engine.results import GraphResult, blamed_nodes
 from onnxdbg.engine.session import Session
@@ -21,7 +20,7 @@ __all__ = ["compare_with_target", "search_graph"]
 
 def compare_with_target(
     session: Session, model: Model, samples: Sequence[dict[str, Stored]], inspectors: Sequence[Inspector]
-) -> Result:
+) -> Found:
     each: list[GraphResult] = []
     for feeds in samples:
         trace = None
@@ -32,4 +31,4 @@ def compare_with_target(
         each.append(
             search_graph(SubgraphRunner(trace), known) if trace else out_of_time(session, model, feeds)
         )
-    return conclude(session, model, each, inspectors)
+    return gather(session, model, each, inspectors)

@@ -9,11 +9,12 @@ import onnx
 
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
 from onnxdbg.base.records import Tensor
+from onnxdbg.base.status import FAILURES
 from onnxdbg.base.thresholds import COMPARABLE_FACTOR, LOOP_GROWTH_FACTOR, WIDEST_USEFUL_BOUND
 from onnxdbg.engine.bodies import Container, with_bodies
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.engine.results import FAILURES, GraphResult, NodeResult, blamed_nodes, merge
+from onnxdbg.engine.results import GraphResult, NodeResult, blamed_nodes, merge
 from onnxdbg.engine.subgraphs import SubgraphRunner
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.search.target.results import graph_result

@@ -197,13 +197,11 @@ class Outputs:
     ) -> bool:
         """Whether the exposed run, each node of which has its verdict, accounts for this output."""
         found, name = mismatch(tensor), tensor.name
-        if found is None or twin is None or tensor._limit is None:
+        if found is None or twin is None or tensor.limit is None:
             return found is None
-        if not mismatch(
-            self.runner.trace.compare(name, whole.values[name], tensor._limit, "", exposed[name])
-        ):
+        if not mismatch(self.runner.trace.compare(name, whole.values[name], tensor.limit, "", exposed[name])):
             return True
-        ours, theirs = tensor._difference, twin._difference
+        ours, theirs = tensor.difference, twin.difference
         if tolerated or found.kind != "values" or ours is None or theirs is None or ours.unequal:
             return False
         return ours.l2 <= COMPARABLE_FACTOR * theirs.l2 and ours.peak <= COMPARABLE_FACTOR * theirs.peak

@@ -96,7 +96,7 @@ def finding_of(runner: SubgraphRunner, blame: Blame) -> Finding:
     run, tensor = blame.run, blame.tensor
     # A script compares norms, so for values that were only moved it draws the line at half of the error seen.
     moved = (
-        tensor and tensor._difference and tensor._difference.unequal and is_float(str(tensor.expected_dtype))
+        tensor and tensor.difference and tensor.difference.unequal and is_float(str(tensor.expected_dtype))
     )
     limit = (
         Limit(min((tensor.error or 0) / 2, runner.trace.limit(run.nodes).l2), math.inf)
@@ -106,5 +106,4 @@ def finding_of(runner: SubgraphRunner, blame: Blame) -> Finding:
     case = case_maker(runner, run.nodes, run.outputs, run.cutter, limit)
     culprits, name = runner.graph.named(blame.nodes), tensor.name if tensor else None
     finding = make_finding(culprits, blame.kind, name, blame.facts, blame.repeat_key, case)
-    finding._doubtful = blame.doubtful
-    return finding
+    return replace(finding, doubtful=blame.doubtful)

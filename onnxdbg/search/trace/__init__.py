@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from onnxdbg.base.records import Result
+from onnxdbg.base.records import Step
 from onnxdbg.base.store import Stored
-from onnxdbg.engine.conclude import conclude
+from onnxdbg.engine.found import Found, gather
 from onnxdbg.engine.results import GraphResult, describe_failure, make_finding
 from onnxdbg.engine.session import Session
 from onnxdbg.graph.model import Model
@@ -18,7 +19,7 @@ from onnxdbg.worker.outcome import Outcome
 
 def trace_model(
     session: Session, model: Model, samples: Sequence[dict[str, Stored]], on_reference: bool
-) -> Result:
+) -> Found:
     """The session's target and reference are one runner."""
     each = []
     for feeds in samples:
@@ -30,10 +31,8 @@ def trace_model(
             _check_untouched(run, untouched, one)
         _note_inputs(run, one)
         each.append(one)
-    result = conclude(session, model, each, ())
-    result._traced = True
-    _note_float16(result)
-    return result
+    found = gather(session, model, each, ())
+    return replace(found, traced=True, notes=[*found.notes, *_float16_notes(found.steps)])
 
 
 def _check_untouched(run: Run, untouched: Outcome, result: GraphResult) -> None:
@@ -62,17 +61,18 @@ def _note_inputs(run: Run, result: GraphResult) -> None:
             )
 
 
-def _note_float16(result: Result) -> None:
+def _float16_notes(steps: Sequence[Step]) -> list[str]:
     sizes = {
         tensor.name: max(-measured.min, measured.max)
-        for step in result.steps
-        for tensor in (*step._operands, *step.outputs)
+        for step in steps
+        for tensor in (*step.operands, *step.outputs)
         if tensor.actual_dtype in ("float32", "float64") and (measured := tensor.statistics)
         if measured.min is not None and measured.max is not None
     }
     if over := [name for name, size in sizes.items() if size > FLOAT16_MAX]:
         others = f", and so would {len(over) - 1:,} more" if len(over) > 1 else ""
-        result.notes.append(
+        return [
             f'"{over[0]}" reaches {sizes[over[0]]:.3g}, so it would overflow in float16{others}. '
             "This matters only if you convert the model to float16."
-        )
+        ]
+    return []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -130,8 +130,10 @@ def _tensor(
 ) -> Tensor:
     measured = statistics(flat(source.read()))
     tensor = Tensor(
-        name, actual_dtype=dtype, actual_shape=shape, run=run, _actual=source, statistics=measured
+        name, actual_dtype=dtype, actual_shape=shape, run=run, actual_source=source, statistics=measured
     )
-    if both_sides:
-        tensor.expected_dtype, tensor.expected_shape, tensor._expected = dtype, shape, source
-    return tensor
+    return (
+        replace(tensor, expected_dtype=dtype, expected_shape=shape, expected_source=source)
+        if both_sides
+        else tensor
+    )

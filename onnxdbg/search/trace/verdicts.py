@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import onnx
@@ -57,8 +57,7 @@ class Judge:
             nodes += [node, *(Body(self, at).open() if graph.is_container(at) else ())]
             if node.verdict in ("diverged", "inherited"):
                 self.scope.spoilt.update(self._nonfinite_outputs(at))
-        # Copies, since the nodes' own tensors are renamed where this graph is a body.
-        result.nodes, result.outputs = nodes, [replace(self.run.uncompared(name)) for name in graph.outputs]
+        result.nodes, result.outputs = nodes, [self.run.uncompared(name) for name in graph.outputs]
         result.inputs = [self.run.uncompared(name) for name in self.run.feeds]
         result.outputs_explained = not any(
             name in self.scope.spoilt or name in self.stored for name in graph.outputs

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-import onnxdbg
+from onnxdbg.api.diff import diff
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import some
 from onnxdbg.base.workspace import Workspace
@@ -23,12 +23,12 @@ MOST_NODES_OF_AN_OPERATOR = 8
 
 def model_nodes(source: Any, inputs: Any, shapes: Any, notes: list[str]) -> dict[str, list[Variation]]:
     """By operator. One used only inside subgraphs or functions has none, and starts from its node tests."""
-    report = onnxdbg.diff(
+    report = diff(
         source, inputs, default_reference(), progress=False, **({"shapes": shapes} if shapes else {})
     )
     workspace = Workspace()
     model = load_model(source, workspace.path, [])
-    graph = Graph(model, [tensor.name for tensor in report._inputs])
+    graph = Graph(model, [tensor.name for tensor in report.inputs])
     everywhere = [*walk(graph.nodes), *(node for f in model.proto.functions for node in walk(f.node))]
     standard = [node for node in everywhere if _is_standard(node)]
     nodes: dict[str, list[Variation]] = {node.op_type: [] for node in standard if node.op_type != "Constant"}

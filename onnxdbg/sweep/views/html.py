@@ -69,7 +69,7 @@ def _releases(sweep: Sweep) -> str:
 
 
 def _report(case: Case) -> str:
-    text = "\n\n".join(filter(None, (case.description, case._summary or case.reason)))
+    text = "\n\n".join(filter(None, (case.description, case.summary or case.reason)))
     return f'<pre style="{PRE}">{escape(text)}</pre>'
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -11,31 +12,33 @@ import numpy as np
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import some, type_text
-from onnxdbg.base.records import Finding, Result, Tensor
+from onnxdbg.base.records import Finding, Tensor
+from onnxdbg.base.status import ACCURACY
+from onnxdbg.engine.found import Found
+from onnxdbg.engine.results import make_finding
 
-KIND = "accuracy"
 Metric = Callable[[dict[str, Any], dict[str, Any]], float]
 
 
-def limit_error(result: Result, max_error: float | None, metric: Metric | None = None) -> Result:
-    """Set `final_error` to that of the worst sample, and add a finding if it is beyond the limit."""
+def limit_error(
+    found: Found, max_error: float | None, metric: Metric | None
+) -> tuple[float | None, list[Finding], list[str]]:
+    """The worst sample's final error, a finding if it is beyond the limit, and a note if it is not known."""
     if max_error is None:
-        return result
-    samples = result._sample_outputs or [result.outputs]
-    errors = [final_error(outputs, metric) for outputs in samples]
+        return None, [], []
+    errors = [final_error(outputs, metric) for outputs in found.sample_outputs]
     measured = {sample: error for sample, error in enumerate(errors) if error is not None}
     worst = max(measured, key=measured.__getitem__, default=None)
     if worst is not None and measured[worst] > max_error:
-        result.final_error, result.status = measured[worst], "diverged"
-        result.findings.append(_finding(result, samples[worst], worst, max_error, metric))
-    elif len(measured) < len(samples):
-        result.final_error = math.nan
-        result.status = "diverged" if result.findings else "inconclusive"
+        return measured[worst], [_finding(found, worst, measured[worst], max_error, metric)], []
+    if len(measured) < len(errors):
         where = f" for sample {errors.index(None)}" if measured else ""
-        result.notes.append(f"max_error was not checked: the whole model's outputs were not compared{where}.")
-    else:
-        result.final_error = max(measured.values())
-    return result
+        return (
+            math.nan,
+            [],
+            [f"max_error was not checked: the whole model's outputs were not compared{where}."],
+        )
+    return max(measured.values()), [], []
 
 
 def output_error(tensor: Tensor) -> float | None:
@@ -79,27 +82,25 @@ def _ask(metric: Metric, outputs: Sequence[Tensor], side: str) -> float:
     return float(answer)
 
 
-def _finding(
-    result: Result, outputs: Sequence[Tensor], sample: int, max_error: float, metric: Metric | None
-) -> Finding:
+def _finding(found: Found, sample: int, error: float, max_error: float, metric: Metric | None) -> Finding:
     """It names no node: the one that writes the output is seldom the cause."""
-    tensor = max(outputs, key=lambda tensor: output_error(tensor) or 0.0)
+    tensor = max(found.sample_outputs[sample], key=lambda tensor: output_error(tensor) or 0.0)
     subject = "By your metric, the final error" if metric else f'The relative error of "{tensor.name}"'
-    facts = [f"{subject} is {result.final_error:.3g}, and max_error is {max_error:g}."]
+    facts = [f"{subject} is {error:.3g}, and max_error is {max_error:g}."]
     if tensor.expected_shape != tensor.actual_shape:
         expected, actual = (
             type_text(tensor.expected_dtype, s) for s in (tensor.expected_shape, tensor.actual_shape)
         )
         facts.append(f'"{tensor.name}" should be {expected}, and is {actual}.')
-    tolerated = [step.node for step in result.steps if step.verdict == "tolerated"]
-    if result.findings:
+    tolerated = [step.node for step in found.steps if step.verdict == "tolerated"]
+    if found.findings:
         facts.append("The other findings may be the cause, so start with those.")
-    elif result.sites:
-        costliest = some([site.nodes[0] for site in result.sites if site.nodes], 3)
+    elif found.sites:
+        costliest = some([site.nodes[0] for site in found.sites if site.nodes], 3)
         facts.append(
             f"The rewrite loses most at {costliest}. report.exclusions() names the nodes to keep as they were."
         )
-    elif result.coverage < 1:
+    elif found.coverage < 1:
         facts.append("None of the nodes that were checked is at fault. Look at the unchecked ones.")
     else:
         allowed = f", or come from what is tolerated at {some(tolerated, 3)}" if tolerated else ""
@@ -107,4 +108,4 @@ def _finding(
             f"No node is at fault alone: differences add up from node to node{allowed}. "
             "Run the target in a higher precision, or raise max_error."
         )
-    return Finding([], [], KIND, tensor.name, "\n".join(facts), sample, _repeat_key=KIND)
+    return replace(make_finding([], ACCURACY, tensor.name, facts, ACCURACY), sample=sample)

@@ -13,8 +13,9 @@ import onnx
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import count, some
-from onnxdbg.base.records import Result, Tensor
+from onnxdbg.base.records import Tensor
 from onnxdbg.base.writing import expand
+from onnxdbg.engine.found import Found
 from onnxdbg.graph import ops
 from onnxdbg.inputs.signature import Input
 from onnxdbg.inputs.tensor_files import read_proto
@@ -24,14 +25,13 @@ from onnxdbg.measure.distance import measure
 MOST_ERROR, MOST_ERROR_IN_16_BITS = 1e-3, 5e-2
 
 
-def compare_data_sets(result: Result, inputs: Any) -> None:
-    """Add a note on the stored outputs. Where they are far from the reference's, a match becomes inconclusive."""
-    folders = _folders(inputs)
-    if len(folders) != len(result._sample_outputs):
-        return
-    graph = onnx.ModelProto.FromString(result._graph).graph if any(folders) else onnx.GraphProto()
+def compare_data_sets(found: Found, inputs: Any) -> tuple[list[str], list[str]]:
+    """A note if the stored outputs are far from the reference's, which rules out a match; and any other notes."""
+    folders, graph = _folders(inputs), found.model.proto.graph
+    if len(folders) != len(found.sample_outputs):
+        return [], []
     agreeing, differing, unread = 0, [], []
-    for folder, tensors in zip(folders, result._sample_outputs, strict=True):
+    for folder, tensors in zip(folders, found.sample_outputs, strict=True):
         for number, file in _numbered(folder, "output_", ".pb"):
             label = f"{file.parent.name}/{file.name}"
             try:
@@ -46,25 +46,19 @@ def compare_data_sets(result: Result, inputs: Any) -> None:
                 )
             else:
                 agreeing += 1
-    result.notes += unread
-    reference = result.reference.name
+    reference = found.reference.name
     if not differing:
-        if agreeing:
-            result.notes.append(
-                f"The data set's output_N.pb ({count(agreeing, 'file')}) agree with {reference}."
-            )
-    elif any(step.op_type in ops.RANDOM for step in result.steps):
-        result.notes.append(
-            f"The model is random, which may be why {reference} does not give {some(differing)}."
-        )
-    else:
-        result.notes.insert(
-            0,
-            f"The data set's expected outputs differ from what {reference} gives: {some(differing)}. "
-            "They may come from another model or other inputs, or from a framework whose export went wrong.",
-        )
-        result.status = "inconclusive" if result.status == "match" else result.status
-        result._unexplained = True
+        agreement = f"The data set's output_N.pb ({count(agreeing, 'file')}) agree with {reference}."
+        return [], [*unread, agreement] if agreeing else unread
+    if any(step.op_type in ops.RANDOM for step in found.steps):
+        return [], [
+            *unread,
+            f"The model is random, which may be why {reference} does not give {some(differing)}.",
+        ]
+    return [
+        f"The data set's expected outputs differ from what {reference} gives: {some(differing)}. "
+        "They may come from another model or other inputs, or from a framework whose export went wrong."
+    ], unread
 
 
 def _folders(inputs: Any) -> list[Path | None]:
