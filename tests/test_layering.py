@@ -35,9 +35,8 @@ TREES = {
 }
 # Private attributes of other libraries, for which they have no public name.
 FOREIGN = {"_exit", "_schema", "_construct_nodes", "_nodes", "_DEFAULT_REWRITE_RULES"}
-# Known breaches. These sets only shrink.
-IMPORTS_TO_MEND = {("worker.target", "worker.execution"), ("worker.code", "targets.prepare")}
-PRIVATE_USE_TO_MEND = {"targets.tvm.cause", "targets.openvino.cause", "targets.ort.reference"}
+# A known cycle: `Target.__call__` runs a job in this process.
+IMPORTS_TO_MEND = {("worker.target", "worker.execution")}
 
 
 def module_named(name):
@@ -79,7 +78,7 @@ def nodes_of(kind, within=""):
 
 
 def test_imports_go_only_downward():
-    parts = [(name, other, part_of(name), part_of(other)) for name, other in set(LINKS) - IMPORTS_TO_MEND]
+    parts = [(name, other, part_of(name), part_of(other)) for name, other in LINKS]
     assert [(name, other) for name, other, a, b in parts if a != b and LEVEL[b] <= LEVEL[a]] == []
 
 
@@ -104,7 +103,7 @@ def test_no_private_attribute_of_another_object_is_used():
         if node.attr.startswith("_") and not node.attr.endswith("__") and node.attr not in FOREIGN
         if ast.unparse(node.value) not in ("self", "cls", "super()")
     }
-    assert sorted(use for use in used if use[0] not in PRIVATE_USE_TO_MEND) == []
+    assert sorted(used) == []
 
 
 def test_only_a_saved_report_is_given_a_status():
