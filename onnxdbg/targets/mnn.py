@@ -112,6 +112,11 @@ def to_mnn(array: Any) -> Any:
     kind = {"float32": expr.float, "uint8": expr.uint8, "int32": expr.int}[dtype]
     if not array.size:
         return expr.placeholder(list(array.shape), expr.NCHW, expr.int8 if array.dtype == np.int8 else kind)
+    if array.dtype in (
+        np.int64,
+        np.uint64,
+    ):  # as its converter does with a constant, such as Slice's "to the end"
+        array = np.asarray(np.clip(array, -(2**31) if array.dtype == np.int64 else 0, 2**31 - 1))
     value = expr.const(array.astype(dtype, order="C"), list(array.shape), expr.NCHW, kind)
     return expr.cast(value, expr.int8) if array.dtype == np.int8 else value  # Python cannot write int8
 

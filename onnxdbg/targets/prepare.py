@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LAST_NUMPY_TYPE = 15  # TensorProto.COMPLEX128; bfloat16 and the narrower types follow
 _STRING = 8
+_BAKED = "values given for initializers written into the model"
 
 
 def fix_shapes(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, list[int]]:
@@ -37,12 +38,32 @@ def fix_shapes(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, list[
     return fixed
 
 
-def forget_symbols(model: onnx.ModelProto) -> None:
-    """Once the inputs' shapes are fixed, leave the symbolic sizes of other tensors for the converter to work out."""
-    for value in (*model.graph.value_info, *model.graph.output):
-        for dim in value.type.tensor_type.shape.dim:
-            if dim.HasField("dim_param") or dim.dim_value < 0:
-                dim.Clear()
+def forget_symbols(model: onnx.ModelProto) -> str:
+    """Leave the symbolic sizes of all tensors but the inputs for the converter to work out. Say so, if it had any."""
+    values = (*model.graph.value_info, *model.graph.output)
+    dims = [dim for value in values for dim in value.type.tensor_type.shape.dim]
+    symbolic = [dim for dim in dims if dim.HasField("dim_param") or dim.dim_value < 0]
+    for dim in symbolic:
+        dim.Clear()
+    return "symbolic sizes removed from outputs and value_info" if symbolic else ""
+
+
+def make_static(model: onnx.ModelProto, feeds: dict[str, Any]) -> None:
+    """Fix the inputs' shapes. The symbols that then stand for nothing go too."""
+    if fix_shapes(model, feeds):
+        forget_symbols(model)
+
+
+def with_help(attempt: Callable[[], Any], remedies: list[Callable[[], str]], given: list[str]) -> Any:
+    """Try the model as it is. Only while that fails, apply the next remedy, and add what it says to `given`."""
+    left = iter(remedies)
+    while True:
+        try:
+            return attempt()
+        except Exception:
+            if not (said := next(filter(None, (remedy() for remedy in left)), "")):
+                raise
+            given.append(said)
 
 
 def keep_intermediates(model: onnx.ModelProto, feeds: Any) -> None:
@@ -88,13 +109,25 @@ def without_maps(value: Any) -> Any:
 
 
 def fix_shapes_with_note(job: Job, converter: str) -> None:
-    if fixed := fix_shapes(job.model, job.feeds):
-        shapes = ", ".join(f"{name} {shape}" for name, shape in fixed.items())
+    job.fixed_shapes = fix_shapes(job.model, job.feeds)
+    if job.fixed_shapes:
+        shapes = ", ".join(f"{name} {shape}" for name, shape in job.fixed_shapes.items())
         job.notes.append(f"Dynamic shapes were fixed from the inputs for {converter}: {shapes}.")
+
+
+def shapes_for_importer(job: Job, feeds: dict[str, Any]) -> dict[str, list[int]]:
+    """For an importer that takes the shapes beside the model, which stays as it is."""
+    import onnx
+
+    inputs = onnx.ModelProto(graph=onnx.GraphProto(input=job.model.graph.input))
+    job.fixed_shapes = fix_shapes(inputs, feeds)
+    return {name: list(value.shape) for name, value in feeds.items()}
 
 
 def tensor_inputs(job: Job, converter: str) -> dict[str, Any]:
     feeds = bake_overrides(job.model, job.feeds)
+    if _BAKED not in job.help and any(tensor.name in job.feeds for tensor in job.model.graph.initializer):
+        job.help.append(_BAKED)
     for name, value in feeds.items():
         if value is None or isinstance(value, list):
             kind = "an empty optional" if value is None else "a sequence"

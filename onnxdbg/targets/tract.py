@@ -11,8 +11,10 @@ from onnxdbg.targets.prepare import (
     fix_shapes_with_note,
     forget_symbols,
     in_order_of,
+    make_static,
     numeric_inputs,
     script_around,
+    with_help,
 )
 from onnxdbg.worker.execution import Converted, Job
 from onnxdbg.worker.target import Target
@@ -33,29 +35,70 @@ class Tract(Target):
         os.environ["RUST_BACKTRACE"] = "0"  # or every message ends in a stack
         import tract
 
-        return {"version": tract.version()}
+        return {"version": tract.version(), "refuses_scalar_inputs": not takes_scalars()}
 
     def convert(self, job: Job) -> Converted:
         feeds = numeric_inputs(job, "tract")
         fix_shapes_with_note(job, "tract")
-        return in_order_of(feeds, convert(job.model, job.enter))
+        if job.fixed_shapes:
+            forget_symbols(job.model)
+        refused = lift_scalars(job.model, feeds)
+        converted = convert(job.model, job.help, job.enter)
+        if refused:
+            job.enter("run")
+            raise NotImplementedError(
+                f"this release of tract does not support a scalar as an input ({refused[0]!r})"
+            )
+        return in_order_of(feeds, converted)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        return script_around(convert, model, "import tract", "", first=[fix_shapes], helpers=[forget_symbols])
+        first: list[Any] = [make_static, lift_scalars]
+        helpers: list[Any] = [fix_shapes, forget_symbols, with_help, takes_scalars]
+        return script_around(convert, model, "import tract", "[]", first=first, helpers=helpers)
 
 
-def convert(model: Any, enter: Callable[[str], None]) -> Converted:
+def takes_scalars() -> bool:
+    """Some releases, such as 0.23.3, turn a scalar into a vector, and then refuse it."""
+    import numpy as np
+    import tract
+
+    return bool(tract.Tensor.from_numpy(np.zeros((), np.float32)).to_numpy().ndim == 0)
+
+
+def lift_scalars(model: Any, feeds: dict[str, Any]) -> list[str]:
+    """If tract takes no scalar, give it a vector for each that only a cut made an input. Return the user's own."""
+    from onnx import TensorProto, helper
+
+    scalars = [value for value in model.graph.input if value.name in feeds and not feeds[value.name].ndim]
+    if not scalars or takes_scalars():
+        return []
+    for value in scalars:
+        if value.doc_string == "intermediate":
+            shape = helper.make_tensor(f"{value.name}/shape", TensorProto.INT64, [0], [])
+            model.graph.initializer.append(shape)
+            model.graph.node.insert(
+                0, helper.make_node("Reshape", [f"{value.name}/vector", shape.name], [value.name])
+            )
+            value.name += "/vector"
+            value.type.tensor_type.shape.dim.add(dim_value=1)
+    return [value.name for value in scalars if value.doc_string != "intermediate"]
+
+
+def convert(model: Any, given: list[str], enter: Callable[[str], None]) -> Converted:
     import tempfile
     from pathlib import Path
 
     import tract
 
-    forget_symbols(model)  # tract cannot square a symbol with the size that it works out
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        path.write_bytes(model.SerializeToString())
-        enter("import")
-        network = tract.onnx().load(path).into_model()
+    def load() -> object:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.onnx")
+            path.write_bytes(model.SerializeToString())
+            return tract.onnx().load(path).into_model()
+
+    enter("import")
+    # tract cannot square a symbol with the size that it works out.
+    network = with_help(load, [lambda: forget_symbols(model)], given)
     enter("compile")
     runnable = network.into_runnable()
 

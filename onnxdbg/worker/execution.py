@@ -22,6 +22,15 @@ Converted = Callable[[dict[str, Any]], Any]  # from feeds to the outputs, in ord
 
 STAGES = ("import", "compile", "run")
 STATEMENTS = ("precision", "narrows", "whole_model_only", "one_at_a_time")
+TOLD = (
+    "precision",
+    "placement",
+    "lowered",
+    "notes",
+    "help",
+    "fixed_shapes",
+    "observed",
+)  # by a job, to its outcome
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 _UNREACHABLE = (
     errno.ENODEV,
@@ -55,6 +64,10 @@ class Job:
     fallback: set[str] = field(default_factory=set)  # nodes that the target left to another provider
     lowered: dict[str, str] = field(default_factory=dict)  # node name -> what the converter made of it
     notes: list[str] = field(default_factory=list)
+    help: list[str] = field(
+        default_factory=list
+    )  # what the adapter did because the model would not run without
+    fixed_shapes: dict[str, list[int]] = field(default_factory=dict)  # of inputs that the model leaves open
     observed: dict[str, Any] = field(default_factory=dict)  # JSON data, from an experiment of `find_cause`
 
     def enter(self, stage: str, node: str | None = None) -> None:
@@ -190,8 +203,9 @@ def widen(outputs: list[Any], dtypes: list[Any], narrows: Mapping[str, str]) -> 
     for at, (value, dtype) in enumerate(zip(outputs, dtypes, strict=False)):
         if dtype in narrows and str(getattr(value, "dtype", "")) == narrows[dtype]:
             wide = value.astype(dtype)
-            # A 2 that stands for a bool stays as it is: that is a fault, not the habit.
-            outputs[at] = wide if "float" in dtype or (wide.astype(value.dtype) == value).all() else value
+            # Any number but 0 is true. A node that reads a 2 as other than true shows that in its own output.
+            fits = "float" in dtype or dtype == "bool" or (wide.astype(value.dtype) == value).all()
+            outputs[at] = wide if fits else value
     return outputs
 
 

@@ -77,6 +77,8 @@ class Outcome:
     fallback: set[str] = field(default_factory=set)
     lowered: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    help: list[str] = field(default_factory=list)  # short phrases, such as "opset raised from 11 to 17"
+    fixed_shapes: dict[str, list[int]] = field(default_factory=dict)  # of inputs that the model leaves open
     observed: dict[str, Any] = field(default_factory=dict)
     convert_seconds: float | None = None  # 0 if an earlier conversion was run again; None without values
     run_seconds: float | None = None  # with the conversion, for a target that does not enter the stage "run"

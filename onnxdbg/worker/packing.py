@@ -16,7 +16,7 @@ from onnxdbg.worker.target import Target
 
 
 def pack(target: Target) -> dict[str, Any]:
-    """The arguments of `unpack`. What JSON would change, and a class that no import finds, are pickled."""
+    """The search path and the arguments of `unpack`. What JSON would change, or no import finds, is pickled."""
     from onnxdbg.worker.environments import is_this_interpreter
     from onnxdbg.worker.user_code import importable_home, send_by_value_if_lost
 
@@ -44,12 +44,9 @@ def unpack(
     home: str | None,
     plain: dict[str, Any],
     pickled: str | None,
-    path: list[str],
     cwd: str,
 ) -> Target:
     os.chdir(cwd)
-    sys.path[:0] = [entry for entry in path if entry not in sys.path]
-    importlib.invalidate_caches()
     if pickled:
         import cloudpickle
 

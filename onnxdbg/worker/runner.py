@@ -16,7 +16,7 @@ from onnxdbg.base.records import TargetInfo
 from onnxdbg.base.store import Stored
 from onnxdbg.base.workspace import Workspace
 from onnxdbg.worker import process as pool
-from onnxdbg.worker.execution import lost_device
+from onnxdbg.worker.execution import TOLD, lost_device
 from onnxdbg.worker.outcome import Failure, Outcome, is_failed_allocation, last_words, with_reasons
 from onnxdbg.worker.packing import pack
 from onnxdbg.worker.target import Target
@@ -28,7 +28,6 @@ LOAD_SECONDS = 300
 MOST_LOG_CHARACTERS = 200_000
 SMALL_BYTES = 1 << 20
 KILLED = -9  # by the system, since our own kills are never waited on as replies
-_TOLD = ("precision", "placement", "lowered", "notes", "observed", "convert_seconds", "run_seconds")
 _device = threading.Lock()  # one for all targets, since two of them may well share a board
 
 
@@ -56,6 +55,7 @@ class Runner:
         self.doubts_crashes = True  # whether a crash in a used worker is tried again in a new one
         self._spare: pool.Worker | None = None  # already loading, once the target has crashed
         self.log = ""
+        self.help: list[str] = []  # that any run has needed
         self._watch = DeviceWatch()
         self._load_request = {"do": "load", **pack(target)}
         self._facts: dict[str, Any] = {}
@@ -270,13 +270,14 @@ class Runner:
         outcome = Outcome(
             values={name: Stored.from_json(fields) for name, fields in reply.get("values", {}).items()},
             fallback=set(reply.get("fallback", ())),
-            **{name: reply[name] for name in _TOLD if name in reply},
+            **{name: reply[name] for name in (*TOLD, "convert_seconds", "run_seconds") if name in reply},
         )
         if "exception" in reply:
             message = with_reasons(reply["message"], self.target.reasons_in_log, printed)
             if self._lacked_memory(message, request):
                 raise exhausted("memory", self.workspace.path, message)
             outcome.failure = Failure.from_exception(reply["exception"], message, *_place(worker))
+        self.help += [each for each in outcome.help if each not in self.help]
         if outcome.precision:
             self._facts["precision"] = outcome.precision
         return outcome

@@ -43,12 +43,14 @@ class Kept:
 
 class Server:
     def __init__(self, replies: IO[str]) -> None:
+        from onnxdbg.worker.stale import LoadedCode
+
         self.replies = replies
         self.log = os.dup(2)  # a converter may point its own standard error elsewhere
         self.target: Any = None
         self.facts: dict[str, Any] = {}
         self.kept: dict[str, Kept] = {}  # the one that was used last is last
-        self.started = time.time()
+        self.code = LoadedCode()
 
     def send(self, message: dict[str, Any]) -> None:
         self.replies.write(json.dumps(message) + "\n")
@@ -73,23 +75,13 @@ class Server:
         from onnxdbg.worker.execution import load
         from onnxdbg.worker.packing import unpack
 
-        if self.target is not None and self.sources_changed():
+        if not self.code.switch_to(packed.pop("path"), packed["cwd"]):
             return {"stale": True}
         self.target = unpack(**packed)
         self.facts = load(self.target)
         if self.target.crash_handler_can_hang:
             signal.signal(signal.SIGSEGV, signal.SIG_DFL)
         return self.facts
-
-    def sources_changed(self) -> bool:
-        changed = False
-        for module in list(sys.modules.values()):
-            with contextlib.suppress(OSError, TypeError, KeyError):
-                if os.stat(vars(module)["__file__"]).st_mtime > self.started:  # noqa: PTH116 (thousands of calls)
-                    changed = True
-                    # Python trusts its bytecode after an edit of equal length within the same second.
-                    Path(vars(module)["__cached__"]).unlink()
-        return changed
 
     def run(
         self,
@@ -105,7 +97,7 @@ class Server:
         """`reuse` is "never", "always", or "new feeds", with which a run that is repeated is converted again."""
         from onnxdbg.base.errors import OnnxdbgError
         from onnxdbg.base.store import Stored, write_values
-        from onnxdbg.worker.execution import FarEnough
+        from onnxdbg.worker.execution import TOLD, FarEnough
 
         # This watchdog needs no GIL, so a hung worker ends even if its parent was killed.
         faulthandler.dump_traceback_later(min(timeout + GRACE_SECONDS, 1e6), exit=True)
@@ -150,8 +142,7 @@ class Server:
         finally:
             job.feeds = {}
             faulthandler.cancel_dump_traceback_later()
-        told = ("precision", "placement", "lowered", "notes", "observed")
-        return {**reply, "fallback": sorted(job.fallback), **{name: getattr(job, name) for name in told}}
+        return {**reply, "fallback": sorted(job.fallback), **{name: getattr(job, name) for name in TOLD}}
 
     def _key(self, model: dict[str, Any], stored: dict[str, Any], values: dict[str, Any]) -> str:
         """All that decides a conversion. A value that is given for an initializer may be written into it."""
@@ -261,18 +252,20 @@ def main() -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     # Keep the pipes to ourselves: whatever a converter prints goes to the log, and it reads nothing.
     incoming = os.fdopen(os.dup(0), encoding="utf-8")
-    server = Server(os.fdopen(os.dup(1), "w", encoding="utf-8"))
+    replies = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     faulthandler.enable()
     import_own_package()
     end_with_this_process()
+    server = Server(replies)
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=listen, args=(incoming, requests), daemon=True).start()
     while True:
         request = json.loads(requests.get())
         began, action = time.monotonic(), request["do"]
         if action == "forget":  # its runner is done, and waits for no reply
+            server.code.take_stock()
             if server.kept:
                 server.kept.clear()
                 give_memory_back()

@@ -5,10 +5,15 @@ import sys
 
 import numpy as np
 import onnx
+import onnx.reference
 import pytest
+import support
 from support import parse
 
 import onnxdbg
+from onnxdbg.targets import ORT, Tract
+from onnxdbg.targets.iree import raise_opset
+from onnxdbg.worker.target import Symptom
 
 X = np.random.default_rng(0).standard_normal((1, 4, 4, 4), "f")
 
@@ -77,11 +82,105 @@ def test_a_fast_convolution_is_rounding_but_a_slightly_wrong_one_is_not(make):
     assert onnxdbg.diff(model, None, Spoilt()).status == "diverged"
 
 
-def test_iree_raises_an_old_opset_unless_told_not_to(make, run, run_code):
+def test_iree_raises_an_old_opset_only_if_it_must_and_says_so(make, run, run_code):
     model = parse("g (float[1,4,4,4] x) => (float[1,1,4,4,4] y) { y = Unsqueeze<axes=[0]>(x) }", opset=11)
-    assert "raised to opset 17" in run(make("IREE"), model, {"x": X}).notes[0]
+    assert run(make("IREE"), model, {"x": X}).help == ["opset raised from 11 to 17"]
     assert run_code(make("IREE"), model, {"x": X}) == [(X[None].tolist(), "float32")]
     assert run(make("IREE", opset=None), model, {"x": X}).failure.kind == "unsupported"
+    taken = run(
+        make("IREE"), parse("g (float[n,4,4,4] x) => (float[n,4,4,4] y) { y = Neg(x) }", 11), {"x": X}
+    )
+    assert (taken.failure, taken.help, taken.fixed_shapes) == (None, [], {"x": [1, 4, 4, 4]})
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "scales", "is_raised"),
+    [
+        (10, "Resize(x, s)", "1,1,0.6,0.8", True),
+        (10, "Resize(x, s)", "1,1,1.7,2.5", True),
+        (10, 'Resize<mode="linear">(x, s)', "1,1,0.6,2", True),
+        (9, 'Upsample<mode="linear">(x, s)', "1,1,2,2", True),
+        (9, "Upsample(x, s)", "1,1,1.7,2.5", True),
+        (10, "Resize(x, s)", "1,1,0.6,1.7", False),
+        (11, "Hardmax(x)", "1,1,1,1", False),
+        (11, "Softmax(x)", "1,1,1,1", True),
+    ],
+)
+def test_a_raised_model_means_what_it_did(opset, node, scales, is_raised):
+    model = parse(
+        f"g (float[1,4,4,4] x) => (float[?,?,?,?] y) <float[4] s = {{{scales}}}> {{ y = {node} }}", opset
+    )
+    (before,) = ORT()(model, {"x": X})
+    assert bool(raise_opset(model, 17)) == is_raised
+    np.testing.assert_allclose(ORT()(model, {"x": X})[0], before, atol=1e-6)
+
+
+def test_iree_overflows_in_float64_as_it_does_for_its_users_and_its_flag_cures_that(make):
+    model = parse(
+        "g (float[2] x) => (float[2] y) { d = Cast<to=11>(x) [square] s = Mul(d, d) q = Div(s, d) y = Cast<to=1>(q) }",
+        17,
+    )
+    assert onnxdbg.diff(model, [np.array([3, 0.7], "f")], make("IREE")).ok
+    large = [np.array([1e30, 2], "f")]
+    assert "square" in onnxdbg.diff(model, large, make("IREE")).first.nodes
+    (setting,) = make("IREE").options_to_try(Symptom("nonfinite", None, "float32", ["Mul"], []))
+    assert onnxdbg.diff(model, large, make("IREE", **setting.options)).ok
+
+
+def test_iree_says_that_it_needs_its_flag_to_return_float64(make, run):
+    model = parse("g (double[1] x) => (double[1] y) { y = Mul(x, x) }", 17)
+    outcome = run(make("IREE"), model, {"x": np.array([1e30])})
+    assert outcome.arrays["y"] == pytest.approx(1e60) and "demote-f64-to-f32=false" in outcome.help[0]
+
+
+def test_tract_loses_symbolic_sizes_only_if_it_refuses_them(make, run, run_code):
+    text = "g (float[1,4,4,4] x) => (float[1,4,4,4] y) <float[%s,4,4,4] a> { a = Neg(x) y = Identity(a) }"
+    assert run(make("Tract"), parse(text % 1, 17), {"x": X}).help == []
+    assert "symbolic sizes removed" in run(make("Tract"), parse(text % "n", 17), {"x": X}).help[0]
+    assert run_code(make("Tract"), parse(text % "n", 17), {"x": X}) == [((-X).tolist(), "float32")]
+
+
+@pytest.fixture
+def old_tract():
+    try:
+        return onnxdbg.env("tract==0.23.3")
+    except onnxdbg.OnnxdbgError as error:
+        support.missing(f"needs tract==0.23.3: {error}")
+
+
+def test_a_tract_without_scalar_inputs_refuses_the_users_own_and_not_those_of_a_cut(old_tract, run, run_code):
+    target, feeds = Tract(python=old_tract), {"s": np.array(2, "f"), "x": X}
+    model = parse(
+        "g (float s, float[1,4,4,4] x) => (float[1,4,4,4] y, float z) { y = Mul(x, s) z = Neg(s) }", 17
+    )
+    assert "does not support a scalar as an input ('s')" in run(target, model, feeds).failure.message
+    model.graph.input[0].doc_string = "intermediate"
+    assert [y.tolist() for y in run(target, model, feeds).arrays.values()] == [(2 * X).tolist(), -2]
+    assert run_code(target, model, feeds)[1] == (-2, "float32")
+
+
+def test_mnn_may_hold_true_as_any_number_unless_a_node_reads_that_number(make):
+    start = "g (int32[3] n, float[3] x) => (float[3] y) { [flag] b = Cast<to=9>(n) [not] c = Not(b) "
+    inputs = [np.array([0, 1, 5], "i"), X[0, 0, 0, :3]]
+    assert onnxdbg.diff(parse(start + "m = Neg(x) y = Where(b, x, m) }", 17), inputs, make("MNN")).ok
+
+    def keeps_the_number(model, feeds):
+        for node in model.graph.node:
+            for attribute in node.attribute if node.name == "flag" else ():
+                attribute.i = onnx.TensorProto.INT32
+        return onnx.reference.ReferenceEvaluator(model).run(None, feeds)
+
+    keeps_the_number.narrows = {"bool": "int32"}
+    assert not onnxdbg.diff(parse(start + "y = Cast<to=1>(b) }", 17), inputs, keeps_the_number).ok
+
+
+def test_mnn_gets_a_large_input_clamped_as_its_constants_are(make, run):
+    model = parse(
+        "g (float[1,4,4,4] x, int64[1] end) => (float[?,?,?,?] y) <int64[1] one = {1}> { y = Slice(x, one, end, one) }",
+        17,
+    )
+    outcome = run(make("MNN"), model, {"x": X, "end": np.array([2**63 - 1])})
+    np.testing.assert_array_equal(outcome.arrays["y"], X[:, 1:])
 
 
 @pytest.mark.parametrize(

@@ -155,9 +155,7 @@ class ORT(Target):
         return {key: value for key, value in self.options.items() if not key.startswith(SESSION_PREFIXES)}
 
     def _session_entries(self) -> dict[str, str]:
-        # Packing would copy every weight into memory, for the sake of a single run.
-        entries = {} if self.optimize else {"session.disable_prepacking": "1"}
-        return entries | {k: v for k, v in self.options.items() if k.startswith(SESSION_PREFIXES)}
+        return {key: value for key, value in self.options.items() if key.startswith(SESSION_PREFIXES)}
 
     def _doubtful_options(self) -> list[str]:
         """onnxruntime and its plugins ignore unknown options. A search of their files can miss a known one."""

@@ -27,6 +27,9 @@ class Reference(ORT):
     def __init__(self) -> None:
         super().__init__(optimize=False)
 
+    def _session_entries(self) -> dict[str, str]:
+        return {"session.disable_prepacking": "1"}  # packing would copy every weight into memory
+
     def convert(self, job: Job) -> Converted:
         if _multiplies_integers(job.model) and _saturates():
             make_products_unsigned(job.model, job.feeds)

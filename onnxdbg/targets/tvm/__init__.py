@@ -16,6 +16,7 @@ from onnxdbg.targets import options
 from onnxdbg.targets.log import one_line
 from onnxdbg.targets.prepare import (
     input_binding,
+    shapes_for_importer,
     tensor_inputs,
 )
 from onnxdbg.targets.tvm.cause import find_cause
@@ -109,7 +110,7 @@ class TVM(Target):
         model = job.model_with_weights()
         job.enter("import")
         feeds = tensor_inputs(job, "the Relax importer")
-        shapes = None if self.dynamic else {name: list(value.shape) for name, value in feeds.items()}
+        shapes = None if self.dynamic else shapes_for_importer(job, feeds)
         importer = getattr(getattr(frontend, "onnx_frontend", None), "ONNXGraphImporter", None)
         with watched_import(job, importer, RelaxPrinter), _without_checker():
             return frontend.from_onnx(model, shape_dict=shapes)

@@ -11,6 +11,7 @@ from onnxdbg.targets import options
 from onnxdbg.targets.log import one_line, stage
 from onnxdbg.targets.prepare import (
     input_binding,
+    shapes_for_importer,
     tensor_inputs,
 )
 from onnxdbg.targets.tvm.importer import RelayPrinter, watched_import
@@ -96,7 +97,7 @@ class Relay(Target):
         job.enter("import")
         feeds = tensor_inputs(job, "the Relay importer")
         with watched_import(job, getattr(relay.frontend.onnx, "GraphProto", None), RelayPrinter):
-            module, weights = relay.frontend.from_onnx(model, {name: x.shape for name, x in feeds.items()})
+            module, weights = relay.frontend.from_onnx(model, shapes_for_importer(job, feeds))
         device = tvm.device(tvm.target.Target(self.target).kind.name)
         with stage(job, "compile"), tvm.transform.PassContext(opt_level=self.opt_level):
             main = relay.create_executor(self.executor, module, device, self.target, weights).evaluate()
