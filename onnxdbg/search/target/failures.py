@@ -9,7 +9,7 @@ from onnxdbg.engine.results import STAGES, describe_failure
 from onnxdbg.engine.shrink import all_showing, first_showing, grow, grow_upstream, showing_half
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph import ops
-from onnxdbg.graph.twins import twins
+from onnxdbg.graph.repeats import find_repeats
 from onnxdbg.search.target.culprits import culprits_of_failure, may_lose_shape
 from onnxdbg.search.target.flips import LARGEST_FUSION, substitute_flip
 from onnxdbg.search.target.overlap import SLOW_NODES
@@ -191,7 +191,7 @@ class FailureSearch:
             nodes = {at for repeat in repeats for at in repeat.values()}
             return same_fault(failure, self._try(nodes).failure)
 
-        repeats = twins(self.graph, group, self.state.live)
+        repeats = find_repeats(self.graph, group, self.state.live)
         for repeat in all_showing(repeats, shows):
             twin = sorted(repeat.values())
             if self.state.substituted.isdisjoint(twin):

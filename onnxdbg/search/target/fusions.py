@@ -10,7 +10,7 @@ from onnxdbg.engine.batches import halves
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.shrink import all_showing, first_showing, grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
-from onnxdbg.graph.twins import twins
+from onnxdbg.graph.repeats import find_repeats
 from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.search.target import evidence
 from onnxdbg.search.target.artifacts import is_right_when_hidden, is_same_fault
@@ -85,7 +85,7 @@ def locate_fusion(
         runner.unexposable.add(name)
         return True
     settle_group(runner, state, runner.run(group), criteria)
-    repeats = [list(repeat.values()) for repeat in twins(graph, group, state.live)]
+    repeats = [list(repeat.values()) for repeat in find_repeats(graph, group, state.live)]
     for repeat in all_showing(repeats, lambda some: shows(sorted({at for one in some for at in one}))):
         if state.substituted.isdisjoint(repeat) and not runner.run(repeat).failure:
             settle_group(runner, state, runner.run(repeat), criteria)

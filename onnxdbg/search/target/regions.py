@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.shrink import grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
-from onnxdbg.graph.twins import twins
+from onnxdbg.graph.repeats import find_repeats
 from onnxdbg.search.target.fusions import settle_group
 from onnxdbg.search.target.state import SearchState
 from onnxdbg.tolerance.groups import unexplained
@@ -45,7 +45,7 @@ class Regions:
                 self.state.unchecked[at] = Reason.CANNOT_EXPOSE()
                 continue
             self._compare(region, [other for other in unexposable if other in region])
-            for repeat in twins(self.graph, region, live):
+            for repeat in find_repeats(self.graph, region, live):
                 twin = sorted(repeat.values())
                 if (
                     repeat[at] in unexposable

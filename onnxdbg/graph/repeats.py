@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from onnxdbg.graph.index import Graph, Origin
 
 
-def twins(graph: Graph, group: Sequence[int], among: Iterable[int]) -> list[dict[int, int]]:
+def find_repeats(graph: Graph, group: Sequence[int], among: Iterable[int]) -> list[dict[int, int]]:
     """For each repeat, the node that corresponds to each member of `group`."""
     allowed = set(among)
     last = group[-1]
@@ -22,12 +22,12 @@ def _overlay(
     mapping, pending = {last: start}, [last]
     while pending:
         member = pending.pop()
-        twin = mapping[member]
-        if _operands(graph, member) != _operands(graph, twin):
+        counterpart = mapping[member]
+        if _operands(graph, member) != _operands(graph, counterpart):
             return None
-        links = zip(graph.reads[member], graph.reads[twin], strict=False)
+        links = zip(graph.reads[member], graph.reads[counterpart], strict=False)
         pairs = [(graph.producer.get(ours), [graph.producer.get(theirs)]) for ours, theirs in links]
-        pairs += [(child, [*graph.children(twin)]) for child in graph.children(member)]
+        pairs += [(child, [*graph.children(counterpart)]) for child in graph.children(member)]
         for ours, options in pairs:
             if ours is None or ours not in group or ours in mapping:
                 continue
