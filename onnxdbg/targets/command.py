@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 import shutil
 import signal
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.targets import options as option_checks
+from onnxdbg.targets.log import run_program
 from onnxdbg.targets.prepare import (
     fix_shapes,
     fix_shapes_with_note,
@@ -21,6 +23,7 @@ from onnxdbg.targets.prepare import (
     script_around,
     tensor_inputs,
 )
+from onnxdbg.worker.code import is_local_path, to_fill_in
 from onnxdbg.worker.execution import Converted, Job, lost_device, output_dtypes
 from onnxdbg.worker.target import Target
 
@@ -35,12 +38,18 @@ _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 _LOST = re.compile(
     r"^(?:ssh|scp|client_loop|\w+_exchange_identification): .*(?:connect|resolve|Broken pipe).*"
     r"|^(?:Shared connection|Connection) to \S+ closed by remote host.*|^Connection (?:closed|reset) by \S+ port.*"
-    r"|^Timeout, server \S+ not responding.*|^lost connection.*|.*Permission denied \((?:publickey|password).*"
+    r"|^Timeout, server \S+ not responding.*|^lost connection.*|^.*Permission denied \((?:publickey|password).*"
     r"|^(?:adb: )?(?:error: )?(?:failed to get feature set: )?"
     r"(?:no devices/emulators found|device (?:'.*' not found|offline|unauthorized)).*|^(?:adb: )?error: closed.*",
     re.MULTILINE | re.IGNORECASE,
 )
-_LAST_LINES = 5
+_LAST_LINES, _MOST_CHARACTERS = 5, 2000
+_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")  # as for env
+_CREDENTIAL = re.compile(
+    r"--?[\w-]*(?:token|secret|passw(?:or)?d|key|auth|credentials?)(?:=|$)", re.IGNORECASE
+)
+_LOGIN = re.compile(r"://[^/\s]*@|\bBearer\s")
+_LEAST_SECRET_CHARACTERS = 8
 
 
 class Command(Target):
@@ -110,13 +119,23 @@ class Command(Target):
             ) from None
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        helpers: list[Any] = [output_dtypes, read_outputs, run_command]
-        options = f"{self.arguments!r}, {self.folder!r}"
+        arguments, left_out = [], {}
+        for at, argument in enumerate(self.arguments):
+            shown = _public_start(argument, self.arguments[at - 1] if at else "")
+            if shown != argument:
+                left_out[f"argument_{at}"] = f"str, the value of {shown or 'this argument'}"
+            arguments.append(repr(argument) if shown == argument else f"{shown!r} + argument_{at}")
+        helpers: list[Any] = [output_dtypes, read_outputs, run_program, run_command]
+        options = f"[{', '.join(arguments)}], {self.folder!r}"
         first = () if self.dynamic else (fix_shapes,)
-        return script_around(convert, model, "", options, first=first, helpers=helpers, narrows=self.narrows)
+        return script_around(
+            convert, model, to_fill_in(left_out), options, first=first, helpers=helpers, narrows=self.narrows
+        )
 
     def _failure(self, status: int, printed: str) -> Exception:
-        last = " ".join(printed.strip().splitlines()[-_LAST_LINES:]) or "it printed nothing"
+        last = (
+            " ".join(printed.strip().splitlines()[-_LAST_LINES:])[-_MOST_CHARACTERS:] or "it printed nothing"
+        )
         if (lost := _LOST.search(printed)) or status == _UNAVAILABLE:
             return lost_device(self.name, lost[0].strip() if lost else last)
         if status in _NOT_STARTED:
@@ -127,6 +146,20 @@ class Command(Target):
             if status in (-crash, 128 + crash):  # the second is how a shell passes it on
                 return ChildProcessError(f"the command died with {crash.name}: {last}")
         return RuntimeError(f"the command ended with status {status}: {last}")
+
+
+def _public_start(argument: str, previous: str) -> str:
+    """As much of an argument as a reproducer may show: not a variable's value, nor what looks like a credential."""
+    if re.search(r"\{(?:model|inputs|outputs)\}$", argument) and " " not in argument:
+        return argument
+    if named := _VARIABLE.match(argument) or _CREDENTIAL.match(argument):
+        return named[0]
+    values = [each for each in os.environ.values() if len(each) >= _LEAST_SECRET_CHARACTERS]
+    is_inherited = not is_local_path(argument) and any(
+        each in argument for each in values if not Path(each).is_absolute()
+    )
+    follows_option = _CREDENTIAL.fullmatch(previous) and not is_local_path(argument)
+    return "" if is_inherited or follows_option or _LOGIN.search(argument) else argument
 
 
 def convert(model: Any, arguments: list[str], cwd: str, enter: Callable[[str], None]) -> Converted:
@@ -143,7 +176,7 @@ def run_command(model: Any, feeds: dict[str, Any], arguments: list[str], cwd: st
     import numpy as np
     import onnx
 
-    with tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder, tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
         files = {"model": "model.onnx", "inputs": "inputs.npz", "outputs": "outputs.npz"}
         files = {key: str(Path(folder, name)) for key, name in files.items()}
         is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > 1900 << 20
@@ -157,10 +190,8 @@ def run_command(model: Any, feeds: dict[str, Any], arguments: list[str], cwd: st
         command = [
             re.sub(r"\{(model|inputs|outputs)\}", lambda key: files[key[1]], each) for each in arguments
         ]
-        # A file and not a pipe, which a daemon that the program starts would hold open.
-        status = subprocess.call(command, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        log.seek(0)
-        print(printed := log.read().decode("utf-8", "replace"), end="")
+        status, printed = run_program(command, {"cwd": cwd}, None)
+        print(printed, end="")
         if status:
             raise subprocess.CalledProcessError(status, command[0], printed)
         if not Path(files["outputs"]).exists():

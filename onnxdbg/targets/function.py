@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import pkgutil
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -122,12 +123,14 @@ class Function(Target):
 
     def _script(self, model: onnx.ModelProto | None) -> str:
         if isinstance(self.converter, str):
-            source = f"import pkgutil\nimport sys\n\nsys.path.append({str(Path.cwd())!r})\n"
+            source = "import importlib.util\nimport pkgutil\nimport sys\n\n"
+            source += f"if not importlib.util.find_spec({re.split('[.:]', self.converter)[0]!r}):\n"
+            source += f"    sys.path.append({str(Path.cwd())!r})\n"
             source += f"converter = pkgutil.resolve_name({self.converter!r})"
             name, backend = "converter", None
         else:
             (source, name), backend = (
-                user_code.define(self.converter, "converter", _RESERVED),
+                user_code.define(self.converter, "converter", _RESERVED, model),
                 is_backend(self.converter),
             )
         direct, through = f"{name}(model, feeds)", f"prepare_backend({name}, model, feeds)(feeds)"

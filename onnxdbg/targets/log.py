@@ -7,13 +7,14 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onnxdbg.worker.execution import Job
 
 if TYPE_CHECKING:
     import onnx
 
+MOST_BYTES = 1 << 22
 # How onnxruntime and OpenVINO name a node, or one of its outputs.
 _NAMED = re.compile(
     r"Name:'(.+?)' Status|node with name '(.+?)'|Node \((.+?)\) Op|<Node\(\w+\): (.+?)>|in node \((.+?)\)"
@@ -32,7 +33,7 @@ _REFUSED_OPERATORS = re.compile(
 
 @contextlib.contextmanager
 def captured_log() -> Iterator[list[str]]:
-    """Afterwards the list holds one text: all that was printed, by compiled code too."""
+    """Afterwards the list holds one text: what was printed, by compiled code too. It is for tiny models only."""
     log: list[str] = []
     saved = {stream: os.dup(stream) for stream in (1, 2)}
     with tempfile.TemporaryFile() as file:
@@ -45,7 +46,39 @@ def captured_log() -> Iterator[list[str]]:
                 os.dup2(copy, stream)
                 os.close(copy)
             file.seek(0)
-            log.append(file.read().decode("utf-8", "replace").replace("\0", ""))  # UTF-16 on Windows
+            log.append(
+                file.read(MOST_BYTES).decode("utf-8", "replace").replace("\0", "")
+            )  # UTF-16 on Windows
+
+
+def run_program(command: list[str], keywords: dict[str, Any], timeout: float | None) -> tuple[int, str]:
+    """Its exit status and the last megabyte that it printed. This is copied into reproducers."""
+    import subprocess
+    import threading
+
+    streams = {
+        "stdin": subprocess.DEVNULL,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "bufsize": 0,
+    }
+    process, tail = subprocess.Popen(command, **{**streams, **keywords}), bytearray()
+
+    def drain() -> None:
+        with process.stdout as pipe:  # type: ignore[union-attr]
+            while chunk := pipe.read(1 << 16):
+                tail.extend(chunk)
+                del tail[: -(1 << 20)]
+
+    reader = threading.Thread(target=drain, daemon=True)
+    reader.start()
+    try:
+        status = process.wait(timeout)
+    finally:
+        process.kill()
+        process.wait()
+    reader.join(1)  # a daemon that the program started, such as adb's server, holds the pipe open
+    return status, bytes(tail).decode("utf-8", "replace")
 
 
 def one_line(error: BaseException) -> str:

@@ -14,6 +14,7 @@ from onnxdbg import targets
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.targets import options as option_checks
 from onnxdbg.targets.function import Function, is_backend
+from onnxdbg.targets.log import run_program
 from onnxdbg.worker.environments import variables_for
 from onnxdbg.worker.execution import STATEMENTS
 from onnxdbg.worker.target import Target
@@ -181,15 +182,10 @@ def listing(python: option_checks.Interpreter = None) -> list[dict[str, Any]]:
     interpreter = Target(python).python
     paths = ["onnx", *(path for kind in known_targets().values() for path in kind.folders)]
     try:
-        done = subprocess.run(
-            [interpreter, "-c", _SURVEY, *paths],
-            capture_output=True,
-            check=True,
-            timeout=60,
-            env=variables_for(interpreter),
-        )
-        releases, found = json.loads(done.stdout.splitlines()[-1])
-    except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+        keywords = {"env": variables_for(interpreter), "stderr": subprocess.DEVNULL}
+        _, printed = run_program([interpreter, "-c", _SURVEY, *paths], keywords, 60)
+        releases, found = json.loads(printed.splitlines()[-1])
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError, TypeError) as error:
         cause = getattr(error, "strerror", None) or "it does not answer as Python does"
         raise OnnxdbgError(
             f"Cannot ask the interpreter {interpreter!r}: {cause}. Give the path of a Python executable."

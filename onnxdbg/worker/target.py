@@ -72,6 +72,7 @@ class Target:
         whole_model_only: Whether it runs the user's own model and no other, so that no part can be tried.
         one_at_a_time: Whether runs must not overlap, as on a board. After a failure, a model that has worked is
             then run again, and if that fails too the device counts as lost.
+        shareable: The names of attributes and globals whose values a reproducer may hold, whatever they are.
         dynamic: Whether what `convert` returns takes inputs of other shapes than those of `job.feeds`.
         external_weights: Whether the job has large weights under `job.weights`, instead of in `job.model`.
     """
@@ -90,6 +91,7 @@ class Target:
     narrows: Mapping[str, str] = MappingProxyType({})
     whole_model_only: bool = False
     one_at_a_time: bool = False
+    shareable: Sequence[str] = ()
     dynamic: bool = False
     external_weights: ClassVar[bool] = False
 
@@ -136,7 +138,7 @@ class Target:
         Given the model, it may leave out what that one does not need. The default calls the target itself, so
         the script then needs onnxdbg.
         """
-        return call_target(self)
+        return call_target(self, model)
 
     def find_cause(self, experiments: Experiments) -> Cause | None:
         """In the parent: the part of the converter that experiments on a finding's minimal case show to be at fault."""

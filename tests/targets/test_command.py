@@ -135,6 +135,12 @@ def test_other_failures_are_the_tools(code, message, run):
     assert message in run(python(code), FAULTY, {"x": X}).failure.message
 
 
+def test_a_flood_takes_no_disk_and_its_end_is_kept(run):
+    code = "import os\nfor _ in range(50): print('x' * 10**6)\n"
+    code += "raise SystemExit(f'on disk: {os.fstat(1).st_size > 10**6}')"
+    assert run(python(code), FAULTY, {"x": X}).failure.message.endswith("on disk: False")
+
+
 def test_bad_arguments_are_refused(run):
     with pytest.raises(OnnxdbgError, match="is a list"):
         Command("./run.sh {model} {inputs} {outputs}")
@@ -150,9 +156,14 @@ def test_bad_arguments_are_refused(run):
 
 # Each runs its command on this machine, and is unplugged once a file says so.
 STAND_INS = {
-    "run-model": f"""[ -e "$DEVICE/loose" ] && touch "$DEVICE/unplugged" && exit 1
+    "run-model": f"""[ -e "$DEVICE/faulty" ] && kill -s SEGV $$
+        [ -e "$DEVICE/loose" ] && touch "$DEVICE/unplugged" && exit 1
         exec "{sys.executable}" "{STAND_IN}" "$@" """,
-    "ssh": '[ -e "$DEVICE/unplugged" ] && exit 255\nshift 7; cd "$DEVICE" && exec sh -c "$1"',
+    # As OpenSSH does, it passes on an exit status, and has only 255 for a shell that a signal has ended.
+    "ssh": f"""[ -e "$DEVICE/unplugged" ] && exit 255
+        shift 7; cd "$DEVICE" && exec "{sys.executable}" -c 'import subprocess, sys
+status = subprocess.call(["bash", "-c", sys.argv[1]])
+sys.exit(255 if status < 0 else status)' "$1" """,
     "adb": """[ -e "$DEVICE/unplugged" ] && exit 1
         here() { echo "$1" | sed "s|/data/local/tmp|$DEVICE|"; }
         case $1 in
@@ -165,7 +176,9 @@ STAND_INS = {
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins need sh and timeout")
 @pytest.mark.parametrize(("name", "interpreter"), [("on-board.sh", "sh"), ("on_phone.py", sys.executable)])
-def test_the_documented_scripts_run_a_model_and_tell_a_lost_device(name, interpreter, run, tmp_path):
+def test_the_documented_scripts_run_a_model_and_tell_a_crash_from_a_lost_device(
+    name, interpreter, run, tmp_path
+):
     page = (Path(__file__).parents[2] / "docs" / "boards.md").read_text(encoding="utf-8")
     (script,) = [block for block in re.findall(r"```\w+\n(.*?)```", page, re.DOTALL) if f"# {name}" in block]
     Path(name).write_text(script, encoding="utf-8")
@@ -176,6 +189,12 @@ def test_the_documented_scripts_run_a_model_and_tell_a_lost_device(name, interpr
     variables = [f"PATH={tmp_path}{os.pathsep}{os.environ['PATH']}", f"DEVICE={tmp_path}", "BOARD=stand-in"]
     target = Command(["env", *variables, interpreter, name, *FILES])
     np.testing.assert_allclose(run(target, WITH_TANH, {"x": X}).arrays["y"], np.tanh(-X), rtol=1e-5)
+    Path("faulty").touch()
+    assert run(target, WITH_TANH, {"x": X}).failure.kind == "crash"
+    if name == "on-board.sh":
+        Path(name).write_text(script.replace("; exit $?", ""), encoding="utf-8")
+        assert "status 255" in run(target, WITH_TANH, {"x": X}).failure.message
+    Path("faulty").unlink()
     Path("loose").touch()
     with pytest.raises(OnnxdbgError, match="cannot reach its device"):
         run(target, WITH_TANH, {"x": X})

@@ -149,16 +149,16 @@ def test_an_edit_to_the_converters_source_is_picked_up(own_module, run, run_code
     assert run_code(own_module.convert, parse(TWO), {"x": X}, short=False) == RIGHT
 
 
-def test_code_shows_source_where_it_can_and_says_when_it_pickles(run_code):
+def test_code_shows_source_where_it_can_and_says_when_it_cannot(run_code):
     def helper(model, feeds, factor=ONE):
         return [factor * y for y in onnx.reference.ReferenceEvaluator(model).run(None, feeds)]
 
     def run(model, feeds):
         return helper(model, feeds)
 
-    for converter, sign in ((run, "def helper(model"), (functools.partial(run), "it is pickled")):
-        assert sign in resolve(converter).code()
+    for converter in (run, functools.partial(run), lambda model, feeds: run(model, feeds)):
+        assert "def helper(model" in resolve(converter).code()
+        assert ("could not be shown" in resolve(converter).code()) == ("lambda" in repr(converter))
         assert run_code(converter, parse(TWO), {"x": X}) == RIGHT
-    assert "pickle" not in resolve(run).code()
     assert run_code(lambda model, feeds: [[-1, 2], [1, 2]], parse(TWO), {"x": X}) == RIGHT
     assert run_code("onnxruntime.backend", parse(TWO), {"x": X}) == RIGHT

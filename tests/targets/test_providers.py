@@ -1,5 +1,6 @@
 """onnxruntime's providers: on OpenVINO's, WebGPU and QNN for real, and for the GPUs on stand-ins."""
 
+import ast
 import os
 import re
 import shlex
@@ -214,3 +215,26 @@ def test_two_builds_are_reported_and_the_repair_works(tmp_path):
     for command in re.findall(r"-m pip (.*?)`", str(refusal.value)):
         pip(*command.split())
     assert onnxdbg.diff(SHAPE_ARITHMETIC, [X], ORT(OPENVINO, python=python)).status == "match"
+
+
+@pytest.mark.parametrize(
+    ("options", "precision"),
+    [
+        ({}, "float16"),
+        ({"MLComputeUnits": "CPUAndGPU"}, "float16"),
+        ({"MLComputeUnits": "CPUOnly"}, "float32"),
+        ({"ModelFormat": "MLProgram"}, "float32"),
+    ],
+)
+def test_core_ml_may_use_float16_for_a_neural_network_off_the_cpu(options, precision):
+    assert _ort_providers.permitted_precision("CoreMLExecutionProvider", options) == precision
+
+
+def test_tensorrt_has_cuda_behind_it_on_the_same_device(monkeypatch):
+    import onnxruntime
+
+    target = ORT(TENSORRT, device_id=1)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda model, settings, providers, **_: providers)
+    providers = [(TENSORRT, {"device_id": "1"}), ("CUDAExecutionProvider", {"device_id": "1"}), CPU]
+    assert target.open_session(SHAPE_ARITHMETIC) == providers
+    assert ast.literal_eval(re.search(r"providers = (.*)", target.code())[1]) == providers

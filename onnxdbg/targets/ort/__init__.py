@@ -154,6 +154,9 @@ class ORT(Target):
     def _provider_options(self) -> dict[str, str]:
         return {key: value for key, value in self.options.items() if not key.startswith(SESSION_PREFIXES)}
 
+    def _behind(self) -> list[tuple[str, dict[str, str]]]:
+        return ort_providers.behind(self.provider, self.options)
+
     def _session_entries(self) -> dict[str, str]:
         return {key: value for key, value in self.options.items() if key.startswith(SESSION_PREFIXES)}
 
@@ -224,7 +227,7 @@ class ORT(Target):
         providers: list[Any] | None = [CPU]
         if self.provider != CPU:
             settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-            providers = None if self.library else [(self.provider, options), CPU]
+            providers = None if self.library else [(self.provider, options), *self._behind(), CPU]
             if self.library:
                 devices = [d for d in onnxruntime.get_ep_devices() if d.ep_name == self.provider]
                 settings.add_provider_for_devices(devices[:1], options)
@@ -271,8 +274,12 @@ class ORT(Target):
             # Only the basic optimisations come before the graph is shared out, and they need no provider.
             replaced |= self._open_on_cpu(job, folder, "basic" if self.optimize else False)[1]
         job.placement = ort_graph.placement(graph, replaced, assigned, self.provider)
+        on_gpu = {name for name, where in job.placement.items() if where in dict(self._behind())}
         job.fallback = {name for name, where in job.placement.items() if where == CPU}
-        if self.provider in job.placement.values():  # or nothing at all of the provider was tested
+        if self.provider not in job.placement.values():  # nothing at all of the provider was tested
+            job.fallback |= on_gpu
+        else:
+            job.notes += ["Nodes that TensorRT does not take ran on CUDA, and are compared."] * bool(on_gpu)
             for what, nodes in self._meant_for_the_cpu(graph).items():
                 if nodes & job.fallback:
                     job.notes.append(f"onnxruntime leaves {what} to the CPU on purpose. That is no fallback.")
@@ -315,6 +322,7 @@ class ORT(Target):
             providers = ""
         else:
             first = "" if self.provider == CPU else f"({self.provider!r}, {options}), "
+            first += "".join(f"{each!r}, " for each in self._behind())
             body.append(f"providers = [{first}{json.dumps(CPU)}]")
             providers = "providers, "
         body.append("data = model.SerializeToString()")

@@ -13,6 +13,7 @@ from onnxdbg.worker.execution import lost_device
 
 SESSION_PREFIXES = ("session.", "optimization.", "ep.", "mlas.")
 CUDA, TENSORRT, OPENVINO = "CUDAExecutionProvider", "TensorrtExecutionProvider", "OpenVINOExecutionProvider"
+COREML = "CoreMLExecutionProvider"
 NVIDIA = (CUDA, TENSORRT, "NvTensorRTRTXExecutionProvider")
 _WANT_WORDS = (
     TENSORRT,
@@ -88,8 +89,18 @@ def prepare(provider: str) -> None:
         onnxruntime.preload_dlls()  # or the CUDA libraries that pip installed are not found
 
 
+def behind(provider: str, options: Mapping[str, str]) -> list[tuple[str, dict[str, str]]]:
+    """The providers that take what this one leaves, before the CPU does. onnxruntime advises CUDA behind TensorRT."""
+    device = {key: value for key, value in options.items() if key == "device_id"}
+    return [(CUDA, device)] if provider == TENSORRT else []
+
+
 def permitted_precision(provider: str, options: Mapping[str, str]) -> str:
-    """TensorRT picks each kernel by timing, so a probe in float32 does not rule out what it is allowed to use."""
+    """TensorRT picks each kernel, and Core ML each device, so a probe does not show all that they may use."""
+    if provider == COREML:
+        # A neural network, the default, has no types, and is float16 off the CPU. An ML program keeps the model's.
+        is_exact = options.get("ModelFormat") == "MLProgram" or options.get("MLComputeUnits") == "CPUOnly"
+        return "float32" if is_exact else "float16"
     if provider != TENSORRT:
         return "float32"
     for key, precision in (("trt_bf16_enable", "bfloat16"), ("trt_fp16_enable", "float16")):

@@ -159,7 +159,7 @@ class TVM(Target):
             body.append(f"with tvm.target.Target({self.target!r}):")
         for number, each in enumerate(self.pipeline):
             if not isinstance(each, str):
-                source, call = user_code.define(each, f"pipeline_{number}", _RESERVED)
+                source, call = user_code.define(each, f"pipeline_{number}", _RESERVED, model)
                 helpers.append(source)
             else:
                 call = f"relax.transform.{each}()" if _is_pass(each) else f"relax.get_pipeline({each!r})"
