@@ -4,7 +4,9 @@ Names load on first use, so that importing the package costs nothing and a worke
 interpreter can import just the parts that it needs.
 """
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.version import __version__ as __version__
@@ -68,3 +70,17 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+def _pickled_name(name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return __getattr__(name) if name in __all__ else getattr(__getattr__("targets"), name)
+
+
+# A reproducer that release 0.1 wrote may hold a pickle, which names public classes by that release's modules.
+for _module in """errors runner runner.job runner.target targets._command targets._evaluator targets._iree
+    targets._mnn targets._opencv targets._openvino targets._ort targets._qnn targets._relay targets._tract
+    targets._tvm""".split():
+    sys.modules[f"onnxdbg.{_module}"] = ModuleType(f"onnxdbg.{_module}")
+    vars(sys.modules[f"onnxdbg.{_module}"])["__getattr__"] = _pickled_name

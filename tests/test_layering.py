@@ -35,8 +35,6 @@ TREES = {
 }
 # Private attributes of other libraries, for which they have no public name.
 FOREIGN = {"_exit", "_schema", "_construct_nodes", "_nodes", "_DEFAULT_REWRITE_RULES"}
-# A known cycle: `Target.__call__` runs a job in this process.
-IMPORTS_TO_MEND = {("worker.target", "worker.execution")}
 
 
 def module_named(name):
@@ -84,10 +82,7 @@ def test_imports_go_only_downward():
 
 def test_no_modules_import_each_other_in_a_cycle():
     """Inside one folder a module may name the class that it serves, for the type checker alone."""
-    needs = {
-        name: {other for other in imports(at_run_time(tree)) if (name, other) not in IMPORTS_TO_MEND}
-        for name, tree in TREES.items()
-    }
+    needs = {name: set(imports(at_run_time(tree))) for name, tree in TREES.items()}
     assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(TREES)
 
 

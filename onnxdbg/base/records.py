@@ -122,12 +122,13 @@ class Cause:
     names: list[str]  # of rules, passes or functions
     file: str | None = None  # never absolute
     line: int | None = None
-    _evidence: str = field(default="", repr=False, compare=False)  # the experiment, in a sentence
+    # The experiment, in a sentence.
+    evidence: str = field(default="", repr=False, compare=False, metadata=saved_as("_evidence"))
 
     def __str__(self) -> str:
         """Such as `DivMulFusion (optimize). The fault is gone when onnxruntime runs without it.`"""
         place = f", {self.file}:{self.line}" if self.file else ""
-        return f"{' + '.join(self.names)} ({self.stage}{place}). {self._evidence}".strip()
+        return f"{' + '.join(self.names)} ({self.stage}{place}). {self.evidence}".strip()
 
 
 @dataclass(frozen=True, eq=False)

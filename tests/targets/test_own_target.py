@@ -149,3 +149,11 @@ def test_a_connection_that_breaks_on_one_node_blames_none():
 def test_a_class_without_run_is_refused():
     with pytest.raises(OnnxdbgError, match="Give its class a method convert"):
         onnxdbg.diff(MODEL, [X], type("Empty", (Target,), {}))
+
+
+def test_the_classes_that_a_released_reproducer_has_pickled_are_found():
+    code = r"""import pickle
+found = [pickle.loads(b"connxdbg.%b\n." % name) for name in (b"runner.target\nTarget", b"targets._ort\nORT")]
+from onnxdbg.targets import ORT, Target
+assert found == [Target, ORT]"""
+    subprocess.run([sys.executable, "-c", code], check=True)

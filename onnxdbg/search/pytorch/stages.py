@@ -96,7 +96,7 @@ def _optimizer(fresh: _FreshExport) -> Cause:
 
     evidence = "Exported on its own it is right with optimize=False, and wrong with the optimiser"
     if not rules or not cures(rules):
-        return Cause(OPTIMIZER, ["onnxscript.optimizer"], _evidence=f"{evidence}.")
+        return Cause(OPTIMIZER, ["onnxscript.optimizer"], evidence=f"{evidence}.")
     places = [_rule_place(rule) for rule in least_subset(rules, cures)]
     names = list(dict.fromkeys(name for name, _, _ in places))
     return Cause(OPTIMIZER, names, *places[0][1:], f"{evidence} unless this rule is left out.")

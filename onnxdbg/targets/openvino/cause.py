@@ -45,7 +45,7 @@ def find_cause(experiments: Experiments) -> Cause | None:
     read = experiments.run(evaluate)
     if read.faulty and experiments.agree(read.outcome, plain.outcome):
         evidence = "The model as it was read gives the same wrong result on OpenVINO's reference kernels."
-        return Cause("import", [FRONTEND], _evidence=evidence)
+        return Cause("import", [FRONTEND], evidence=evidence)
     wraps = _wraps_at_32_bits(experiments, plain.outcome)
     if not (read.right or wraps) or experiments.model.ByteSize() > MOST_TRACED_BYTES:
         return None
@@ -68,7 +68,7 @@ def _first_wrong(experiments: Experiments, snapshots: list[list[str]]) -> Cause 
             evidence = (
                 "On OpenVINO's reference kernels the model is right before this pass, and wrong after it."
             )
-            return Cause("compile", [name], _evidence=evidence) if was_right else None
+            return Cause("compile", [name], evidence=evidence) if was_right else None
         was_right = seen.right
     return None
 
@@ -87,7 +87,7 @@ def _first_narrow(experiments: Experiments, snapshots: list[list[str]]) -> Cause
         evidence = (
             "This pass turns the node's int64 into int32, and the result is the right one wrapped to 32 bits."
         )
-        return Cause("compile", [name], _evidence=evidence)
+        return Cause("compile", [name], evidence=evidence)
     return None
 
 

@@ -58,7 +58,7 @@ def find_cause(target: Any, experiments: Experiments) -> Cause | None:
         if cures([*others, *rules]):
             names = least_subset([*others, *rules], cures)
     them = "it" if len(names) == 1 else "them, and stays if any one is left on"
-    return Cause("optimize", names, _evidence=f"The fault is gone when onnxruntime runs without {them}.")
+    return Cause("optimize", names, evidence=f"The fault is gone when onnxruntime runs without {them}.")
 
 
 def run_without(target: Any, job: Job, names: list[str], log: bool = False) -> Sequence[Any]:
@@ -132,7 +132,7 @@ def find_default(target: Any, experiments: Experiments) -> Cause | None:
             continue
         if experiments.run(run_with, options={key: value}).right:
             evidence = f"By default onnxruntime {effect}. The fault is gone with the option {key}={value}."
-            return Cause("optimize", [key], _evidence=evidence)
+            return Cause("optimize", [key], evidence=evidence)
     return None
 
 

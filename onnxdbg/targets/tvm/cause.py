@@ -103,7 +103,7 @@ def _raising_pass(experiments: Experiments) -> Cause | None:
     seen = experiments.run(run_naming_passes)
     failure = seen.outcome.failure
     if seen.faulty and failure and failure.stage == "compile" and failure.node:
-        return Cause("compile", [failure.node], _evidence="The import succeeds, and this pass fails.")
+        return Cause("compile", [failure.node], evidence="The import succeeds, and this pass fails.")
     return None
 
 
