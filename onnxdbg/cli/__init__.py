@@ -1,6 +1,6 @@
 """The `onnxdbg` command. Nothing heavy is imported until its arguments are parsed.
 
-Each subcommand is a module of this package with `add_parser(commands)`, and is listed in `COMMANDS`. It builds
+Each subcommand is in a module of this package with `add_parser(commands)`, and is listed in `COMMANDS`. It builds
 its parser from `options`, and prints and writes its result through `output`.
 """
 
@@ -20,8 +20,7 @@ COMMANDS = (
     "trace",
     "repair",
     "show",
-    "conformance",
-    "probe",
+    "sweeps",
     "targets",
 )
 REFUSED = 2

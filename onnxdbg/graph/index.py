@@ -14,6 +14,7 @@ import onnx
 
 from onnxdbg.graph import ops
 from onnxdbg.graph.model import Model, external_bytes, read_weights, reads, subgraphs
+from onnxdbg.graph.opset import standard_opset
 
 
 class Origin(IntEnum):
@@ -54,9 +55,7 @@ class Graph:
 
     @cached_property
     def opset(self) -> int:
-        return max(
-            (o.version for o in self.model.proto.opset_import if o.domain in ("", "ai.onnx")), default=0
-        )
+        return standard_opset(self.model.proto.opset_import)
 
     @cached_property
     def unused(self) -> set[int]:

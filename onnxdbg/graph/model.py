@@ -8,6 +8,17 @@ from pathlib import Path
 
 import onnx
 
+LFS_POINTER = b"version https://git-lfs"
+LFS_REMEDY = "Fetch the real file with `git lfs pull`."
+
+
+@dataclass(frozen=True)
+class ModelLocation:
+    """Where a model's external weights are to be found."""
+
+    folder: Path
+    file: Path | None = None
+
 
 @dataclass(frozen=True)
 class Model:
@@ -55,15 +66,36 @@ def external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 def all_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Initializers and tensor attributes, in subgraphs and functions too."""
     yield from proto.graph.initializer
+    for node in all_nodes(proto):
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.TENSOR:
+                yield attribute.t
+            elif attribute.type == onnx.AttributeProto.GRAPH:
+                yield from attribute.g.initializer
+            else:
+                yield from attribute.tensors
+
+
+def sparse_tensors(proto: onnx.ModelProto) -> Iterator[onnx.SparseTensorProto]:
+    for graph in all_graphs(proto):
+        yield from graph.sparse_initializer
+    yield from (attribute.sparse_tensor for attribute in sparse_constants(proto))
+
+
+def sparse_constants(proto: onnx.ModelProto) -> list[onnx.AttributeProto]:
+    constants = (node for node in all_nodes(proto) if node.op_type == "Constant")
+    return [a for node in constants for a in node.attribute if a.HasField("sparse_tensor")]
+
+
+def all_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """In subgraphs and functions too."""
     for nodes in (proto.graph.node, *(function.node for function in proto.functions)):
-        for node in walk(nodes):
-            for attribute in node.attribute:
-                if attribute.type == onnx.AttributeProto.TENSOR:
-                    yield attribute.t
-                elif attribute.type == onnx.AttributeProto.GRAPH:
-                    yield from attribute.g.initializer
-                else:
-                    yield from attribute.tensors
+        yield from walk(nodes)
+
+
+def all_graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
+    """The main graph and every subgraph, also those in functions."""
+    return [proto.graph, *(graph for node in all_nodes(proto) for graph in subgraphs(node).values())]
 
 
 def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:

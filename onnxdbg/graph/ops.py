@@ -97,9 +97,15 @@ REQUANTIZING = _ops(
 
 
 @functools.cache
-def default_attributes(op_type: str, opset: int) -> dict[str, onnx.AttributeProto]:
+def find_schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     try:
-        attributes = onnx.defs.get_schema(op_type, opset).attributes
+        return onnx.defs.get_schema(op_type, opset)
     except onnx.defs.SchemaError:
-        return {}
+        return None
+
+
+@functools.cache
+def default_attributes(op_type: str, opset: int) -> dict[str, onnx.AttributeProto]:
+    schema = find_schema(op_type, opset)
+    attributes = schema.attributes if schema else {}
     return {name: value.default_value for name, value in attributes.items() if value.default_value.type}

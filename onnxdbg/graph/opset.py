@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Iterable
 
@@ -10,6 +9,7 @@ import onnx
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.graph.model import Model, walk
+from onnxdbg.graph.ops import find_schema
 from onnxdbg.graph.order import sort_and_name
 
 STANDARD = ("", "ai.onnx")
@@ -17,7 +17,10 @@ STANDARD = ("", "ai.onnx")
 
 def fit_versions(model: Model, max_opset: int | None, max_ir_version: int | None, notes: list[str]) -> Model:
     """The same model where it fits, else a lowered copy."""
-    stamps = [_opset(model.proto.opset_import), *(_opset(f.opset_import) for f in model.proto.functions)]
+    stamps = [
+        standard_opset(model.proto.opset_import),
+        *(standard_opset(f.opset_import) for f in model.proto.functions),
+    ]
     opset, ir_version = max(stamps), model.proto.ir_version
     new_opset, new_ir_version = min(opset, max_opset or opset), min(ir_version, max_ir_version or ir_version)
     if (new_opset, new_ir_version) == (opset, ir_version):
@@ -38,7 +41,7 @@ def fit_versions(model: Model, max_opset: int | None, max_ir_version: int | None
     return Model(proto, model.weights)
 
 
-def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
     return max((entry.version for entry in imports if entry.domain in STANDARD), default=0)
 
 
@@ -53,9 +56,9 @@ def _lower(proto: onnx.ModelProto, old: int, new: int) -> None:
     if old > onnx.defs.onnx_opset_version():
         raise refusal(f"onnx {onnx.__version__} does not know that opset, so it cannot be lowered")
     for function in proto.functions:
-        if node := _first_changed(function.node, _opset(function.opset_import), new):
+        if node := _first_changed(function.node, standard_opset(function.opset_import), new):
             raise refusal(f"{node.op_type} in the function {function.name!r} cannot be lowered")
-    if node := _first_changed(proto.graph.node, _opset(proto.opset_import), new):
+    if node := _first_changed(proto.graph.node, standard_opset(proto.opset_import), new):
         try:
             proto.graph.CopyFrom(onnx.version_converter.convert_version(proto, new).graph)
         except Exception:  # the C++ converter raises several kinds
@@ -80,7 +83,7 @@ def _first_changed(nodes: Iterable[onnx.NodeProto], old: int, new: int) -> onnx.
 
 
 def _reads_the_same(node: onnx.NodeProto, old: int, new: int) -> bool:
-    written, lowered = _schema(node.op_type, old), _schema(node.op_type, new)
+    written, lowered = find_schema(node.op_type, old), find_schema(node.op_type, new)
     if written is None or lowered is None:
         return written is None
     if written.since_version == lowered.since_version:
@@ -95,7 +98,10 @@ def _reads_the_same(node: onnx.NodeProto, old: int, new: int) -> bool:
 
 def _makes_a_new_choice(node: onnx.NodeProto, opset: int) -> bool:
     """Whether a word such as reduction="mean" is listed only by a later schema. No checker reads these words."""
-    older, newest = _schema(node.op_type, opset), _schema(node.op_type, onnx.defs.onnx_opset_version())
+    older, newest = (
+        find_schema(node.op_type, opset),
+        find_schema(node.op_type, onnx.defs.onnx_opset_version()),
+    )
 
     def lists(schema: onnx.defs.OpSchema | None, attribute: onnx.AttributeProto) -> bool:
         described = schema and schema.attributes.get(attribute.name)
@@ -108,11 +114,3 @@ def _makes_a_new_choice(node: onnx.NodeProto, opset: int) -> bool:
 
 def _defaults(schema: onnx.defs.OpSchema) -> dict[str, bytes]:
     return {name: value.default_value.SerializeToString() for name, value in schema.attributes.items()}
-
-
-@functools.cache
-def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
-        return None

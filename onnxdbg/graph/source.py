@@ -14,7 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxdbg.base.records import Case, Finding, Result, SourceLine
-from onnxdbg.graph.model import subgraphs, walk
+from onnxdbg.graph.model import all_nodes, subgraphs
 
 SCOPES = "pkg.torch.onnx.name_scopes"
 STACK = "pkg.torch.onnx.stack_trace"
@@ -159,13 +159,12 @@ def without_paths(model: bytes) -> bytes:
         proto = onnx.ModelProto.FromString(model)
     except DecodeError:
         return model
-    for nodes in (proto.graph.node, *(function.node for function in proto.functions)):
-        for node in walk(nodes):
-            if node.doc_string and isinstance(node.doc_string, str):
-                node.doc_string = _LEGACY_FRAME.sub(_shortened, node.doc_string)
-            for entry in node.metadata_props:
-                if entry.key == STACK and isinstance(entry.value, str):
-                    entry.value = _FRAME.sub(_shortened, entry.value)
+    for node in all_nodes(proto):
+        if node.doc_string and isinstance(node.doc_string, str):
+            node.doc_string = _LEGACY_FRAME.sub(_shortened, node.doc_string)
+        for entry in node.metadata_props:
+            if entry.key == STACK and isinstance(entry.value, str):
+                entry.value = _FRAME.sub(_shortened, entry.value)
     return proto.SerializeToString()
 
 

@@ -13,7 +13,7 @@ from onnx import helper
 
 
 class Value(Protocol):
-    """A value on disk, as `runner.store.Stored` describes it."""
+    """A value on disk, as `base.store.Stored` describes it."""
 
     @property
     def dtype(self) -> str: ...

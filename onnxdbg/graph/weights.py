@@ -13,9 +13,14 @@ from onnx import TensorProto, numpy_helper
 
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
 from onnxdbg.graph.limits import check_disk
-from onnxdbg.graph.model import external_entries, external_tensors
-from onnxdbg.graph.read import LFS_POINTER, LFS_REMEDY, Origin
-from onnxdbg.graph.sparse import sparse_tensors
+from onnxdbg.graph.model import (
+    LFS_POINTER,
+    LFS_REMEDY,
+    ModelLocation,
+    external_entries,
+    external_tensors,
+    sparse_tensors,
+)
 
 INLINE_BYTES = 4096
 INLINE_INDEX_BYTES = 65536  # shape inference reads int64 vectors, such as the sizes of a wide Split
@@ -23,7 +28,7 @@ ALIGNMENT = 64
 TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
-def locate_weights(proto: onnx.ModelProto, origin: Origin | None) -> Path | None:
+def locate_weights(proto: onnx.ModelProto, origin: ModelLocation | None) -> Path | None:
     """Check each external tensor, read in the small ones, and return the folder of the others."""
     files: dict[str, tuple[Path, int]] = {}
 
@@ -155,7 +160,7 @@ def _span(tensor: TensorProto, entries: dict[str, str], file_size: int) -> tuple
     return int(offset), length
 
 
-def _find_file(location: str, origin: Origin) -> tuple[Path, int]:
+def _find_file(location: str, origin: ModelLocation) -> tuple[Path, int]:
     """The real file and its size. A model must not get any file that it names into a report."""
     try:
         homes = [origin.folder.resolve()]

@@ -13,7 +13,7 @@ import numpy as np
 from onnxdbg.base.phrases import some
 from onnxdbg.graph.limits import check_generated
 from onnxdbg.graph.model import Model
-from onnxdbg.inputs import operands
+from onnxdbg.graph.opset import STANDARD
 from onnxdbg.inputs.cast import is_float
 from onnxdbg.inputs.given_shapes import GivenShapes
 from onnxdbg.inputs.signature import Input, is_called, type_text
@@ -49,6 +49,31 @@ DOMAINS = {
     "Bernoulli": (0, 1),
 }
 POSITIVE_NAMES = r"scales?|speed|temperature|sigma|std|var|variance"
+
+# (operator, slot of the indices) -> (slot of the table, the attribute that names its axis, default axis)
+INDEXED = {
+    **{(kind, 1): (0, "axis", 0) for kind in ("Gather", "GatherElements", "Scatter", "ScatterElements")},
+    ("GatherBlockQuantized", 1): (0, "gather_axis", 0),
+    ("EmbedLayerNormalization", 0): (2, "", 0),
+    ("EmbedLayerNormalization", 1): (4, "", 0),
+    ("EmbedLayerNormalization", 8): (3, "", 0),
+    ("NegativeLogLikelihoodLoss", 1): (0, "", 1),
+    ("SoftmaxCrossEntropyLoss", 1): (0, "", 1),
+    ("RoiAlign", 2): (0, "", 0),
+}
+FIXED = {
+    **dict.fromkeys([("Slice", 1), ("Range", 0), ("Trilu", 1), ("Dropout", 2), ("Clip", 1)], 0),
+    **dict.fromkeys(
+        [("SequenceAt", 1), ("SequenceErase", 1), ("SequenceInsert", 2), ("TensorScatter", 2)], 0
+    ),
+    **dict.fromkeys([("Slice", 4), ("Range", 2), ("Loop", 1), ("SplitToSequence", 1)], 1),
+    **dict.fromkeys([("Slice", 2), ("Tile", 1), ("Clip", 2)], 2),
+    **dict.fromkeys([("Loop", 0), ("NonMaxSuppression", 2)], 3),
+    **dict.fromkeys([("Range", 1), ("OneHot", 1)], 5),
+    **dict.fromkeys([("HannWindow", 0), ("HammingWindow", 0), ("BlackmanWindow", 0), ("DFT", 1)], 8),
+    ("DFT", 2): -2,
+    **dict.fromkeys([("Dropout", 1), ("NonMaxSuppression", 3), ("NonMaxSuppression", 4)], 0.5),
+}
 
 
 def generate_sample(
@@ -109,13 +134,13 @@ def _values(value: Input, shapes: Shapes, usage: Usage, random: np.random.Genera
     if value.dtype == object:
         return random.choice(WORDS, shape)
     uses = list(usage.uses(value.name))
-    if (steering := _operand(value, shape, usage)) is not None:
-        return steering
+    if (parameter := _parameter(value, shape, usage)) is not None:
+        return parameter
     if is_called(value, "masks?") and shape:
         return _mask(shape, inverted=value.dtype == bool and is_called(value, "padding"))
     if value.dtype == bool:
         return random.random(shape) < 0.5 if math.prod(shape) > 1 else np.ones(shape, bool)
-    if (picked := operands.indices(uses, shape, usage, random)) is not None:
+    if (picked := _indices(uses, shape, usage, random)) is not None:
         if is_called(value, "position_ids") and shape:
             return np.broadcast_to(np.arange(shape[-1]) % (picked.max(initial=0) + 1), shape)
         return picked if is_float(value.dtype) else np.minimum(picked, ml_dtypes.iinfo(value.dtype).max)
@@ -124,12 +149,12 @@ def _values(value: Input, shapes: Shapes, usage: Usage, random: np.random.Genera
     return _integers(value, shapes, uses, usage, random)
 
 
-def _operand(value: Input, shape: tuple[int, ...], usage: Usage) -> np.ndarray | None:
+def _parameter(value: Input, shape: tuple[int, ...], usage: Usage) -> np.ndarray | None:
     if len(shape) > 1 and math.prod(shape) > 1 and value.dims is not None:
         return None
     is_fixed = value.dims is not None and all(isinstance(dim, int) for dim in value.dims)
     for use in usage.uses(value.name, KEEP_VALUES):
-        items = operands.operand(use, math.prod(shape) if is_fixed else None, usage)
+        items = _parameter_items(use, math.prod(shape) if is_fixed else None, usage)
         if items is not None:
             return np.resize(items, shape) if is_fixed else np.array(items)
     return None
@@ -159,7 +184,7 @@ def _integers(
     value: Input, shapes: Shapes, uses: Sequence[Use], usage: Usage, random: np.random.Generator
 ) -> Any:
     shape, info = shapes[value.name], ml_dtypes.iinfo(value.dtype)
-    longest = min((size for use in uses if (size := operands.longest(use, usage))), default=None)
+    longest = min((size for use in uses if (size := _sequence_length(use, usage))), default=None)
     if longest is None and len(shape) <= 1 and is_called(value, "lens?|lengths?"):
         longest = _padded_length(value, shapes, usage)
     if longest is not None:
@@ -170,11 +195,11 @@ def _integers(
         return np.broadcast_to(np.arange(shape[-1]), shape)
     if is_called(value, "sr|sampl(e|ing)_rate"):
         return np.full(shape, min(16000, info.max))
-    if any(use.key in POSITIVE or operands.operand(use, None, usage) for use in uses):
+    if any(use.key in POSITIVE or _parameter_items(use, None, usage) for use in uses):
         low, high = 2, 4  # a divisor, an exponent, or one item of a shape
     elif info.bits <= 8:
         low, high = info.min, info.max  # pixels or quantised values
-    elif any(use.node.domain not in ("", "ai.onnx") for use in uses):
+    elif any(use.node.domain not in STANDARD for use in uses):
         low, high = 0, 1  # an operator that we do not know may index with it
     else:
         low, high = 0, 9
@@ -190,3 +215,92 @@ def _padded_length(lengths: Input, shapes: Shapes, usage: Usage) -> int | None:
     value = max(padded, key=lambda value: len(value.name) if lengths.name.startswith(value.name) else 0)
     dynamic = [axis for axis, dim in enumerate(value.dims or ()) if axis and not isinstance(dim, int)]
     return shapes[value.name][dynamic[-1] if dynamic else 1]
+
+
+def _indices(uses: Sequence[Use], shape: tuple[int, ...], usage: Usage, random: np.random.Generator) -> Any:
+    """Values within every table that they index, or None if they index none."""
+    ranges = [(use.offset, size) for use in uses if (size := _table_size(use, usage)) is not None]
+    if ranges:
+        low = max(0, *(-int(offset) for offset, _ in ranges))
+        high = max(low + 1, min(size - int(offset) for offset, size in ranges))
+        scatter = next((use for use in uses if use.key in (("Scatter", 1), ("ScatterElements", 1))), None)
+        if scatter and -len(shape) <= (axis := scatter.attribute("axis", 0)) < len(shape):
+            # Writing one place twice has no defined result.
+            ranks = random.random(shape).argsort(axis) + random.integers(high - low)
+            return low + ranks % (high - low)
+        return random.integers(low, high, shape)
+    for use in uses:
+        if use.key in (("GatherND", 1), ("ScatterND", 1)) and shape and shape[-1]:
+            first = use.attribute("batch_dims", 0)
+            sizes = [usage.size(use.node, 0, first + axis) or 1 for axis in range(shape[-1])]
+            count, places = math.prod(shape[:-1]), math.prod(sizes)
+            flat = random.choice(places, count, replace=count > places)
+            return np.stack(np.unravel_index(flat, sizes), -1).reshape(shape)
+    return None
+
+
+def _table_size(use: Use, usage: Usage) -> int | None:
+    if use.key in INDEXED:
+        slot, attribute, default = INDEXED[use.key]
+        return usage.size(use.node, slot, use.attribute(attribute, default)) or 1
+    if use.key == ("OneHot", 0):
+        return int(usage.scalar(use.node.input[1]) or FIXED["OneHot", 1])
+    if use.key == ("RotaryEmbedding", 1 if use.node.domain == "com.microsoft" else 3):
+        return usage.size(use.node, 2, 0) or 1
+    return None
+
+
+def _parameter_items(use: Use, length: int | None, usage: Usage) -> list[float] | None:
+    """The values of a shape, axes or count with `length` items (None: any), or None for any other use."""
+    kind, slot = use.key
+    known = usage.shape(use.node)
+    data = [size or 1 for size in known or ()]
+    per_axis = length or len(data) or 1
+    if use.key == ("Pad", 1):
+        reflects = use.attribute("mode", b"") == b"reflect" and length in (None, 2 * len(data))
+        return [int(size > 1) for size in data * 2] if reflects else [1] * (length or 2 * per_axis)
+    if use.key in FIXED:
+        return [FIXED[use.key]] * (length or (per_axis if kind == "Tile" else 1))
+    if use.key == ("Reshape", 1):
+        count = length or 2
+        lead = (data if known and None not in known else [])[: count - 1]
+        return [*lead, *[1] * (count - 1 - len(lead)), -1]
+    if use.key == ("Expand", 1):
+        padded = ([1] * per_axis + list(known or ()))[-per_axis:]
+        return [1 if known is None or size is None else 3 if size == 1 else size for size in padded]
+    if use.key == ("ConstantOfShape", 0):
+        return [2 + axis % 3 for axis in range(length or 2)]
+    if use.key == ("TopK", 1):
+        return [min(3, usage.size(use.node, 0, use.attribute("axis", -1)) or 1)]
+    if use.key == ("Split", 1):
+        total, parts = usage.size(use.node, 0, use.attribute("axis", 0)) or 0, len(use.node.output)
+        return [total // parts + (part < total % parts) for part in range(parts)]
+    if use.key == ("Squeeze", 1):
+        ones = [axis for axis, size in enumerate(known or (1,)) if size == 1]
+        return [*ones[: length or 1]] or [0]
+    if (kind.startswith("Reduce") and slot == 1) or use.key in (("CumSum", 1), ("CumProd", 1)):
+        return [max(len(data) - (length or 1), 0) + axis for axis in range(length or 1)]
+    if use.key in (("Unsqueeze", 1), ("Slice", 3), ("Pad", 3)):
+        return list(range(length or 1))
+    if kind in ("Resize", "Upsample") and slot and (slot > 1 or len(use.node.input) == 2):
+        axes = use.attribute("axes", range(per_axis))
+        scales = [1 if axis % max(per_axis, len(data)) < 2 < len(data) else 2 for axis in axes]
+        if slot < 3:
+            return [*scales]
+        return [
+            scale * (usage.size(use.node, 0, axis) or 1) for axis, scale in zip(axes, scales, strict=True)
+        ]
+    if use.key == ("OneHot", 2):
+        return [0, 1]
+    return None
+
+
+def _sequence_length(use: Use, usage: Usage) -> int | None:
+    """The length of the sequences, where this use is as their lengths."""
+    if use.key == ("ReverseSequence", 1):
+        return usage.size(use.node, 0, use.attribute("time_axis", 0)) or 1
+    if use.key == ("Attention", 6):
+        return usage.size(use.node, 1, -2) or 1
+    if use.key in (("LSTM", 4), ("GRU", 4), ("RNN", 4)):
+        return usage.size(use.node, 0, use.attribute("layout", 0)) or 1
+    return None

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.graph.read import LFS_POINTER, LFS_REMEDY
+from onnxdbg.graph.model import LFS_POINTER, LFS_REMEDY
 from onnxdbg.inputs.signature import Input, type_text
 
 FORMS = "Pass an .npz, .npy, .pb, .raw or .json file, an input_list.txt, or a folder of such files."

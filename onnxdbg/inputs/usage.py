@@ -13,7 +13,8 @@ import onnx
 import onnx.inliner
 
 from onnxdbg.graph.model import subgraphs, walk
-from onnxdbg.inputs.signature import Input, dims_of
+from onnxdbg.graph.types import static_dims
+from onnxdbg.inputs.signature import Input
 
 Dims = tuple[int | None, ...]
 
@@ -62,11 +63,9 @@ class Usage:
             with contextlib.suppress(Exception):  # without it, a call only hides how its inputs are used
                 self._proto = onnx.inliner.inline_local_functions(self._proto)
         graph = self._proto.graph
-        self._graphs = [graph]
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
         self._constants: dict[str, onnx.TensorProto] = {}
         for node in walk(graph.node):
-            self._graphs += subgraphs(node).values()
             for slot, name in enumerate(node.input):
                 self._readers[name].append((node, slot))
             if (
@@ -76,7 +75,7 @@ class Usage:
                 and node.attribute[0].HasField("t")
             ):
                 self._constants[node.output[0]] = node.attribute[0].t
-        self._constants.update((tensor.name, tensor) for g in self._graphs for tensor in g.initializer)
+        self._constants.update((tensor.name, tensor) for g in _graphs(graph) for tensor in g.initializer)
         self._shapes: dict[str, Dims] = {name: tuple(t.dims) for name, t in self._constants.items()}
         # Declared shapes may be stale, and would then contradict any size that we try.
         graph.ClearField("value_info")
@@ -139,11 +138,15 @@ class Usage:
                 element = value.type.tensor_type.elem_type
                 value.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, shapes[value.name]))
         try:
-            graph = onnx.shape_inference.infer_shapes(self._proto, strict_mode=strict, data_prop=True).graph
+            inferred = onnx.shape_inference.infer_shapes(self._proto, strict_mode=strict, data_prop=True)
         except Exception:  # the C++ code raises several kinds
             return False
-        for inner in (graph, *(g for node in walk(graph.node) for g in subgraphs(node).values())):
+        for inner in _graphs(inferred.graph):
             for value in (*inner.input, *inner.value_info):
-                if (dims := dims_of(value.type.tensor_type)) is not None:
-                    self._shapes[value.name] = tuple(dim if isinstance(dim, int) else None for dim in dims)
+                if (dims := static_dims(value)) is not None:
+                    self._shapes[value.name] = tuple(dims)
         return True
+
+
+def _graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    return [graph, *(inner for node in walk(graph.node) for inner in subgraphs(node).values())]

@@ -10,8 +10,8 @@ from typing import BinaryIO
 import onnx
 
 from onnxdbg.base.writing import FileKind, check_destination, expand, writing
+from onnxdbg.graph.load import model_files
 from onnxdbg.graph.model import Model, all_tensors, external_entries
-from onnxdbg.graph.read import model_files
 
 MARK = "onnxdbg.repair"
 MOST_INLINE_BYTES = 128 << 20

@@ -11,10 +11,9 @@ import onnx
 
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
 from onnxdbg.engine.session import Session
-from onnxdbg.graph.load import load_model
+from onnxdbg.graph.load import load_model, read_source
 from onnxdbg.graph.model import Model, read_weights, reads
 from onnxdbg.graph.opset import fit_versions
-from onnxdbg.graph.read import read_source
 from onnxdbg.graph.weights import locate_weights
 
 
