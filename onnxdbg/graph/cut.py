@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar, cast
 
 import onnx
 
+from onnxdbg.graph.edit import fresh_name, rename_reads
 from onnxdbg.graph.index import Graph, Origin
-from onnxdbg.graph.model import Model, subgraphs, walk
+from onnxdbg.graph.model import Model, walk
 from onnxdbg.graph.types import Value, inferred_types, is_array, static_dims, value_info
 
 V = TypeVar("V", bound=Value)
 
+# Marks the inputs and outputs that a cut made, so that a target may adapt them to a limit of its interface.
+INTERMEDIATE = "intermediate"
 MOST_FROZEN_BYTES = 64 << 20
 MOST_UNPACKED_ITEMS = 256
 IR_WITH_UNLISTED_INITIALIZERS = 4
@@ -65,7 +68,7 @@ class Cutter(Generic[V]):
         needed = [name for name in graph.inputs if name in used] + [
             name for name in used if name not in graph.inputs
         ]
-        aliases = {name: self._alias(name) for name in needed if name in produced} if apart else {}
+        aliases = {n: fresh_name(f"{n}_in", graph.origin) for n in needed if apart and n in produced}
         if aliases:
             rename_reads(body.node, aliases)
         feeds: dict[str, V] = {}
@@ -113,6 +116,8 @@ class Cutter(Generic[V]):
             body.input.append(declared)
         elif is_array(value):
             body.input.append(value_info(alias, value, None if static else self._dims(name, value)))
+            if declared is None:
+                body.input[-1].doc_string = INTERMEDIATE
         else:
             inferred = self._inferred.get(name)
             typed = value_info(alias, value) if inferred is None else inferred
@@ -144,7 +149,7 @@ class Cutter(Generic[V]):
         output = value_info(
             name, value, None if self.sized_outputs and not static else [None] * len(value.shape)
         )
-        output.doc_string = "intermediate"  # read by targets/_prepare.py's keep_intermediates
+        output.doc_string = INTERMEDIATE
         return output
 
     def _dims(self, name: str, value: V) -> list[int | str]:
@@ -172,12 +177,6 @@ class Cutter(Generic[V]):
     def _inferred(self) -> dict[str, onnx.ValueInfoProto]:
         return inferred_types(self.graph.model.proto)
 
-    def _alias(self, name: str) -> str:
-        alias = f"{name}_in"
-        while alias in self.graph.origin:
-            alias += "_"
-        return alias
-
     def _functions(self, nodes: Sequence[int]) -> list[onnx.FunctionProto]:
         if not self.graph.functions:
             return []
@@ -189,15 +188,3 @@ class Cutter(Generic[V]):
                 used.add(id(function))
                 pending.extend(walk(function.node))
         return [function for function in self.graph.functions.values() if id(function) in used]
-
-
-def rename_reads(nodes: Collection[onnx.NodeProto], aliases: Mapping[str, str]) -> None:
-    for node in nodes:
-        node.input[:] = [aliases.get(name, name) for name in node.input]
-        for graph in subgraphs(node).values():
-            local = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-            local.update(name for child in graph.node for name in child.output)
-            visible = {old: new for old, new in aliases.items() if old not in local}
-            rename_reads(graph.node, visible)
-            for value in graph.output:
-                value.name = visible.get(value.name, value.name)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import onnx
-from onnx import helper, numpy_helper
 
 from onnxdbg.base.records import Case, Limit
 from onnxdbg.base.store import Stored
 from onnxdbg.engine.cases import with_weights
 from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.edit import Editor, keep_only, rename
 from onnxdbg.graph.index import Graph
-from onnxdbg.graph.model import subgraphs, walk
 from onnxdbg.graph.types import element_type, is_array, value_info
 from onnxdbg.search.rewrite.alignment import GraphAlignment, Region
 from onnxdbg.search.rewrite.judge import RegionCheck
@@ -49,23 +48,19 @@ def case_maker(
             alignment.theirs, region.others, {pairs[name].name: value for name, value in fed.items()}
         )
         body = converted.graph
-        kept = [tensor for tensor in body.initializer if tensor.name not in dangling]
-        del body.initializer[:]
-        body.initializer.extend(kept)
+        keep_only(body.initializer, lambda tensor: tensor.name not in dangling)
         changed = {name for name, value in fed.items() if value.dtype != inputs[name].dtype} | converted_back
         inner = {name: f"{name}_converted" if name in changed else name for name in (*fed, *outputs)}
         names = {name: f"{name}_rewritten" for name in (*inputs, *outputs)}
-        _rename(body, names | {pairs[name].name: new for name, new in inner.items()})
-        for name in filter(changed.__contains__, inner):
-            quant = pairs[name].quant
-            if name in fed:
-                lead_in = _conversion(body, name, inner[name], fed[name].dtype, quant, "QuantizeLinear")
-                for place, node in enumerate(lead_in):
-                    body.node.insert(place, node)
-            else:
-                body.node.extend(
-                    _conversion(body, inner[name], name, outputs[name].dtype, quant, "DequantizeLinear")
-                )
+        rename(body, names | {pairs[name].name: new for name, new in inner.items()})
+        nodes = onnx.GraphProto(node=body.node).node
+        del body.node[:]
+        edit = Editor(body, [*names, *(name for node in nodes for name in (node.name, *node.output))])
+        for name in (name for name in fed if name in changed):
+            _convert(edit, name, inner[name], fed[name].dtype, pairs[name].quant, "QuantizeLinear")
+        body.node.extend(nodes)
+        for name in (name for name in outputs if name in changed):
+            _convert(edit, inner[name], name, outputs[name].dtype, pairs[name].quant, "DequantizeLinear")
         for proto in (model, converted):
             _declare(proto.graph, inputs, outputs)
         for output in body.output:  # a wrong type or rank is the fault to show, and must not be refused
@@ -89,9 +84,7 @@ def case_maker(
 
 def _subgraph(graph: Graph, nodes: tuple[int, ...], inputs: Mapping[str, Stored]) -> onnx.ModelProto:
     proto = with_weights(Cutter(graph, inputs).cut(nodes, [], static=True).model)
-    kept = [tensor for tensor in proto.graph.initializer if tensor.name not in inputs]
-    del proto.graph.initializer[:]
-    proto.graph.initializer.extend(kept)
+    keep_only(proto.graph.initializer, lambda tensor: tensor.name not in inputs)
     return proto
 
 
@@ -102,33 +95,15 @@ def _declare(body: onnx.GraphProto, inputs: Mapping[str, Stored], outputs: Mappi
         body.output.append(value_info(name, value, [None] * len(value.shape) if is_array(value) else None))
 
 
-def _rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for tensor in body.initializer:
-        tensor.name = names.get(tensor.name, tensor.name)
-    for node in walk(body.node):
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for graph in subgraphs(node).values():
-            for value in (*graph.input, *graph.output):
-                value.name = names.get(value.name, value.name)
-            for tensor in graph.initializer:
-                tensor.name = names.get(tensor.name, tensor.name)
-
-
-def _conversion(
-    body: onnx.GraphProto, source: str, result: str, dtype: str, quant: QuantParams | None, coding: str
-) -> Iterator[onnx.NodeProto]:
-    if quant is None:
-        if not dtype.startswith("sequence"):
-            # Next to a Cast, onnxruntime would keep float32 throughout, and neither round nor overflow.
-            yield helper.make_node("Identity", [source], [f"{result}~before"])
-            yield helper.make_node("Cast", [f"{result}~before"], [f"{result}~after"], to=element_type(dtype))
-            yield helper.make_node("Identity", [f"{result}~after"], [result])
-        return
-    operands = [
-        numpy_helper.from_array(array, f"{result}~{role}")
-        for role, array in (("scale", quant.scale), ("zero", quant.zero))
-    ]
-    body.initializer.extend(operands)
-    axis = quant.axis if quant.scale.size > 1 else None
-    yield helper.make_node(coding, [source, *(tensor.name for tensor in operands)], [result], axis=axis)
+def _convert(
+    edit: Editor, source: str, result: str, dtype: str, quant: QuantParams | None, coding: str
+) -> None:
+    if quant:
+        axis = quant.axis if quant.scale.size > 1 else None
+        edit.add(
+            coding, source, edit.constant(quant.scale), edit.constant(quant.zero), output=result, axis=axis
+        )
+    elif not dtype.startswith("sequence"):
+        # Next to a Cast, onnxruntime would keep float32 throughout, and neither round nor overflow.
+        cast = edit.add("Cast", edit.add("Identity", source), to=element_type(dtype))
+        edit.add("Identity", cast, output=result)

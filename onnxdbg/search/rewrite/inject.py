@@ -11,7 +11,8 @@ from onnx import helper, numpy_helper
 
 from onnxdbg.base.store import Stored
 from onnxdbg.graph.cut import Subgraph
-from onnxdbg.graph.types import element_type, is_array
+from onnxdbg.graph.edit import Editor, keep_only, rename_writes
+from onnxdbg.graph.types import element_type, is_array, value_info
 from onnxdbg.search.rewrite.runner import RewriteRunner
 
 MOST_STACKED_BYTES = 256 << 20
@@ -73,40 +74,30 @@ def _subgraph(
     ours, expected = runner.ours, runner.trace.expected
     subgraph = runner.trace.cutter.cut(nodes, outputs, static=True)
     body, slots = subgraph.model.proto.graph, {name: slot for slot, name in enumerate(errors)}
+    edit, exact = Editor(body), {name: f"{name}~exact" for name in errors}
     del body.node[:]
 
-    def feed(name: str, value: Stored) -> None:
+    def feed(name: str, value: Stored) -> str:
         subgraph.feeds[name] = value
-        body.input.append(helper.make_tensor_value_info(name, element_type(value.dtype), value.shape))
+        body.input.append(value_info(name, value))
+        return name
 
     def add_error(name: str) -> None:
-        feed(f"{name}~error", errors[name])
-        body.initializer.append(numpy_helper.from_array(np.array(slots[name], np.int64), f"{name}~slot"))
-        body.node.extend(
-            [
-                helper.make_node("Gather", ["~row", f"{name}~slot"], [f"{name}~flag"]),
-                helper.make_node(
-                    "Cast", [f"{name}~flag"], [f"{name}~on"], to=element_type(errors[name].dtype)
-                ),
-                helper.make_node("Mul", [f"{name}~error", f"{name}~on"], [f"{name}~added"]),
-                helper.make_node("Add", [f"{name}~exact", f"{name}~added"], [name]),
-            ]
-        )
+        flag = edit.add("Gather", "~row", edit.constant(np.int64(slots[name])))
+        flag = edit.add("Cast", flag, to=element_type(errors[name].dtype))
+        edit.add("Add", exact[name], edit.add("Mul", feed(f"{name}~error", errors[name]), flag), output=name)
 
     # Nothing before these is disturbed, so their nodes need not run.
     first = {name for name in errors if ours.producer[name] not in nodes}
-    fields: list[Any] = [body.input, body.initializer]
-    for field in fields:
-        for index in reversed([i for i, value in enumerate(field) if value.name in first]):
-            del field[index]
+    for field in (body.input, body.initializer):
+        keep_only(field, lambda value: value.name not in first)
     for name in filter(first.__contains__, errors):
         subgraph.feeds.pop(name, None)
-        feed(f"{name}~exact", expected[name])
+        feed(exact[name], expected[name])
         add_error(name)
     for at in nodes:
-        node = body.node.add()
-        node.CopyFrom(ours.nodes[at])
-        node.output[:] = [f"{name}~exact" if name in errors else name for name in node.output]
+        body.node.append(ours.nodes[at])
+        rename_writes(body.node[-1:], exact)
         for name in filter(errors.__contains__, ours.writes[at]):
             add_error(name)
     return subgraph

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
 from onnxdbg.base.store import Stored, numpy_dtype
-from onnxdbg.graph.cut import rename_reads
+from onnxdbg.graph.edit import Editor, drop_dead, rename, rename_reads, rename_writes
 from onnxdbg.graph.index import Origin
-from onnxdbg.graph.model import Model, read_weights, reads
+from onnxdbg.graph.model import Model, read_weights
 from onnxdbg.graph.order import sort_and_name
 from onnxdbg.graph.types import element_type, is_array, static_dims
 from onnxdbg.measure.distance import HALF_MAX
@@ -114,10 +113,9 @@ class _Splice:
         self.written = set(self.ours.all_writes(restored))
         self.proto = copy.deepcopy(self.theirs.model.proto)
         self.graph = self.proto.graph
-        self.taken = {*self.ours.origin, *self.theirs.origin, *self.ours.names, *self.theirs.names}
+        self.edit = Editor(self.graph, (*self.ours.origin, *self.ours.names))
         self.theirs_now: dict[str, str] = {}  # the rewrite's tensors that give way, by their old names
         self.ours_now: dict[str, str] = {}
-        self.added: list[onnx.NodeProto] = []
 
     def model(self) -> Model:
         ours, graph = self.ours, self.graph
@@ -127,30 +125,22 @@ class _Splice:
         for name in needed:
             if name not in self.written and name not in weights:
                 self._hand_in(name)
-        nodes = [copy.deepcopy(ours.nodes[at]) for at in self.restored]
-        rename_reads(nodes, self.ours_now)
-        for node in nodes:
-            node.output[:] = [self.ours_now.get(name, name) for name in node.output]
-        copies = onnx.ModelProto(
-            graph=onnx.GraphProto(node=nodes, initializer=[ours.initializers[name] for name in weights])
-        )
-        for tensor in copies.graph.initializer:
-            tensor.name = self.ours_now.get(tensor.name, tensor.name)
+        copies = onnx.ModelProto()
+        copies.graph.node.extend(ours.nodes[at] for at in self.restored)
+        copies.graph.initializer.extend(ours.initializers[name] for name in weights)
+        rename(copies.graph, self.ours_now)
         folder = self.theirs.model.weights or ours.model.weights
         if ours.model.weights != folder:
             read_weights(copies, ours.model.weights)
         self._hand_back([name for name in ours.all_writes(self.restored) if name in self.pairs])
-        for node in graph.node:
-            node.name = (
-                self._new_name(f"{node.name}_rewritten")
-                if ours.position.get(node.name) in self.restored
-                else node.name
-            )
-        graph.node.extend([*copies.graph.node, *self.added])
-        graph.initializer.extend(copies.graph.initializer)
+        names = {ours.names[at] for at in self.restored}
+        for node in (node for node in graph.node if node.name in names):
+            node.name = self.edit.fresh(f"{node.name}_rewritten")
+        graph.MergeFrom(copies.graph)
         self._import_what_the_original_does()
         self._free_sizes()
-        self._prune()
+        drop_dead(graph)
+        del graph.value_info[:]  # some of the declared types no longer hold
         sort_and_name(self.proto)
         return Model(self.proto, folder)
 
@@ -160,14 +150,10 @@ class _Splice:
             other = self.pairs.get(name)
             if name in self.theirs.inputs or name in self.theirs.outputs:
                 if not (other and other.name == name and self._is_plain(name)):
-                    self.ours_now[name] = self._new_name(f"{name}_restored")
+                    self.ours_now[name] = self.edit.fresh(f"{name}_restored")
             elif name in self.theirs.origin:
-                self.theirs_now[name] = self._new_name(f"{name}_rewritten")
-        rename_reads(self.graph.node, self.theirs_now)
-        for node in self.graph.node:
-            node.output[:] = [self.theirs_now.get(name, name) for name in node.output]
-        for tensor in self.graph.initializer:
-            tensor.name = self.theirs_now.get(tensor.name, tensor.name)
+                self.theirs_now[name] = self.edit.fresh(f"{name}_rewritten")
+        rename(self.graph, self.theirs_now)
 
     def _hand_in(self, name: str) -> None:
         """Let the restored nodes read the rewrite's value of a tensor."""
@@ -179,31 +165,30 @@ class _Splice:
         if not self._is_plain(name):
             dtype = self.mixer.traces[0][name].dtype
             if other.quant:
-                source = self._quantizing("DequantizeLinear", name, source, self._new_name(f"{name}_decoded"))
-            if not other.quant or dtype != "float32":
-                source = self._add(
-                    "Cast", [source], self._new_name(f"{name}_{dtype}"), to=element_type(dtype)
+                source = self._quantizing(
+                    "DequantizeLinear", name, source, self.edit.fresh(f"{name}_decoded")
                 )
+            if not other.quant or dtype != "float32":
+                wide = self.edit.fresh(f"{name}_{dtype}")
+                source = self.edit.add("Cast", source, output=wide, to=element_type(dtype))
         self.ours_now[name] = source
 
     def _hand_back(self, names: Sequence[str]) -> None:
         """Let the rewrite's nodes read the restored values of these tensors."""
-        replaced, aliases = set(), {}
-        for name in names:
-            other, source = self.pairs[name], self.ours_now.get(name, name)
-            result = self.theirs_now.get(other.name, other.name)
-            replaced.add(result)
-            if other.quant:
+        results = {name: self.theirs_now.get(self.pairs[name].name, self.pairs[name].name) for name in names}
+        rename_writes(self.graph.node, {n: self.edit.fresh(f"{n}_unused") for n in results.values()})
+        aliases = {}
+        for name, result in results.items():
+            source = self.ours_now.get(name, name)
+            if self.pairs[name].quant:
                 self._quantizing("QuantizeLinear", name, source, result)
             elif not self._is_plain(name):
-                self._add("Cast", [source], result, to=element_type(self.mixer.dtypes[name]))
+                self.edit.add("Cast", source, output=result, to=element_type(self.mixer.dtypes[name]))
             elif result not in self.theirs.outputs:
                 aliases[result] = source
             elif result != source:
-                self._add("Identity", [source], result)
+                self.edit.add("Identity", source, output=result)
         rename_reads(self.graph.node, aliases)
-        for node in self.graph.node:
-            node.output[:] = [self._new_name(f"{n}_unused") if n in replaced else n for n in node.output]
 
     def _is_plain(self, name: str) -> bool:
         """Whether the rewrite holds the tensor in the original's type."""
@@ -213,25 +198,10 @@ class _Splice:
     def _quantizing(self, op: str, name: str, source: str, result: str) -> str:
         quant = self.pairs[name].quant
         assert quant
-        scale, zero = (self._new_name(f"{name}_{role}") for role in ("scale", "zero_point"))
-        self.graph.initializer.append(numpy_helper.from_array(quant.scale.astype(np.float32), scale))
-        self.graph.initializer.append(
-            numpy_helper.from_array(np.broadcast_to(quant.zero, quant.scale.shape), zero)
-        )
-        axis = {"axis": quant.axis, **({"block_size": quant.block} if quant.block else {})}
-        return self._add(op, [source, scale, zero], result, **(axis if quant.scale.size > 1 else {}))
-
-    def _add(self, op: str, inputs: list[str], result: str, **attributes: Any) -> str:
-        self.added.append(
-            helper.make_node(op, inputs, [result], self._new_name(f"{result}_{op}"), **attributes)
-        )
-        return result
-
-    def _new_name(self, name: str) -> str:
-        while name in self.taken:
-            name += "_"
-        self.taken.add(name)
-        return name
+        scale = self.edit.constant(quant.scale.astype(np.float32), f"{name}_scale")
+        zero = self.edit.constant(np.broadcast_to(quant.zero, quant.scale.shape), f"{name}_zero_point")
+        axis: dict[str, Any] = {"axis": quant.axis, **({"block_size": quant.block} if quant.block else {})}
+        return self.edit.add(op, source, scale, zero, output=result, **(axis if quant.scale.size > 1 else {}))
 
     def _import_what_the_original_does(self) -> None:
         source, proto = self.ours.model.proto, self.proto
@@ -258,22 +228,3 @@ class _Splice:
         for value in () if fits else (*self.graph.input, *self.graph.output):
             if value.name in declared and value.type.HasField("tensor_type"):
                 value.type.tensor_type.shape.CopyFrom(declared[value.name].type.tensor_type.shape)
-
-    def _prune(self) -> None:
-        """The declared types of inner tensors go too, since some no longer hold."""
-        graph = self.graph
-        makers = {name: node for node in graph.node for name in node.output if name}
-        used, pending = set[str](), [value.name for value in graph.output]
-        while pending:
-            if (name := pending.pop()) not in used:
-                used.add(name)
-                pending += reads(makers[name]) if name in makers else []
-        listed = {value.name for value in graph.input}
-        kept = onnx.GraphProto(
-            node=[node for node in graph.node if not used.isdisjoint(node.output)],
-            initializer=[
-                tensor for tensor in graph.initializer if tensor.name in used or tensor.name in listed
-            ],
-        )
-        del graph.node[:], graph.initializer[:], graph.value_info[:]
-        graph.MergeFrom(kept)

@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from onnxdbg.base.store import Stored
 from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.edit import Editor
 from onnxdbg.graph.index import Graph
 from onnxdbg.search.rewrite.nodes import constant, is_constant
 from onnxdbg.search.rewrite.quant_params import INTERNAL_QUANTIZERS, QuantParams, result_params
@@ -35,17 +36,18 @@ def perturb_codes(
     kept = [at for at in nodes if moved.keys().isdisjoint(graph.writes[at])]
     subgraph = Cutter(graph, {**given, **moved}).cut(kept, [], static=True)
     body = subgraph.model.proto.graph
+    edit = Editor(body)
     del body.node[:]
     for at in kept:
-        node, emit = onnx.NodeProto(), _Emitter(body, f"{graph.names[at]}~", float(draw + at))
+        node, seed = onnx.NodeProto(), float(draw + at)
         node.CopyFrom(graph.nodes[at])
         if at in quantizers and graph.ops[at] in INTERNAL_QUANTIZERS:
-            node.input[0] = emit.moved_by_range(node.input[0])
+            node.input[0] = _add_step_of_range(edit, node.input[0], seed)
             body.node.append(node)
         elif at in quantizers or not set(weights).isdisjoint(graph.writes[at]):
             codes, node.output[0] = node.output[0], f"{node.output[0]}~exact"
             body.node.append(node)
-            emit.moved_codes(node.output[0], codes, result_params(graph, at) or DYNAMIC_CODES)
+            _add_step(edit, node.output[0], codes, result_params(graph, at) or DYNAMIC_CODES, seed)
         else:
             body.node.append(node)
     body.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
@@ -67,35 +69,18 @@ def _moved(graph: Graph, name: str, random: np.random.Generator) -> np.ndarray:
     return np.asarray(np.clip(moved, *quant.codes)).astype(codes.dtype)
 
 
-class _Emitter:
-    """Appends the nodes that move codes by one step."""
+def _add_step(edit: Editor, source: str, result: str, quant: QuantParams, seed: float) -> None:
+    wide = edit.add("Cast", source, to=onnx.TensorProto.FLOAT)
+    low, high = (edit.constant(np.float32(code)) for code in quant.codes)
+    moved = edit.add("Min", edit.add("Max", edit.add("Add", wide, _signs(edit, wide, seed)), low), high)
+    edit.add("Cast", moved, output=result, to=helper.np_dtype_to_tensor_dtype(quant.zero.dtype))
 
-    def __init__(self, body: onnx.GraphProto, prefix: str, seed: float) -> None:
-        self.body = body
-        self.prefix = prefix
-        self.seed = seed
 
-    def moved_codes(self, source: str, result: str, quant: QuantParams) -> None:
-        wide = self._node("Cast", source, to=onnx.TensorProto.FLOAT)
-        low, high = (self._number(code) for code in quant.codes)
-        moved = self._node("Min", self._node("Max", self._node("Add", wide, self._signs(wide)), low), high)
-        element = helper.np_dtype_to_tensor_dtype(quant.zero.dtype)
-        self.body.node.append(helper.make_node("Cast", [moved], [result], to=element))
+def _add_step_of_range(edit: Editor, source: str, seed: float) -> str:
+    span = edit.add("Sub", *(edit.add(op, source, keepdims=0) for op in ("ReduceMax", "ReduceMin")))
+    step = edit.add("Div", span, edit.constant(np.float32(255)))
+    return edit.add("Add", source, edit.add("Mul", _signs(edit, source, seed), step))
 
-    def moved_by_range(self, source: str) -> str:
-        span = self._node("Sub", *(self._node(op, source, keepdims=0) for op in ("ReduceMax", "ReduceMin")))
-        step = self._node("Div", span, self._number(255))
-        return self._node("Add", source, self._node("Mul", self._signs(source), step))
 
-    def _signs(self, like: str) -> str:
-        return self._node("Sign", self._node("RandomUniformLike", like, low=-1.0, high=1.0, seed=self.seed))
-
-    def _number(self, value: float) -> str:
-        name = f"{self.prefix}number{len(self.body.initializer)}"
-        self.body.initializer.append(numpy_helper.from_array(np.array(value, np.float32), name))
-        return name
-
-    def _node(self, op: str, *inputs: str, **attributes: float) -> str:
-        name = f"{self.prefix}{len(self.body.node)}"
-        self.body.node.append(helper.make_node(op, inputs, [name], None, None, None, None, **attributes))
-        return name
+def _signs(edit: Editor, like: str, seed: float) -> str:
+    return edit.add("Sign", edit.add("RandomUniformLike", like, low=-1.0, high=1.0, seed=seed))
