@@ -17,6 +17,16 @@ MASK_GAP = 100  # chosen: a mask is this many times as large as every other valu
 MOST_MASK_LEVELS = 4  # chosen: masks can be added to each other, but data takes many values
 MASK_LEVEL_WIDTH = 0.01  # chosen: relative
 
+# The final outputs, and the parts of a tensor
+
+MAX_ERROR = 0.05  # chosen: the default limit on the final error
+PART_GAP = 8  # chosen: between the sizes of two parts; n values fall below such a gap by chance once in 8^n
+LEAST_PART_ELEMENTS = 4
+PART_SPAN = 100  # chosen: the widest range of sizes in one part, if its slices are long
+LONG_SLICE = 16  # chosen: in elements
+NEXT_TO_NOTHING = 0.02  # chosen: with MAX_ERROR, a probability may be off by 0.001 however small it is
+CANCELLED = 1e-5  # chosen: an output this small, beside 1 or the inputs, may be nothing but rounding
+
 # One node
 
 SUM_ERROR_PER_TERM = 2.0**-26  # derived: a quarter of the half ulp that each float32 addition can lose
