@@ -2,45 +2,89 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx
 
 from onnxdbg.base.store import Stored, numpy_dtype
+from onnxdbg.engine.cases import CaseRun, RunnableCase
 from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.graph.cut import Subgraph
 from onnxdbg.graph.model import Model
-from onnxdbg.graph.types import value_info
+from onnxdbg.graph.types import is_array, value_info
 from onnxdbg.worker.outcome import Failure, same_fault
 from onnxdbg.worker.runner import Runner
 
-
-def plain_values(trace: ReferenceTrace, dtype: str = "float32", shape: tuple[int, ...] = (2, 3)) -> Stored:
-    values = np.random.default_rng(0).uniform(0, 7, shape).astype(numpy_dtype(dtype))
-    return trace.session.workspace.store({"~x": values})["~x"]
-
-
-def pass_through(trace: ReferenceTrace, op: str, value: Stored, *, sized: bool = True) -> Subgraph[Stored]:
-    """A model whose output "~y" is its input."""
-    source = trace.graph.model.proto
-    result = value_info("~y", value, None if sized else [None] * len(value.shape))
-    node = onnx.helper.make_node(op, ["~x"] * (2 if op == "Max" else 1), ["~y"], name="~control")
-    body = onnx.helper.make_graph([node], "control", [value_info("~x", value)], [result])
-    proto = onnx.ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, graph=body)
-    return Subgraph(Model(proto), {"~x": value})
+HARMLESS_OPS = (
+    "Identity",
+    "Max",
+)  # two, so that a fault in one of them is not taken for a trait of the target
 
 
-def recover(trace: ReferenceTrace, worker: Runner, failure: Failure) -> None:
-    """Replace a worker that this error leaves broken for every later model, as some of CUDA's do."""
-    if failure.kind != "error" or failure.stage in ("import", "compile"):
-        return
-    known = trace.session.lasting_errors
-    lasts = next((lasts for earlier, lasts in known if same_fault(earlier, failure)), None)
-    if lasts is None:
-        probe = pass_through(trace, "Identity", plain_values(trace))
-        lasts = False
-        if worker.run(probe.model, probe.feeds).failure:
-            worker.restart()
-            lasts = not worker.run(probe.model, probe.feeds).failure
-        known.append((failure, lasts))
-    elif lasts:
-        worker.restart()
+class Probes:
+    """What a target does to any model is no fault of the user's nodes."""
+
+    def __init__(self, trace: ReferenceTrace, worker: Runner | None = None) -> None:
+        self.trace, self.worker = trace, worker or trace.session.target
+
+    def fails_on_anything(self, failure: Failure) -> bool:
+        return all(same_fault(failure, self._run(op).outcome.failure) for op in HARMLESS_OPS)
+
+    def runs_no_other_model(self) -> bool:
+        """Whether the target is bound to one model, as a function that calls a compiled file is."""
+        given = self._case().feeds["~x"].read()
+        results = (self._run(op).outcome.values.get("~y") for op in HARMLESS_OPS)
+        return not any(
+            y and y.shape == given.shape and np.allclose(y.read(), given, atol=0.5) for y in results
+        )
+
+    def needs_output_sizes(self) -> bool:
+        """Whether the target refuses outputs whose sizes are left open, as ours are."""
+        return bool(self._run(sized=False).outcome.failure) and not self._run().outcome.failure
+
+    def changes_any_output(self, like: Stored, *, or_fails: bool) -> bool:
+        """Whether ordinary values of this dtype and shape come back changed from a model that does nothing."""
+        if not is_array(like) or like.dtype == "string":
+            return False
+        runs = (self._run(op, like.dtype, like.shape) for op in HARMLESS_OPS)
+        return all(or_fails if run.outcome.failure else run.mismatch for run in runs)
+
+    def recover(self, failure: Failure) -> None:
+        """Replace a worker that this error leaves broken for every later model, as some of CUDA's do."""
+        if failure.kind != "error" or failure.stage in ("import", "compile"):
+            return
+        known = self.trace.session.lasting_errors
+        lasts = next((lasts for earlier, lasts in known if same_fault(earlier, failure)), None)
+        if lasts is None:
+            lasts = False
+            if self._case().run(self.worker).outcome.failure:
+                self.worker.restart()
+                lasts = not self._case().run(self.worker).outcome.failure
+            known.append((failure, lasts))
+        elif lasts:
+            self.worker.restart()
+
+    def _run(self, *arguments: Any, **keywords: Any) -> CaseRun:
+        run = self._case(*arguments, **keywords).run(self.worker)
+        if run.outcome.failure:
+            self.recover(run.outcome.failure)
+        return run
+
+    def _case(
+        self,
+        op: str = "Identity",
+        dtype: str = "float32",
+        shape: tuple[int, ...] = (2, 3),
+        *,
+        sized: bool = True,
+    ) -> RunnableCase:
+        """A model whose output is its input."""
+        session, source = self.trace.session, self.trace.graph.model.proto
+        values = np.random.default_rng(0).uniform(0, 7, shape).astype(numpy_dtype(dtype))
+        value = session.workspace.store({"~x": values})["~x"]
+        result = value_info("~y", value, None if sized else [None] * len(shape))
+        node = onnx.helper.make_node(op, ["~x"] * (2 if op == "Max" else 1), ["~y"], name="~control")
+        body = onnx.helper.make_graph([node], "control", [value_info("~x", value)], [result])
+        proto = onnx.ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, graph=body)
+        limit = session.precision([dtype]).limit(session.tolerance)
+        return RunnableCase(Model(proto), {"~x": value}, {"~y": value}, limit)

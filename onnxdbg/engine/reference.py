@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 
+from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Limit, Tensor
 from onnxdbg.base.store import Stored
 from onnxdbg.engine.session import Session
 from onnxdbg.graph import ops
 from onnxdbg.graph.bodies import bodies
-from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.cut import Cutter, Subgraph
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import walk
 from onnxdbg.measure.compare import compare, expected_only
-from onnxdbg.measure.precision import TF32, Precision
+from onnxdbg.measure.precision import TF32, Precision, coarsest, is_real_float
 from onnxdbg.worker.outcome import Outcome
 
 
@@ -34,7 +37,13 @@ class ReferenceTrace:
     in_body: bool = False  # whether the graph is the body of a node of the user's model
     outputs_may_be_masks: bool = False  # of such a body
     pinned: frozenset[int] = frozenset()  # nodes that look random, and were made not to be
+    dumped_in: str | None = None  # the precision of a dump that is judged in the target's place
     fixed_precision: Precision | None = None  # for all nodes, where it is not that of their own tensors
+
+    @cached_property
+    def memo(self) -> dict[object, Any]:
+        """The results of experiments that are not to be repeated."""
+        return {}
 
     @cached_property
     def cutter(self) -> Cutter[Stored]:
@@ -103,8 +112,9 @@ class ReferenceTrace:
     def precision(self, nodes: Iterable[int]) -> Precision:
         nodes = list(nodes)
         names = (name for at in nodes for name in (*self.graph.reads[at], *self.graph.writes[at]))
-        precision = self.fixed_precision or self.session.precision({self.dtype(name) for name in names})
-        if "tf32" in (self.session.target.info.precision, self.session.reference.info.precision):
+        sides = self.dumped_in or self.session.target.info.precision, self.session.reference.info.precision
+        precision = self.fixed_precision or coarsest({*sides, *map(self.dtype, names)})
+        if "tf32" in sides:
             multiplies = any(
                 self.graph.ops[at] in ops.PRODUCTS or self.graph.is_container(at) for at in nodes
             )
@@ -127,3 +137,42 @@ class ReferenceTrace:
 
     def uncompared(self, name: str) -> Tensor:
         return expected_only(name, self.expected[name], self.session.workspace)
+
+
+def evaluate(trace: ReferenceTrace, subgraph: Subgraph[Stored]) -> dict[str, Stored]:
+    """The outputs; none where onnx.reference cannot run the subgraph."""
+    with contextlib.suppress(OnnxdbgError):
+        return trace.session.evaluator.run(subgraph.model, subgraph.feeds).values
+    return {}
+
+
+def in_float64(
+    trace: ReferenceTrace,
+    nodes: Sequence[int],
+    name: str,
+    given: Mapping[str, Stored] | None = None,
+    also: Collection[str] = (),
+) -> np.ndarray | None:
+    """One output of these nodes, with all floats and `also` widened."""
+    nodes = [at for at in nodes if trace.graph.ops[at] != "Constant" or name in trace.graph.writes[at]]
+    inside = set(trace.graph.all_writes(nodes))
+    arrays = {n: trace.array(n, given) for at in nodes for n in trace.graph.reads[at] if n not in inside}
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        return None
+    arrays = {
+        n: a.astype(np.float64) if n in also or is_real_float(a.dtype) else a for n, a in arrays.items()
+    }
+    model = trace.cutter.cut(nodes, [], static=True).model
+    body = model.proto.graph
+    for cast in (attribute for node in body.node if node.op_type == "Cast" for attribute in node.attribute):
+        if (
+            cast.name == "to"
+            and len(nodes) > 1
+            and cast.i in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
+        ):
+            cast.i = onnx.TensorProto.DOUBLE
+    del body.initializer[:], body.input[:]
+    body.input.extend(onnx.ValueInfoProto(name=read) for read in arrays)
+    body.output.add(name=name)
+    value = evaluate(trace, Subgraph(model, trace.session.workspace.store(arrays))).get(name)
+    return None if value is None else value.read()

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from onnxdbg.base.bisection import first_true
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Tensor
 from onnxdbg.base.store import Stored
-from onnxdbg.engine.batches import halves, parts
+from onnxdbg.engine.batches import parts
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.results import GraphResult, uniform
@@ -87,9 +88,7 @@ def _refusal(
 ) -> OnnxdbgError:
     where = "this model"
     if failure.kind != "timeout":
-        while len(nodes) > 1:
-            first, second = halves(nodes)
-            nodes = first if run(first) else second
+        nodes = [nodes[first_true(len(nodes), lambda count: bool(run(nodes[:count]))) - 1]]
         if alone := run(nodes):
             where, failure = f"node {graph.label(nodes[0])}", alone
     advice = advice_on_generated(session.notes) or "Check that the inputs suit the model."

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -13,7 +16,6 @@ from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Finding
 from onnxdbg.base.store import Stored
 from onnxdbg.base.workspace import Workspace
-from onnxdbg.engine.journal import Journal
 from onnxdbg.measure.precision import Precision, coarsest
 from onnxdbg.targets import Evaluator
 from onnxdbg.worker import process as worker
@@ -166,3 +168,52 @@ class _JournalingRunner(Runner):
             self.facts["precision"] = outcome.precision
         self._journal.add(key, feeds, outcome)
         return outcome
+
+
+if TYPE_CHECKING:
+    from onnxdbg.graph.model import Model
+
+Key = tuple[int, bytes, str | None]
+Entry = tuple[Mapping[str, Stored], Outcome]
+
+
+class Journal:
+    """Each earlier run is given back once, so a search that repeats a run on purpose still gets a second answer."""
+
+    def __init__(self, earlier: dict[Key, list[Entry]] | None = None) -> None:
+        self._made: dict[Key, list[Entry]] = defaultdict(list)
+        self._earlier = earlier or {}
+
+    @staticmethod
+    def key(target: object, model: Model, until: str | None) -> Key:
+        return id(target), hashlib.sha256(model.proto.SerializeToString()).digest(), until
+
+    def add(self, key: Key, feeds: Mapping[str, Stored], outcome: Outcome) -> None:
+        self._made[key].append((dict(feeds), replace(outcome, values=dict(outcome.values))))
+
+    def take(self, key: Key, feeds: Mapping[str, Stored]) -> Outcome | None:
+        entries = self._earlier.get(key, [])
+        for at, (fed, outcome) in enumerate(entries):
+            kept = not outcome.values or outcome.file is None or outcome.file.exists()
+            if kept and fed.keys() == feeds.keys() and all(_same(fed[name], feeds[name]) for name in fed):
+                del entries[at]
+                return replace(outcome, values=dict(outcome.values))
+        return None
+
+    def rewound(self) -> Journal:
+        """A journal that gives back all runs so far."""
+        keys = self._made.keys() | self._earlier.keys()
+        return Journal({key: [*self._made.get(key, ()), *self._earlier.get(key, ())] for key in keys})
+
+
+def _same(first: Stored, second: Stored) -> bool:
+    if first == second or (first.dtype, first.shape) != (second.dtype, second.shape):
+        return first == second
+    try:
+        return (
+            first.items is None
+            and first.dtype != "none"
+            and first.read().tobytes() == second.read().tobytes()
+        )
+    except OSError:  # it was discarded
+        return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from onnxdbg.base.bisection import first_true
 from onnxdbg.engine.batches import halves
 from onnxdbg.graph.index import Graph
 
@@ -17,14 +18,7 @@ def first_showing(items: Sequence[T], shows: Callable[[Sequence[T]], bool]) -> i
 
     A prefix of a graph cuts no input, so what it shows is true of the model and not of our surgery.
     """
-    clean, showing = 0, len(items)
-    while showing - clean > 1:
-        middle = (clean + showing) // 2
-        if shows(items[:middle]):
-            showing = middle
-        else:
-            clean = middle
-    return showing
+    return first_true(len(items), lambda count: shows(items[:count]))
 
 
 def grow(
@@ -32,11 +26,8 @@ def grow(
 ) -> list[int] | None:
     """The anchor with the fewest of its neighbours that show it, or None if all (or the `most` nearest) do not."""
     near = graph.nearest(anchor, among)[:most]
-    size = 0
-    while not shows([anchor, *near[:size]]):
-        if size >= len(near):
-            return None
-        size = min(len(near), 2 * size + 1)
+    if (size := _enough(anchor, near, shows)) is None:
+        return None
     kept = near[:size]
     # Dropping one node can make another needless, so prune until each that is left was tried and is needed.
     while len(fewer := _prune([anchor], list(kept), shows)[::-1]) < len(kept):
@@ -46,19 +37,26 @@ def grow(
 
 def grow_upstream(graph: Graph, anchor: int, among: Sequence[int], shows: Shows) -> list[int] | None:
     """As `grow`, with only nodes that the anchor depends on. That takes far fewer runs in a densely linked graph."""
-    allowed = {at for at in among if graph.ops[at] != "Constant"}
+    allowed = set(graph.without_constants(among))
     near = _by_depth(graph, anchor, allowed)
-    size = 0
-    while not shows([anchor, *near[:size]]):
-        if size >= len(near):
-            return None
-        size = min(len(near), 2 * size + 1)
+    if (size := _enough(anchor, near, shows)) is None:
+        return None
     # Nearest first, since all that reaches the anchor only through a dropped node goes with it.
     kept = near[:size]
     for at in near[:size]:
         if at in kept and shows([anchor, *(fewer := _by_depth(graph, anchor, set(kept) - {at}))]):
             kept = fewer
     return sorted([anchor, *kept])
+
+
+def _enough(anchor: int, near: Sequence[int], shows: Shows) -> int | None:
+    """How many of `near` show it with the anchor, by doubling."""
+    size = 0
+    while not shows([anchor, *near[:size]]):
+        if size >= len(near):
+            return None
+        size = min(len(near), 2 * size + 1)
+    return size
 
 
 def _by_depth(graph: Graph, anchor: int, allowed: set[int]) -> list[int]:

@@ -4,37 +4,50 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from onnxdbg.base.records import Tensor
-from onnxdbg.base.store import Stored, numpy_dtype
-from onnxdbg.engine.probes import recover
+from onnxdbg.base.records import Case, Limit, Tensor
+from onnxdbg.base.store import Stored
+from onnxdbg.engine.cases import RunnableCase, case_maker, with_types
+from onnxdbg.engine.probes import Probes
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph.cut import Cutter, Subgraph
-from onnxdbg.graph.types import is_array
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.worker.outcome import Failure, Outcome
 from onnxdbg.worker.runner import Runner
 
 MOST_RETRIES = 7
+# Given other values for some inputs, the nodes and their outputs: the judged side's values, or none.
+Rerun = Callable[[Mapping[str, Stored], Sequence[int], Sequence[str]], Mapping[str, Stored]]
 
 
 @dataclass(eq=False)
 class SubgraphRun:
-    """One run of some nodes on the target."""
+    """What the target, or whatever else is judged, gave for some nodes."""
 
+    trace: ReferenceTrace
     nodes: tuple[int, ...]
     outputs: tuple[str, ...]
     outcome: Outcome
+    rerun: Rerun | None = None  # without it, a difference that needs a retest stays unchecked
     is_untouched: bool = False
     apart: bool = False
     until: str | None = None
     cutter: Cutter[Stored] | None = None  # as it was set up then, to make the same subgraph again
     memo: dict[str, Any] = field(default_factory=dict)  # what has been worked out from it
+
+    @classmethod
+    def of(
+        cls,
+        trace: ReferenceTrace,
+        nodes: Iterable[int],
+        values: Mapping[str, Stored],
+        rerun: Rerun | None = None,
+    ) -> SubgraphRun:
+        return cls(trace, tuple(nodes), tuple(values), Outcome(dict(values)), rerun)
 
     @property
     def failure(self) -> Failure | None:
@@ -44,6 +57,20 @@ class SubgraphRun:
     def values(self) -> dict[str, Stored]:
         return self.outcome.values
 
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Each output against the reference's."""
+        trace, plain = self.trace, self.trace.limit([])
+        mixed = trace.limit(self.nodes) != plain
+        return {
+            name: trace.compare(name, value, trace.limit_at(name, self.nodes) if mixed else plain)
+            for name, value in self.values.items()
+        }
+
+    def largest_error(self, only: Iterable[str] | None = None) -> float:
+        errors = (self.tensors[name].error for name in (self.tensors if only is None else only))
+        return max((math.inf if error is None else error for error in errors), default=0.0)
+
 
 class SubgraphRunner:
     """Runs subgraphs on the target and remembers the runs. It learns what the target needs, and judges nothing."""
@@ -52,11 +79,8 @@ class SubgraphRunner:
         self.trace, self.graph, self.session = trace, trace.graph, trace.session
         self.cutter = Cutter(trace.graph, trace.expected)
         self.unexposable: set[str] = set()  # tensors that make the target fail merely by being outputs
-        self.unstable = (
-            False  # the target's answer was seen to change, so a subgraph is run until it goes wrong
-        )
+        self.unstable = False  # the target's answer changes, so a subgraph is run until it goes wrong
         self.lowered: dict[str, str] = {}
-        self.memo: dict[object, Any] = {}  # the results of experiments that are not to be repeated
         self._explained: set[int] = set()
         self._runs: dict[tuple[tuple[int, ...], tuple[str, ...], bool], SubgraphRun] = {}
 
@@ -130,37 +154,20 @@ class SubgraphRunner:
         until: str | None = None,
         worker: Runner | None = None,
     ) -> SubgraphRun:
-        run = SubgraphRun(tuple(nodes), tuple(outputs), Outcome(), cutter=self.cutter)
+        run = SubgraphRun(self.trace, tuple(nodes), tuple(outputs), Outcome(), self.rerun, cutter=self.cutter)
         if run.outputs:
             explain = worker is None and not self._explained.issuperset(run.nodes)
             run.outcome = (worker or self.session.target).run(
                 subgraph.model, subgraph.feeds, explain=explain, until=until
             )
             if run.failure:
-                recover(self.trace, worker or self.session.target, run.failure)
+                Probes(self.trace, worker).recover(run.failure)
             for name, text in run.outcome.lowered.items():
                 self.lowered.setdefault(name, text)
             if explain and run.values:
                 self._explained.update(run.nodes)
-            self._give_types(run.values)
+            run.values.update(with_types(run.values, self.trace.expected, self.session.workspace))
         return run
-
-    def compared_outputs(self, run: SubgraphRun) -> dict[str, Tensor]:
-        """Each output of the run against the reference's."""
-        trace = self.trace
-        if "tensors" not in run.memo:
-            plain = trace.limit([])
-            mixed = trace.limit(run.nodes) != plain
-            run.memo["tensors"] = {
-                name: trace.compare(name, value, trace.limit_at(name, run.nodes) if mixed else plain)
-                for name, value in run.values.items()
-            }
-        return run.memo["tensors"]
-
-    def largest_error(self, run: SubgraphRun, only: Iterable[str] | None = None) -> float:
-        tensors = self.compared_outputs(run)
-        errors = (tensors[name].error for name in (tensors if only is None else only))
-        return max((math.inf if error is None else error for error in errors), default=0.0)
 
     def run_on(
         self,
@@ -174,6 +181,11 @@ class SubgraphRunner:
         return self.submit(
             nodes, outputs, self.cutter.cut(nodes, outputs, self.trace.overlaid(given), apart=apart)
         )
+
+    def rerun(
+        self, given: Mapping[str, Stored], nodes: Sequence[int], outputs: Sequence[str]
+    ) -> dict[str, Stored]:
+        return self.run_on(given, nodes, outputs).values
 
     def _produced(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.graph.producer]
@@ -193,29 +205,26 @@ class SubgraphRunner:
             subgraph = self.cutter.cut(key[0], key[1], apart=apart)
             run = self.submit(key[0], key[1], subgraph, until, worker)
             for _ in range(MOST_RETRIES if self.unstable else 0):
-                if self._is_right(run):
+                if not run.failure and not mismatch(*run.tensors.values()):
                     run = self.submit(key[0], key[1], subgraph, until, worker)
             run.apart, run.until = apart, until
             self._runs[key] = run
         return run
 
-    def _is_right(self, run: SubgraphRun) -> bool:
-        limit = self.trace.limit(run.nodes)
-        return not run.failure and not mismatch(
-            *(self.trace.compare(n, v, limit) for n, v in run.values.items())
-        )
 
-    def _give_types(self, values: dict[str, Stored]) -> None:
-        """A shape object or a plain number has no dtype or rank of its own, so it takes the expected ones."""
-        typed = {}
-        for name, value in values.items():
-            expected = self.trace.expected.get(name)
-            if not value.untyped or expected is None or not is_array(expected) or expected.dtype == "string":
-                continue
-            if (value.dtype, value.shape) != (expected.dtype, expected.shape):
-                array = value.read()
-                cast = array.astype(numpy_dtype(expected.dtype))
-                array = cast if "float" in expected.dtype or np.array_equal(cast, array) else array
-                typed[name] = array.reshape(expected.shape) if array.size == expected.size == 1 else array
-        if typed:
-            values.update(self.session.workspace.store(typed))
+def cut_case(
+    trace: ReferenceTrace,
+    nodes: Sequence[int],
+    outputs: Sequence[str],
+    cutter: Cutter[Stored] | None = None,
+    limit: Limit | None = None,
+) -> Callable[[], Case]:
+    """For `Finding.make_case`: these nodes on the target."""
+    cutter = cutter or trace.cutter
+    limit = replace(limit or trace.limit(nodes), masks=not trace.masks.isdisjoint(outputs))
+
+    def build() -> tuple[RunnableCase, None]:
+        subgraph = cutter.cut(nodes, [name for name in outputs if name in cutter.graph.producer])
+        return RunnableCase(subgraph.model, subgraph.feeds, cutter.known, limit), None
+
+    return case_maker(trace.session.target, build)

@@ -125,6 +125,18 @@ class Graph:
     def node_origin(self, at: int) -> Origin:
         return max((self.origin[name] for name in self.writes[at]), default=Origin.DATA)
 
+    def without_constants(self, nodes: Iterable[int]) -> list[int]:
+        return [at for at in nodes if self.ops[at] != "Constant"]
+
+    def on_data(self, nodes: Iterable[int]) -> list[int]:
+        """Those that work on data, and not only on constants and shapes."""
+        return [at for at in nodes if self.node_origin(at) == Origin.DATA]
+
+    def main_nodes(self, nodes: Iterable[int]) -> list[int]:
+        """The nodes to name for a group: those on data; failing that, all but the Constants; failing that, all."""
+        nodes = list(nodes)
+        return self.on_data(nodes) or self.without_constants(nodes) or nodes
+
     def parents(self, at: int) -> list[int]:
         return [self.producer[name] for name in self.reads[at] if name in self.producer]
 

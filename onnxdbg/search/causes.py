@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +13,9 @@ import onnx
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Case, Cause, Finding
 from onnxdbg.base.status import FAILURES, WRONG_OUTPUT
-from onnxdbg.base.store import Stored
+from onnxdbg.engine.cases import RunnableCase
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.source import short_path
-from onnxdbg.measure.compare import compare, mismatch
 from onnxdbg.worker.experiments import Observation
 from onnxdbg.worker.outcome import Outcome
 from onnxdbg.worker.runner import OutOfTimeError, Runner
@@ -59,48 +58,32 @@ def _find(finding: Finding, target: Runner, reference: Runner) -> Cause | None:
 
 
 class CaseExperiments:
-    """Runs variants of one finding's minimal case, and judges them against its expected outputs."""
+    """One finding's minimal case, as `Target.find_cause` gets it."""
 
     def __init__(self, finding: Finding, case: Case, target: Runner, reference: Runner) -> None:
         self.finding = finding
-        self.model = onnx.ModelProto.FromString(case.model)
-        self._target, self._reference, self._limit = target, reference, case.limit
-        self._feeds, self.expected = (
-            target.workspace.store({name: value.read() for name, value in values.items()})
-            for values in (case.inputs, case.expected)
-        )
+        self._case = RunnableCase.of(case, target.workspace)
+        self.model, self.expected = self._case.model.proto, dict(self._case.expected)
+        self._target, self._reference = target, reference
         self._outcomes: list[Outcome] = []
 
     def run(self, function: Callable[..., Any], *, until: str | None = None, **arguments: Any) -> Observation:
         experiment = {"module": function.__module__, "function": function.__name__, "arguments": arguments}
-        outcome = self._target.run(Model(self.model), self._feeds, until=until, experiment=experiment)
-        self._outcomes.append(outcome)
-        if outcome.failure:
-            kind = outcome.failure.kind
-            return Observation(outcome, right=False, faulty=kind == self.finding.kind)
-        if not outcome.values:
-            return Observation(outcome, right=False, faulty=False)
-        differs = self._differ(self.expected, outcome.values)
-        return Observation(outcome, right=not differs, faulty=differs and self.finding.kind in WRONG_OUTPUT)
+        run = self._case.run(self._target, until=until, experiment=experiment)
+        self._outcomes.append(run.outcome)
+        faulty = run.kind == self.finding.kind or bool(run.mismatch and self.finding.kind in WRONG_OUTPUT)
+        return Observation(run.outcome, right=bool(run.outcome.values) and not run.kind, faulty=faulty)
 
     def on_reference(self, model: onnx.ModelProto) -> Outcome:
-        self._outcomes.append(self._reference.run(Model(model), self._feeds))
+        self._outcomes.append(self._reference.run(Model(model), self._case.feeds))
         return self._outcomes[-1]
 
     def agree(self, first: Outcome, second: Outcome) -> bool:
-        return bool(first.values and second.values) and not self._differ(first.values, second.values)
+        case, workspace = replace(self._case, expected=first.values), self._target.workspace
+        return bool(first.values and second.values) and not case.judge(
+            {n: second.values[n] for n in self.expected}, workspace
+        )
 
     def close(self) -> None:
         for outcome in self._outcomes:
             outcome.discard()
-
-    def _differ(self, expected: Mapping[str, Stored], actual: Mapping[str, Stored]) -> bool:
-        tensors = []
-        for name in self.expected:
-            tensor = compare(
-                name, expected[name], actual[name], self._limit, "isolated", self._target.workspace
-            )
-            if actual[name].untyped:
-                tensor = replace(tensor, actual_dtype=tensor.expected_dtype)
-            tensors.append(tensor)
-        return mismatch(*tensors) is not None

@@ -12,8 +12,7 @@ from onnxdbg.base.interrupts import uninterrupted
 from onnxdbg.base.records import Finding, Result, Step, Tensor
 from onnxdbg.base.store import Stored
 from onnxdbg.base.workspace import Workspace
-from onnxdbg.engine.journal import Journal
-from onnxdbg.engine.session import Session
+from onnxdbg.engine.session import Journal, Session
 from onnxdbg.worker.runner import OutOfTimeError, exhausted
 from onnxdbg.worker.target import Target
 

@@ -76,7 +76,11 @@ def _may_use_winograd(trace: ReferenceTrace, at: int) -> bool:
     graph = trace.graph
     is_dense = all(step == 1 for name in ("strides", "dilations") for step in graph.attribute(at, name, ()))
     kernel = trace.shape(graph.nodes[at].input[1])[2:]
-    return bool(trace.session.target.facts.get("winograd")) and is_dense and math.prod(kernel) > 1
+    return (
+        bool(trace.dumped_in or trace.session.target.facts.get("winograd"))
+        and is_dense
+        and math.prod(kernel) > 1
+    )
 
 
 def _normalizes(trace: ReferenceTrace, at: int, nodes: Sequence[int]) -> bool:

@@ -8,23 +8,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from onnxdbg.base.thresholds import MOST_REQUANTIZED_SHARE
-from onnxdbg.engine.evaluator import in_float64
 from onnxdbg.engine.reasons import Decision, Reason
-from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.engine.reference import ReferenceTrace, in_float64
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Origin
 from onnxdbg.measure.distance import measure
 from onnxdbg.measure.precision import REAL_FLOATS, is_float
-from onnxdbg.tolerance.codes import is_rounding_of_codes
 from onnxdbg.tolerance.error_bound import offset_bound
 from onnxdbg.tolerance.mismatch import NodeMismatch, gap
-from onnxdbg.tolerance.rounding import LARGE_OFFSET
+from onnxdbg.tolerance.rounding import LARGE_OFFSET, is_rounding_of_codes
 
 if TYPE_CHECKING:
-    from onnxdbg.tolerance.groups import GroupMismatch
+    from onnxdbg.tolerance.groups import FusedMismatch
 
 
-def magnified_rounding(group: GroupMismatch) -> str | Decision | None:
+def magnified_rounding(group: FusedMismatch) -> str | Decision | None:
     """The node that wrote the tensor is right on what the nodes before it, still fused, give it."""
     graph, at = group.graph, group.at
     others = set(group.run.nodes).difference([at], graph.downstream([at], group.run.nodes))
@@ -43,7 +41,7 @@ def magnified_rounding(group: GroupMismatch) -> str | Decision | None:
     return None
 
 
-def fused_offset(group: GroupMismatch) -> str | None:
+def fused_offset(group: FusedMismatch) -> str | None:
     difference, bound = group.tensor.difference, offset_bound(group.trace, group.nodes, {})
     if difference and not (difference.nonfinite or difference.unequal) and difference.l2 <= bound.l2:
         return LARGE_OFFSET
@@ -60,7 +58,7 @@ def makes_decision(trace: ReferenceTrace, at: int) -> bool:
     )
 
 
-def _is_on_the_boundary(group: GroupMismatch, at: int) -> bool:
+def _is_on_the_boundary(group: FusedMismatch, at: int) -> bool:
     """Whether each answer of this node is one that it gives when a computed input moves by a rounding step."""
     graph, trace = group.graph, group.trace
     rounded = [
@@ -73,9 +71,9 @@ def _is_on_the_boundary(group: GroupMismatch, at: int) -> bool:
     if not rounded or not makes_decision(trace, at):
         return False
     step = 2 * trace.precision([at]).rounding
-    tensors = [group.runner.compared_outputs(group.run)[name] for name in graph.writes[at]]
+    tensors = [group.run.tensors[name] for name in graph.writes[at]]
     for tensor in tensors:
-        node = NodeMismatch(group.runner, at, {}, tensor, tensors)
+        node = NodeMismatch(group.run, at, {}, tensor, tensors)
         if tensor.difference is None or tensor.actual_dtype != tensor.expected_dtype:
             return False
         moved = ({n: trace.array(n) * (1 + sign * step)} for n in rounded for sign in (-1, 1))
@@ -85,7 +83,7 @@ def _is_on_the_boundary(group: GroupMismatch, at: int) -> bool:
     return True
 
 
-def merged_quantization(group: GroupMismatch) -> str | None:
+def merged_quantization(group: FusedMismatch) -> str | None:
     graph, run, wrong = group.graph, group.run, group.tensor
     quantizers = [graph.nodes[at] for at in run.nodes if graph.ops[at] == "QuantizeLinear"]
     if not quantizers or wrong.difference is None or wrong.difference.nonfinite:
@@ -104,7 +102,7 @@ def merged_quantization(group: GroupMismatch) -> str | None:
     return None
 
 
-def reference_overflows(group: GroupMismatch) -> str | None:
+def reference_overflows(group: FusedMismatch) -> str | None:
     """Or underflows, in a narrow type that the target skips between the nodes."""
     trace, wrong = group.trace, group.tensor
     floats = [name for name in group.graph.all_writes(group.nodes) if trace.dtype(name) in REAL_FLOATS]

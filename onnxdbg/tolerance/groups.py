@@ -27,36 +27,26 @@ USUAL = Criteria()
 
 
 def unexplained(
-    runner: SubgraphRunner, run: SubgraphRun, criteria: Criteria = USUAL, only: Iterable[str] | None = None
+    run: SubgraphRun, criteria: Criteria = USUAL, only: Iterable[str] | None = None
 ) -> Mismatch | None:
     """The gravest difference in the run's outputs that rounding does not explain."""
-    graph, tensors = runner.graph, runner.compared_outputs(run)
+    graph, tensors = run.trace.graph, run.tensors
     names = (n for n in (tensors if only is None else only) if n in tensors and n not in criteria.ignored)
     differing = [tensors[name] for name in names if name in graph.producer and mismatch(tensors[name])]
     found = mismatch(*differing)
     if found is None or found.kind in ("dtype", "shape"):
         return found
     if len(run.nodes) == 1 and run.values.keys() >= set(graph.writes[run.nodes[0]]):
-        return check_alone(runner, run.nodes[0], run.values).mismatch
-    return mismatch(
-        *(t for t in differing if not explain(Scope.GROUP, GroupMismatch(runner, run, t, criteria)))
-    )
+        return check_alone(run, run.nodes[0]).mismatch
+    return mismatch(*(t for t in differing if not explain(Scope.GROUP, GroupMismatch(run, t, criteria))))
 
 
 class GroupMismatch:
     """One output that differs when several nodes run together, with what a rule may ask about it."""
 
-    def __init__(
-        self, runner: SubgraphRunner, run: SubgraphRun, tensor: Tensor, criteria: Criteria = USUAL
-    ) -> None:
-        self.runner, self.trace, self.graph = runner, runner.trace, runner.graph
+    def __init__(self, run: SubgraphRun, tensor: Tensor, criteria: Criteria = USUAL) -> None:
         self.run, self.tensor, self.criteria = run, tensor, criteria
-
-    def is_beyond(self, criteria: Criteria) -> bool:
-        return unexplained(self.runner, self.run, criteria, [self.tensor.name]) is not None
-
-    def is_sound(self, other: SubgraphRun) -> bool:
-        return not other.failure and not unexplained(self.runner, other, self.criteria)
+        self.trace, self.graph = run.trace, run.trace.graph
 
     @property
     def at(self) -> int:
@@ -68,14 +58,32 @@ class GroupMismatch:
         """Those of the run that the tensor depends on."""
         return self.graph.ancestors(self.at, self.run.nodes)
 
-    def with_all_outputs(self) -> GroupMismatch | None:
+
+class FusedMismatch(GroupMismatch):
+    """The same, where a rule may also run parts of the group on the target."""
+
+    def __init__(
+        self, runner: SubgraphRunner, run: SubgraphRun, tensor: Tensor, criteria: Criteria = USUAL
+    ) -> None:
+        super().__init__(run, tensor, criteria)
+        self.runner = runner
+
+    def is_beyond(self, criteria: Criteria) -> bool:
+        return unexplained(self.run, criteria, [self.tensor.name]) is not None
+
+    def is_sound(self, other: SubgraphRun) -> bool:
+        return not other.failure and not unexplained(other, self.criteria)
+
+    def with_all_outputs(self) -> FusedMismatch | None:
         """The same, from a run that also gives the other outputs of the node that wrote the tensor."""
         run, writes = self.run, self.graph.writes[self.at]
         if not run.values.keys() >= set(writes):
             run = self.runner.run(run.nodes, writes)
-        return None if run.failure else GroupMismatch(self.runner, run, self.tensor, self.criteria)
+        return None if run.failure else FusedMismatch(self.runner, run, self.tensor, self.criteria)
 
     def check_last(self, inputs: Mapping[str, Stored]) -> NodeCheck:
         """The node that wrote the tensor, taken to have read these inputs."""
         own = {name: self.run.values[name] for name in self.graph.writes[self.at]}
-        return check_exposed(self.runner, [self.at], {**inputs, **own}, self.nodes)[self.at]
+        return check_exposed(
+            SubgraphRun.of(self.trace, [self.at], {**inputs, **own}, self.run.rerun), self.nodes
+        )[self.at]

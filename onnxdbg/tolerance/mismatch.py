@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,19 +12,19 @@ import onnx
 
 from onnxdbg.base.records import Limit, Tensor
 from onnxdbg.base.store import Stored
-from onnxdbg.engine.evaluator import in_float64
-from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.engine.subgraphs import SubgraphRunner
-from onnxdbg.measure.distance import measure
-from onnxdbg.measure.precision import Precision, is_float, is_real_float
-from onnxdbg.tolerance.moved import count_changed, is_compared_exactly
+from onnxdbg.engine.reference import ReferenceTrace, in_float64
+from onnxdbg.engine.subgraphs import SubgraphRun
+from onnxdbg.graph import ops
+from onnxdbg.measure.compare import Mismatch
+from onnxdbg.measure.distance import HALF_MAX, measure, saturation_limit
+from onnxdbg.measure.precision import REAL_FLOATS, Precision, is_float, is_real_float
 
 
 @dataclass
 class NodeMismatch:
     """One output of one node that differs, with what a rule may ask about it."""
 
-    runner: SubgraphRunner
+    run: SubgraphRun
     at: int
     given: Mapping[str, Stored]  # the inputs, where they are not the reference's
     tensor: Tensor  # the output that differs
@@ -34,7 +34,7 @@ class NodeMismatch:
 
     @property
     def trace(self) -> ReferenceTrace:
-        return self.runner.trace
+        return self.run.trace
 
     @property
     def op(self) -> str:
@@ -128,3 +128,33 @@ def _is_inline(tensor: onnx.TensorProto) -> bool:
 
 def gap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.asarray(np.abs(first.astype(np.float64) - second.astype(np.float64)))
+
+
+def is_compared_exactly(trace: ReferenceTrace, at: int) -> bool:
+    moves = (
+        trace.graph.ops[at] in ops.MOVES_DATA and trace.graph.attribute(at, "reduction", b"none") == b"none"
+    )
+    return moves and trace.session.tolerance is None
+
+
+def count_changed(expected: np.ndarray, actual: np.ndarray, precision: Precision) -> int:
+    """The elements that differ by more than storing them in `precision` explains."""
+    step = 0.0 if precision.name == expected.dtype.name else 2 * precision.rounding
+    size = np.abs(expected.astype(np.float64))
+    # What the precision cannot hold, such as a mask, is left to the ordinary comparison.
+    held = size < (HALF_MAX if precision.name == "float16" else saturation_limit(np.dtype("float32")))
+    with np.errstate(invalid="ignore"):
+        apart = np.abs(actual.astype(np.float64) - expected.astype(np.float64))
+        return int(np.count_nonzero(held & (apart > step * size + precision.tiny)))
+
+
+def wrongly_moved(tensor: Tensor, precision: Precision) -> Mismatch | None:
+    """Its tensor is marked as differing, which the norms of the ordinary comparison did not."""
+    if tensor.expected_dtype not in REAL_FLOATS or tensor.difference is None or not tensor.difference.l2:
+        return None
+    if not (count := count_changed(tensor.expected, tensor.actual, precision)):
+        return None
+    tensor = replace(tensor, difference=replace(tensor.difference, unequal=count))
+    return Mismatch(
+        "values", f"Wrong values in {count:,} of the elements, though it only moves data.", tensor
+    )

@@ -11,10 +11,9 @@ from onnxdbg.base.records import Difference, Tensor
 from onnxdbg.base.store import Stored
 from onnxdbg.engine.batches import parts, run_together
 from onnxdbg.engine.reasons import Decision, Reason
-from onnxdbg.engine.subgraphs import SubgraphRunner
+from onnxdbg.engine.subgraphs import SubgraphRun
 from onnxdbg.measure.compare import Mismatch, mismatch
-from onnxdbg.tolerance.mismatch import NodeMismatch
-from onnxdbg.tolerance.moved import is_compared_exactly, wrongly_moved
+from onnxdbg.tolerance.mismatch import NodeMismatch, is_compared_exactly, wrongly_moved
 from onnxdbg.tolerance.rules import Scope, explain
 
 
@@ -44,20 +43,19 @@ class NodeCheck:
         return harmful and mismatch(*self.tensors) is not None
 
 
-def check_alone(runner: SubgraphRunner, at: int, values: Mapping[str, Stored]) -> NodeCheck:
+def check_alone(run: SubgraphRun, at: int) -> NodeCheck:
     """A node that was given the reference's inputs."""
-    limit = runner.trace.limit([at])
-    tensors = [runner.trace.compare(name, values[name], limit) for name in runner.graph.writes[at]]
-    return _check(runner, at, {}, tensors, tensors)
+    limit = run.trace.limit([at])
+    tensors = [run.trace.compare(name, run.values[name], limit) for name in run.trace.graph.writes[at]]
+    return _check(run, at, {}, tensors, tensors)
 
 
-def check_exposed(
-    runner: SubgraphRunner, nodes: Sequence[int], seen: Mapping[str, Stored], fused_with: Sequence[int] = ()
-) -> dict[int, NodeCheck]:
+def check_exposed(run: SubgraphRun, fused_with: Sequence[int] = ()) -> dict[int, NodeCheck]:
     """Nodes that ran together. Those whose inputs had drifted are replayed on the reference with those inputs."""
-    graph, trace, run = runner.graph, runner.trace, "isolated" if fused_with else "exposed"
+    graph, trace, nodes, seen = run.trace.graph, run.trace, run.nodes, run.values
+    label = "isolated" if fused_with else "exposed"
     names = {*graph.all_writes(nodes), *(name for at in nodes for name in graph.reads[at] if name in seen)}
-    tensors = {n: trace.compare(n, seen[n], trace.limit([graph.producer[n]]), run) for n in names}
+    tensors = {n: trace.compare(n, seen[n], trace.limit([graph.producer[n]]), label) for n in names}
     outputs = {at: [tensors[name] for name in graph.writes[at]] for at in nodes}
     drifted = {name: seen[name] for name, tensor in tensors.items() if tensor.difference != Difference()}
     unfit = {n for n, t in tensors.items() if t.difference is None or t.actual_dtype != t.expected_dtype}
@@ -65,7 +63,7 @@ def check_exposed(
     to_replay = []
     for at in nodes:
         if drifted.keys().isdisjoint(graph.reads[at]) and unfit.isdisjoint(graph.reads[at]):
-            checks[at] = _check(runner, at, {}, outputs[at], outputs[at], fused_with)
+            checks[at] = _check(run, at, {}, outputs[at], outputs[at], fused_with)
         elif unfit.isdisjoint(graph.reads[at]):
             to_replay.append(at)
     for part in parts(to_replay, trace.written_bytes):
@@ -78,19 +76,19 @@ def check_exposed(
                     trace.compare(n, seen[n], limit, "exposed", replay.values[n]) for n in graph.writes[at]
                 ]
                 given = {name: drifted[name] for name in graph.reads[at] if name in drifted}
-                checks[at] = _check(runner, at, given, own, outputs[at], fused_with)
+                checks[at] = _check(run, at, given, own, outputs[at], fused_with)
             replay.discard()
     tensors |= {tensor.name: tensor for check in checks.values() for tensor in check.tensors}
     for at, check in checks.items():
         if check.decision.verdict == "match" and (found := mismatch(*check.tensors)):
             inputs = [tensors[name] for name in graph.reads[at] if name in tensors]
-            node = NodeMismatch(runner, at, {}, found.tensor, check.tensors, inputs)
+            node = NodeMismatch(run, at, {}, found.tensor, check.tensors, inputs)
             check.decision = explain(Scope.DRIFT, node) or check.decision
     return checks
 
 
 def _check(
-    runner: SubgraphRunner,
+    run: SubgraphRun,
     at: int,
     given: Mapping[str, Stored],
     own: list[Tensor],
@@ -101,8 +99,8 @@ def _check(
     decision, worst = Reason.WITHIN_LIMIT(), mismatch(*own)
     if worst and worst.kind in ("dtype", "shape"):
         return NodeCheck(Reason.NOT_REACHED(), worst, tensors, errors)
-    if not worst and not fused_with and is_compared_exactly(runner.trace, at):
-        moved = (wrongly_moved(tensor, runner.trace.precision([at])) for tensor in own)
+    if not worst and not fused_with and is_compared_exactly(run.trace, at):
+        moved = (wrongly_moved(tensor, run.trace.precision([at])) for tensor in own)
         differing = list(filter(None, moved))
         marked = {found.tensor.name: found.tensor for found in differing}
         tensors = [marked.get(tensor.name, tensor) if tensor in own else tensor for tensor in tensors]
@@ -110,7 +108,7 @@ def _check(
     else:
         differing = list(filter(None, map(mismatch, own)))
     for found in differing:
-        node = NodeMismatch(runner, at, given, found.tensor, own, fused_with=fused_with)
+        node = NodeMismatch(run, at, given, found.tensor, own, fused_with=fused_with)
         kind = node.expected.dtype.kind if isinstance(node.expected, np.ndarray) else "c"
         explained = None if kind == "c" else explain(Scope.TEXT if kind == "O" else Scope.NODE, node)
         if explained is None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-import weakref
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx
+from onnx import helper, numpy_helper
 
 from onnxdbg.base.records import Difference, Limit
 from onnxdbg.base.thresholds import (
@@ -24,18 +26,19 @@ from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.subgraphs import SubgraphRun
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph, Origin
+from onnxdbg.graph.model import Model
 from onnxdbg.measure.distance import measure
 from onnxdbg.measure.precision import is_real_float
 from onnxdbg.tolerance.error_bound import error_bound, offset_bound
 from onnxdbg.tolerance.mismatch import gap
-from onnxdbg.tolerance.perturb import FIRST_OPSET, Noise, is_round, perturb_floats
+from onnxdbg.tolerance.rounding import is_round
 
+FIRST_OPSET = 7  # Sin, and broadcasting
 if TYPE_CHECKING:
     from onnxdbg.tolerance.groups import GroupMismatch
 
 MOST_PERTURBED = 1000
 PERTURBED_TYPES = ("float16", "float32", "float64")
-_NOISES: weakref.WeakKeyDictionary[ReferenceTrace, dict[str, Noise | None]] = weakref.WeakKeyDictionary()
 
 
 def within_error_bound(group: GroupMismatch) -> str | None:
@@ -143,7 +146,7 @@ def _effect(trace: ReferenceTrace, run: SubgraphRun, draw: int) -> dict[str, tup
 
 def _noises(trace: ReferenceTrace, names: list[str]) -> dict[str, Noise]:
     """In a large graph a sample of the tensors is moved further, since independent errors add up as squares."""
-    known = _NOISES.setdefault(trace, {})
+    known = trace.memo.setdefault("noises", {})
     known.update({name: _noise(trace, name) for name in names if name not in known})
     noises = {name: noise for name in names if (noise := known[name])}
     stride = math.ceil(len(noises) / MOST_PERTURBED)
@@ -192,3 +195,56 @@ def _noise(trace: ReferenceTrace, name: str) -> Noise | None:
         precision.rounding,
         step * (REDUCED_KERNEL_NOISE if precision.reduced else KERNEL_NOISE),
     )
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How much is added to one tensor."""
+
+    dtype: str
+    typical: float  # the tensor's typical magnitude
+    relative: float
+    absolute: float = 0.0
+
+
+def perturb_floats(model: Model, noises: Mapping[str, Noise], draw: int) -> Model:
+    """The noise is a function of the value, so that ties stay ties and no shape has to be known."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    graph = proto.graph
+    del graph.node[:]
+    random = np.random.default_rng(draw)
+    for node in model.proto.graph.node:
+        copy = graph.node.add()
+        copy.CopyFrom(node)
+        for slot, name in enumerate(node.output):
+            if name in noises:
+                copy.output[slot] = f"{name}~exact"
+                _add_noise(graph, name, noises[name], random.uniform(1e3, 3e3))
+    return Model(proto, model.weights)
+
+
+def _add_noise(graph: onnx.GraphProto, name: str, noise: Noise, frequency: float) -> None:
+    wide = np.dtype("float64" if noise.dtype == "float64" else "float32")
+
+    def constant(role: str, value: float) -> str:
+        graph.initializer.append(numpy_helper.from_array(np.array(value, wide), f"{name}~{role}"))
+        return f"{name}~{role}"
+
+    def emit(op: str, inputs: list[str], role: str, **attributes: Any) -> str:
+        graph.node.append(helper.make_node(op, inputs, [f"{name}~{role}"], **attributes))
+        return f"{name}~{role}"
+
+    def cast(source: str, dtype: np.dtype, role: str) -> str:
+        if noise.dtype == wide.name:
+            return source
+        return emit("Cast", [source], role, to=helper.np_dtype_to_tensor_dtype(dtype))
+
+    exact = cast(f"{name}~exact", wide, "wide")
+    phase = emit("Mul", [exact, constant("frequency", frequency / noise.typical)], "phase")
+    size = emit("Mul", [exact, constant("relative", noise.relative)], "size")
+    if noise.absolute:
+        size = emit("Add", [size, constant("absolute", noise.absolute)], "larger")
+    added = emit("Mul", [emit("Sin", [phase], "wave"), size], "noise")
+    cast(emit("Add", [exact, added], "noisy"), np.dtype(noise.dtype), "narrow")
+    graph.node[-1].output[0] = name

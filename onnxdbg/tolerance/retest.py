@@ -9,7 +9,7 @@ import numpy as np
 from onnxdbg.base.store import numpy_dtype
 from onnxdbg.base.thresholds import CLEARLY_WRONG_FACTOR, MOST_FLIPPED_SHARE
 from onnxdbg.engine.reference import ReferenceTrace
-from onnxdbg.engine.subgraphs import SubgraphRunner
+from onnxdbg.engine.subgraphs import Rerun
 from onnxdbg.graph.index import Origin
 from onnxdbg.measure.distance import HALF_MAX, measure
 from onnxdbg.measure.precision import REAL_FLOATS, Precision, is_float
@@ -18,23 +18,26 @@ from onnxdbg.tolerance.error_bound import error_bound
 POSITIVE_SHARE = 0.75  # both signs, and a mean that a normalization has to remove
 
 
-def passes_retest(runner: SubgraphRunner, nodes: Sequence[int], name: str) -> bool | None:
+def passes_retest(trace: ReferenceTrace, rerun: Rerun | None, nodes: Sequence[int], name: str) -> bool | None:
     """Whether the output `name` is right on values of ordinary size. None if no such run could be made."""
-    key = ("retest", tuple(nodes), name)
-    if key not in runner.memo:
+    key = ("retest", rerun is None, tuple(nodes), name)
+    if key not in trace.memo:
         # Constants are replaced only second, since a fault may depend on them.
-        tiers = (_ordinary_inputs(runner.trace, nodes, constants=constants) for constants in (False, True))
+        tiers = (_ordinary_inputs(trace, nodes, constants=constants) for constants in (False, True))
         answer = None
         for candidates in tiers:
-            answers = (is_right_on(runner, nodes, name, changed, need_signal=True) for changed in candidates)
+            answers = (
+                is_right_on(trace, rerun, nodes, name, changed, need_signal=True) for changed in candidates
+            )
             if answer := next((found for found in answers if found is not None), answer):
                 break
-        runner.memo[key] = answer
-    return runner.memo[key]
+        trace.memo[key] = answer
+    return trace.memo[key]
 
 
 def is_right_on(
-    runner: SubgraphRunner,
+    trace: ReferenceTrace,
+    rerun: Rerun | None,
     nodes: Sequence[int],
     name: str,
     changed: Mapping[str, np.ndarray],
@@ -42,12 +45,13 @@ def is_right_on(
     need_signal: bool = False,
 ) -> bool | None:
     """None if either side fails or, with `need_signal`, if the result is too odd to show a fault."""
-    trace = runner.trace
+    if rerun is None:
+        return None
     given = trace.session.workspace.store(changed)
     expected = trace.replay(nodes, [name], given).values.get(name) if given else None
     if expected is None or (need_signal and not _has_signal(expected.read(), trace.precision(nodes))):
         return None
-    actual = runner.run_on(given, nodes, [name]).values.get(name)
+    actual = rerun(given, nodes, [name]).get(name)
     if actual is None:
         return None
     difference, bound = measure(expected.read(), actual.read(), masks=False), error_bound(trace, nodes)[0]

@@ -7,6 +7,8 @@ import numpy as np
 from onnxdbg.base.thresholds import (
     AS_FAR_FACTOR,
     BOUNDARY_STEPS,
+    FEW_CODES,
+    MOST_CODE_BIAS,
     MOST_FLIPPED_SHARE,
     MOST_NODE_DRAWS,
     MOST_REFERENCE_ERROR,
@@ -15,13 +17,12 @@ from onnxdbg.base.thresholds import (
 )
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.graph import ops
+from onnxdbg.graph.index import Origin
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.measure.distance import HALF_MAX, measure
-from onnxdbg.measure.precision import is_float
-from onnxdbg.tolerance.codes import is_rounding_of_codes
+from onnxdbg.measure.precision import Precision, coarsest, is_float
 from onnxdbg.tolerance.error_bound import error_bound, offset_bound, row_length
 from onnxdbg.tolerance.mismatch import NodeMismatch, gap
-from onnxdbg.tolerance.perturb import perturb_inputs
 
 LARGE_OFFSET = "normalizing values with a large offset magnifies rounding"
 
@@ -73,7 +74,7 @@ def too_small_to_hold(node: NodeMismatch) -> str | None:
 
 
 def saturated(node: NodeMismatch) -> str | None:
-    if not node.is_float or not node.trace.session.precision([node.expected.dtype.name]).reduced:
+    if not node.is_float or not max(node.trace.precision([]), coarsest([node.expected.dtype.name])).reduced:
         return None
     if node.op in ops.CASTS and node.expected.dtype == np.float16:
         return None  # the spec says infinity
@@ -186,3 +187,55 @@ def inexact_reference(node: NodeMismatch) -> str | None:
     if theirs.l2 <= AS_FAR_FACTOR * ours.l2 and theirs.peak <= AS_FAR_FACTOR * ours.peak:
         return "the reference is about as far from a float64 evaluation as the target is"
     return None
+
+
+def is_rounding_of_codes(actual: np.ndarray, expected: np.ndarray, share: float = 1.0) -> bool:
+    """At most `share` of the codes are off, each by one step, and not mostly in one direction."""
+    steps = actual.astype(np.int64) - expected.astype(np.int64)
+    count = np.count_nonzero(steps)
+    unbiased = abs(steps.sum()) <= max(FEW_CODES, MOST_CODE_BIAS * steps.size)
+    return bool(
+        np.abs(steps).max(initial=0) <= 1 and unbiased and count <= max(FEW_CODES, share * steps.size)
+    )
+
+
+def is_round(values: np.ndarray, precision: Precision) -> np.ndarray:
+    """Where a value is held exactly, with bits to spare if the precision is float32."""
+    with np.errstate(all="ignore"):
+        if precision.reduced:
+            return np.asarray(precision.round(values) == values)
+        return np.asarray(
+            (values.astype(np.float16).astype(values.dtype) == values) | (values == np.rint(values))
+        )
+
+
+def perturb_inputs(node: NodeMismatch, draw: int, *, spare_round: bool) -> dict[str, np.ndarray]:
+    """Draw 0 rounds to the target's precision; the others move data as far in either direction."""
+    precision, trace, changed = node.precision, node.trace, {}
+    for name, values in node.float_inputs.items():
+        if draw == 0:
+            moved = precision.round(values)
+        elif spare_round and not _may_have_moved(node, name):
+            continue
+        else:
+            wide = values.astype(np.float64)
+            # A function of the value, so that equal values stay equal. Each second draw mirrors the last.
+            # The root keeps evenly spaced values from moving together in every draw.
+            wave = np.sin(1e9 * np.sqrt(np.frexp(wide)[0] + (draw + 1) // 2)) * (-1) ** draw
+            step = max(precision.rounding * (1 + spare_round), float(np.finfo(np.float32).eps))
+            moved = (wide * (1 + step * (np.sign(wave) if spare_round else wave))).astype(values.dtype)
+            if spare_round or trace.graph.origin[name] == Origin.CONSTANT:
+                spared = is_round(values, precision)
+                if (original := trace.array(name)).shape == values.shape:
+                    spared = spared & is_round(original, precision)
+                moved = np.where(spared, values, moved)
+        moved = np.where(np.isfinite(moved), moved, values)
+        if not np.array_equal(moved, values, equal_nan=True):
+            changed[name] = moved
+    return changed
+
+
+def _may_have_moved(node: NodeMismatch, name: str) -> bool:
+    if node.trace.graph.origin[name] == Origin.CONSTANT:
+        return False
+    return node.op not in ops.EXACT or node.precision.reduced or name in node.given

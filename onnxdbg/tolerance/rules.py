@@ -15,7 +15,7 @@ import numpy as np
 from onnxdbg.base.records import Tensor
 from onnxdbg.base.thresholds import RETEST_FACTOR, WIDEST_USEFUL_BOUND
 from onnxdbg.engine.reasons import Decision, Reason
-from onnxdbg.tolerance import fused, noise, order, rounding, spec
+from onnxdbg.tolerance import fused, noise, rounding, spec
 from onnxdbg.tolerance.retest import passes_retest
 
 
@@ -26,7 +26,7 @@ class Scope(Enum):
     TEXT = auto()  # the same, for an output of strings
     DRIFT = auto()  # a NodeMismatch: one node is right, and differs because its inputs were rounded
     GROUP = auto()  # a GroupMismatch: is the output of several nodes that ran together within rounding?
-    FUSED = auto()  # a GroupMismatch: it is not, no smaller group shows it, and it may still be no fault
+    FUSED = auto()  # a FusedMismatch: it is not, no smaller group shows it, and it may still be no fault
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class Rule:
 RULES = (
     # What the specification leaves open
     Rule("random_values", Scope.NODE, spec.random_values),
-    Rule("unsorted_top_k", Scope.NODE, order.unsorted_top_k),
-    Rule("unsorted_boxes", Scope.NODE, order.unsorted_boxes),
-    Rule("scatter_to_one_place", Scope.NODE, order.scatter_to_one_place),
-    Rule("max_pool_ties", Scope.NODE, order.max_pool_ties),
+    Rule("unsorted_top_k", Scope.NODE, spec.unsorted_top_k),
+    Rule("unsorted_boxes", Scope.NODE, spec.unsorted_boxes),
+    Rule("scatter_to_one_place", Scope.NODE, spec.scatter_to_one_place),
+    Rule("max_pool_ties", Scope.NODE, spec.max_pool_ties),
     Rule("nan_through_comparison", Scope.NODE, spec.nan_through_comparison),
     Rule("cast_out_of_range", Scope.NODE, spec.cast_out_of_range),
     Rule("after_cast_out_of_range", Scope.NODE, spec.after_cast_out_of_range),
@@ -95,7 +95,7 @@ def explain(scope: Scope, subject: Any) -> Decision | None:
             ):
                 continue
             passes = (
-                passes_retest(subject.runner, subject.nodes, subject.tensor.name)
+                passes_retest(subject.trace, subject.run.rerun, subject.nodes, subject.tensor.name)
                 if rule.retest and _is_large(subject.tensor)
                 else True
             )

@@ -1,10 +1,10 @@
-"""What a target's `find_cause` works with: experiments on a finding's minimal case, and two searches."""
+"""What a target's `find_cause` works with: experiments on a finding's minimal case."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     import onnx
@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from onnxdbg.base.records import Finding
     from onnxdbg.base.store import Stored
     from onnxdbg.worker.outcome import Outcome
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -43,23 +41,3 @@ class Experiments(Protocol):
 
     def agree(self, first: Outcome, second: Outcome) -> bool:
         """Whether two runs gave the same outputs, rounding aside."""
-
-
-def least_subset(items: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T]:
-    """A subset that is `enough`, and from which nothing can be left out. All of `items` are known to be enough."""
-    needed: list[T] = []
-    rest = list(items)
-    while rest and not (needed and enough(needed)):
-        count = first_true(len(rest), lambda count: enough(needed + rest[:count]))  # noqa: B023 (called at once)
-        needed.append(rest[count - 1])
-        rest = rest[: count - 1]
-    return needed[::-1]
-
-
-def first_true(most: int, holds: Callable[[int], bool]) -> int:
-    """A count at which `holds` turns true, given that it is false at 0 and true at `most`."""
-    low, high = 0, most
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
-    return high

@@ -10,8 +10,8 @@ import pytest
 import support
 
 import onnxdbg
+from onnxdbg.base.bisection import least_subset
 from onnxdbg.targets import ORT, TVM, OpenVINO
-from onnxdbg.worker.experiments import least_subset
 
 ORT_RELEASES = ("onnxruntime==1.32.0", "onnxruntime==1.24.4")
 TVM_26 = "apache-tvm==0.26.0"

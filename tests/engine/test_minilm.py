@@ -28,7 +28,9 @@ def test_qnn_really_runs_it_and_the_fused_gelu_costs_the_most():
     assert (report.status, report.coverage) == ("match", 1)
     assert {step.placement for step in report.steps} == {"QNNExecutionProvider", "folded"}
     assert all("fused region" in step.reason for step in report.steps if step.op_type == "Erf")
-    assert any("largest source of the final error is the fused GELU" in note for note in report.notes)
+    assert any(
+        "largest source of the final error is the fused" in note and "Erf" in note for note in report.notes
+    )
 
 
 def test_the_readme_shows_what_its_example_prints():

@@ -19,7 +19,6 @@ from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.tolerance.groups import Criteria, unexplained
 from onnxdbg.tolerance.nodes import check_alone
-from onnxdbg.worker.outcome import Outcome
 
 SHAPE_READERS = ("Shape", "Size")
 
@@ -63,17 +62,22 @@ class Replay:
         values = {name: self.dumped[name] for name in region.outputs}
         limit = runner.trace.limit(region.nodes)
         region.own = {name: runner.trace.compare(name, value, limit) for name, value in values.items()}
-        alone = check_alone(runner, last, {**{name: replayed[name] for name in graph.writes[last]}, **values})
+        alone = check_alone(
+            SubgraphRun.of(
+                runner.trace, [last], {**{name: replayed[name] for name in graph.writes[last]}, **values}
+            ),
+            last,
+        )
         if not alone.mismatch or all(graph.ops[at] == "Constant" for at in inner):
             region.decision, region.mismatch = alone.decision, alone.mismatch
             return
-        run = SubgraphRun(tuple(region.nodes), tuple(values), Outcome(dict(values)))
+        run = SubgraphRun.of(runner.trace, region.nodes, values)
         region.decision = Reason.WITHIN_LIMIT()
-        if unexplained(runner, run):
+        if unexplained(run):
             # A node that uses all of its limit in 16 bits would make any fault pass for rounding.
             lenient = Criteria(whole_limit=not runner.trace.precision(region.nodes).reduced, any_draw=True)
             region.decision = Reason.ROUNDING_ADDS_UP(graph.labels(region.nodes, 4))
-            region.mismatch = unexplained(runner, run, lenient)
+            region.mismatch = unexplained(run, lenient)
         worst = mismatch(*region.own.values())
         if not region.mismatch and worst and (worst.tensor.error or 0) > WIDEST_USEFUL_BOUND:
             region.decision = Reason.REGION_TOO_LARGE(f'"{worst.tensor.name}"', worst.tensor.error)

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from onnxdbg.base.records import Case, Finding, Tensor
 from onnxdbg.base.thresholds import FLOAT16_L2
-from onnxdbg.engine.cases import case_maker
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.results import GraphResult, NodeResult, make_finding
+from onnxdbg.engine.subgraphs import cut_case
 from onnxdbg.graph.index import Graph
 from onnxdbg.measure.compare import mismatch, worst_element
 from onnxdbg.search.dumps.replay import Region, Replay
@@ -130,7 +130,7 @@ def _finding(replay: Replay, region: Region, cleared: set[int], is_reference: bo
 def _case(replay: Replay, region: Region, is_reference: bool) -> Callable[[], Case]:
     """The region with its dumped inputs, to run on the device; or to run on onnxruntime, if the dump is right."""
     assert region.runner
-    make, session = case_maker(region.runner, region.nodes, region.outputs), replay.trace.session
+    make, session = cut_case(region.runner.trace, region.nodes, region.outputs), replay.trace.session
     if not is_reference:
         return lambda: replace(make(), python=None)  # the script cannot be tried here
     recorded = {name: session.workspace.keep(replay.dumped[name]) for name in region.outputs}

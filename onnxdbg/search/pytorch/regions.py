@@ -132,13 +132,17 @@ class Regions:
             check.mismatch, check.allowance = None, Reason.BY_RULE("PyTorch gives equal values in any order")
             return
         values = {**{n: self.values[n] for n in graph.writes[last]}, name: self._pytorch[check.name]}
-        alone = None if self._makes_own_nonfinite(check) else check_alone(runner, last, values)
+        alone = (
+            None
+            if self._makes_own_nonfinite(check)
+            else check_alone(SubgraphRun.of(runner.trace, [last], values), last)
+        )
         if alone and not alone.mismatch:
             check.mismatch = None
             check.allowance = alone.decision if alone.decision.verdict != "match" else None
         elif len(nodes := [at for at in check.nodes if graph.ops[at] != "Constant"]) > 1:
-            run = SubgraphRun(tuple(nodes), (name,), Outcome(values={name: values[name]}))
-            if not unexplained(runner, run):
+            run = SubgraphRun.of(runner.trace, nodes, {name: values[name]})
+            if not unexplained(run):
                 check.mismatch = None
 
     def _makes_own_nonfinite(self, check: Check) -> bool:
@@ -180,4 +184,4 @@ class _NoTarget(SubgraphRunner):
 
     def submit(self, nodes: Iterable[int], outputs: Iterable[str], *_: Any, **__: Any) -> SubgraphRun:
         failure = Failure("unsupported", "PyTorch", "PyTorch cannot run a part of the export")
-        return SubgraphRun(tuple(nodes), tuple(outputs), Outcome(failure=failure))
+        return SubgraphRun(self.trace, tuple(nodes), tuple(outputs), Outcome(failure=failure))

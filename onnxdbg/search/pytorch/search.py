@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from onnxdbg.base.bisection import first_true
 from onnxdbg.base.records import SourceLine, Tensor
 from onnxdbg.base.store import Stored
 from onnxdbg.engine.session import Session
@@ -20,7 +21,6 @@ from onnxdbg.search.pytorch.pairing import Pairs
 from onnxdbg.search.pytorch.recording import Call, Recording, Value, calls_behind
 from onnxdbg.search.pytorch.regions import Check, Regions
 from onnxdbg.search.pytorch.replay import movement
-from onnxdbg.worker.experiments import first_true
 
 MOST_REGIONS_JOINED = 12  # in a row, to show an error that a later node magnifies
 LARGE_OVER_LIMIT = 100

@@ -16,6 +16,7 @@ from typing import Any
 import onnx
 import torch
 
+from onnxdbg.base.bisection import least_subset
 from onnxdbg.base.records import Cause
 from onnxdbg.base.store import Stored
 from onnxdbg.graph.model import Model
@@ -25,7 +26,6 @@ from onnxdbg.search.pytorch.recording import Call, to_numpy
 from onnxdbg.search.pytorch.regions import Check
 from onnxdbg.search.pytorch.replay import Replay
 from onnxdbg.search.pytorch.search import Search
-from onnxdbg.worker.experiments import least_subset
 from onnxdbg.worker.outcome import Outcome
 
 TRANSLATION, OPTIMIZER = "export translation", "export optimizer"

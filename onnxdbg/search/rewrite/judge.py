@@ -28,8 +28,8 @@ from onnxdbg.search.rewrite.quant_error import QuantErrorModel, Values
 from onnxdbg.search.rewrite.quant_params import QUANTIZED_OPS
 from onnxdbg.search.rewrite.runner import RewriteRunner
 from onnxdbg.tolerance.groups import unexplained
-from onnxdbg.tolerance.moved import is_compared_exactly, wrongly_moved
-from onnxdbg.worker.outcome import Failure, Outcome
+from onnxdbg.tolerance.mismatch import is_compared_exactly, wrongly_moved
+from onnxdbg.worker.outcome import Failure
 
 
 @dataclass
@@ -181,8 +181,9 @@ class RegionJudge:
         rounded = replace(trace, expected=trace.overlaid(changed), fixed_precision=self.loss.precision)
         nodes = tuple(at for at in self.region.nodes if ours.ops[at] != "Constant") or self.region.nodes
         return unexplained(
-            _RegionRunner(rounded, self.runner, self.alignment, self.region),
-            SubgraphRun(nodes, self.region.outputs, Outcome(dict(actual))),
+            SubgraphRun.of(
+                rounded, nodes, actual, _RegionRunner(rounded, self.runner, self.alignment, self.region).rerun
+            )
         )
 
     def _changes(self, *, sure: bool = False) -> list[str]:
@@ -276,4 +277,4 @@ class _RegionRunner(SubgraphRunner):
             values = {
                 name: runner.decoded(name, pairs[name], raw[pairs[name].name]) for name in outputs if raw
             }
-        return SubgraphRun(tuple(nodes), tuple(outputs), Outcome(values))
+        return SubgraphRun.of(self.trace, nodes, values)

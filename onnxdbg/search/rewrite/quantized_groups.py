@@ -20,8 +20,8 @@ from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.search.rewrite.runner import run_with_inputs_replaced
 from onnxdbg.search.target import search_graph
-from onnxdbg.tolerance.codes import is_rounding_of_codes
 from onnxdbg.tolerance.groups import unexplained
+from onnxdbg.tolerance.rounding import is_rounding_of_codes
 from onnxdbg.worker.runner import OutOfTimeError
 
 
@@ -120,7 +120,7 @@ class _Groups:
             unseen = [s for at in group if (s := unchecked.get(graph.names[at])) and not s.fallback]
             if not unseen or (run := self.runner.run(group)).failure or _working(graph, run.outcome.fallback):
                 continue
-            for node in () if unexplained(self.runner, run) else unseen:
+            for node in () if unexplained(run) else unseen:
                 node.decision = Reason.IN_QUANTIZED_GROUP()
 
     def _alike(self, whole: SubgraphRun, exposed: SubgraphRun) -> bool:

@@ -19,7 +19,6 @@ from onnxdbg.search.rewrite.case import case_maker
 from onnxdbg.search.rewrite.faults import Fault, faults
 from onnxdbg.search.rewrite.search import RewriteSearch
 from onnxdbg.tolerance.groups import Criteria, unexplained
-from onnxdbg.worker.outcome import Outcome
 
 
 class RewriteResults:
@@ -196,8 +195,7 @@ class RewriteResults:
                 at for at in self.ours.producers_of(self.ours.outputs) if at not in self.ours.random
             )
             found = unexplained(
-                SubgraphRunner(runner.trace),
-                SubgraphRun(nodes, tuple(decoded), Outcome(decoded)),
+                SubgraphRun.of(runner.trace, nodes, decoded, SubgraphRunner(runner.trace).rerun),
                 Criteria(any_draw=True),
             )
         if found:

@@ -44,7 +44,7 @@ def is_same_fault(runner: SubgraphRunner, run: SubgraphRun, larger: SubgraphRun)
     """Whether `run` is wrong in the way that `larger` is. A cut can open the way for another fusion and its faults."""
     if run.failure or larger.failure or runner.unstable:
         return True
-    wrong = [t for n, t in runner.compared_outputs(larger).items() if n in run.values and mismatch(t)]
+    wrong = [t for n, t in larger.tensors.items() if n in run.values and mismatch(t)]
     for tensor in wrong:
         between = measure(tensor.actual, run.values[tensor.name].read())
         if tensor.error is None or (between and not between.nonfinite and between.l2 <= tensor.error / 2):

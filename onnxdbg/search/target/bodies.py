@@ -18,7 +18,7 @@ from onnxdbg.engine.results import GraphResult, NodeResult, blamed_nodes, merge
 from onnxdbg.engine.subgraphs import SubgraphRunner
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.search.target.results import graph_result
-from onnxdbg.search.target.search import Search
+from onnxdbg.search.target.search import GraphSearch
 from onnxdbg.worker.runner import OutOfTimeError
 
 ITERATIONS_AFTER_A_FINDING = 3
@@ -28,7 +28,7 @@ UNBOUNDED = (Reason.RANDOM_INSIDE, Reason.NO_USEFUL_BOUND)  # the container's ou
 
 def search_graph(runner: SubgraphRunner, known: Collection[str] = ()) -> GraphResult:
     """`known` names nodes that need no search, such as those that an earlier sample showed to be at fault."""
-    result = graph_result(runner, Search(runner, known).run())
+    result = graph_result(runner, GraphSearch(runner, known).run())
     return with_bodies(runner.graph, result, lambda at: _SearchedContainer(runner.trace, at, result))
 
 

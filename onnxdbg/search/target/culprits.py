@@ -21,7 +21,7 @@ SIGNED_TYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int6
 def culprits_of_failure(runner: SubgraphRunner, group: list[int], run: SubgraphRun) -> list[int]:
     """Those members of a smallest failing group that are at fault. Members after them are their victims."""
     graph = runner.graph
-    members = data_nodes(graph, group)
+    members = without_operands(graph, group)
     if len(members) == 1:
         return members
     assert run.failure
@@ -98,16 +98,12 @@ def is_wrong_after_any_other(runner: SubgraphRunner, run: SubgraphRun, member: i
     )
 
 
-def data_nodes(graph: Graph, group: Sequence[int]) -> list[int]:
+def without_operands(graph: Graph, group: Sequence[int]) -> list[int]:
     """The group without the shape arithmetic and the constants that only feed it."""
     inside = set(group)
     operand_producers = _operand_producers(graph, group)
-    found = [
-        at
-        for at in group
-        if graph.node_origin(at) == Origin.DATA
-        or (at not in operand_producers and _has_computed_parameter(graph, at, inside))
-    ]
+    sized = (at for at in group if at not in operand_producers and _has_computed_parameter(graph, at, inside))
+    found = sorted({*graph.on_data(group), *sized})
     return found or [group[-1]]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxdbg.engine.evaluator import evaluate
+from onnxdbg.engine.reference import evaluate
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph

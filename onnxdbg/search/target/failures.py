@@ -11,7 +11,7 @@ from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph import ops
 from onnxdbg.graph.repeats import find_repeats
 from onnxdbg.search.target.culprits import culprits_of_failure, may_lose_shape
-from onnxdbg.search.target.flips import LARGEST_FUSION, substitute_flip
+from onnxdbg.search.target.fusions import LARGEST_FUSION, substitute_flip
 from onnxdbg.search.target.overlap import SLOW_NODES
 from onnxdbg.search.target.state import Blame, SearchState
 from onnxdbg.search.target.whole_model import blame_value_info
@@ -89,7 +89,7 @@ class FailureSearch:
         slow = self.runner.session.target.target.compiles_slowly and len(nodes) >= SLOW_NODES
         if not slow or self.failure.stage == "import" or self.failure.kind in ("crash", "timeout"):
             return None
-        graph, working = self.graph, [at for at in nodes if self.graph.ops[at] != "Constant"]
+        graph, working = self.graph, self.graph.without_constants(nodes)
         sized = [at for at in working if graph.ops[at] in ops.SIZED_BY_DATA][:MOST_GUESSES]
         guesses = ([at, *graph.downstream([at], working)[:SMALL_STRETCH]] for at in sized)
         stretch = next(filter(self._shows, guesses), None) or showing_half(
@@ -137,7 +137,7 @@ class FailureSearch:
         if self.failure.kind != "crash" or run.failure:
             return self._fails_alike(run)
         # Writing out of bounds crashes on some runs and gives wrong values on the others.
-        wrong = unexplained(self.runner, run) is not None
+        wrong = unexplained(run) is not None
         if wrong:
             self.runner.session.target.restart()
         return wrong
@@ -193,9 +193,9 @@ class FailureSearch:
 
         repeats = find_repeats(self.graph, group, self.state.live)
         for repeat in all_showing(repeats, shows):
-            twin = sorted(repeat.values())
-            if self.state.substituted.isdisjoint(twin):
-                self._record(twin, sorted(repeat[at] for at in culprits), self.runner.run(twin))
+            again = sorted(repeat.values())
+            if self.state.substituted.isdisjoint(again):
+                self._record(again, sorted(repeat[at] for at in culprits), self.runner.run(again))
 
     def _record(self, group: list[int], culprits: list[int], run: SubgraphRun) -> None:
         assert run.failure

@@ -8,20 +8,21 @@ from dataclasses import replace
 from onnxdbg.base.thresholds import LARGE_ERROR_FACTOR
 from onnxdbg.engine.batches import halves
 from onnxdbg.engine.reasons import Reason
-from onnxdbg.engine.shrink import all_showing, first_showing, grow
+from onnxdbg.engine.shrink import Shows, all_showing, first_showing, grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph.repeats import find_repeats
 from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.search.target import evidence
 from onnxdbg.search.target.artifacts import is_right_when_hidden, is_same_fault
-from onnxdbg.search.target.culprits import data_nodes, without_side_readers
-from onnxdbg.search.target.flips import LARGEST_FUSION, substitute_flip
+from onnxdbg.search.target.culprits import without_operands, without_side_readers
 from onnxdbg.search.target.state import SearchState
 from onnxdbg.search.target.whole_model import blame_value_info
-from onnxdbg.tolerance.groups import USUAL, Criteria, GroupMismatch, unexplained
-from onnxdbg.tolerance.nodes import NodeCheck
+from onnxdbg.tolerance.fused import makes_decision
+from onnxdbg.tolerance.groups import USUAL, Criteria, FusedMismatch, unexplained
+from onnxdbg.tolerance.nodes import NodeCheck, check_alone
 from onnxdbg.tolerance.rules import Scope, explain
 
+LARGEST_FUSION = 63
 SMALLEST_PART = 6
 
 
@@ -30,12 +31,12 @@ def wrong_part(runner: SubgraphRunner, run: SubgraphRun, criteria: Criteria) -> 
 
     A model that magnifies rounding a lot could hide any fault in it, so it is compared in ever smaller parts.
     """
-    if unexplained(runner, run, criteria):
+    if unexplained(run, criteria):
         return run
     nodes = run.nodes
     if criteria.whole_limit or len(nodes) <= SMALLEST_PART:
         return None
-    if runner.largest_error(run) <= LARGE_ERROR_FACTOR * runner.trace.limit(nodes).l2:
+    if run.largest_error() <= LARGE_ERROR_FACTOR * runner.trace.limit(nodes).l2:
         return None
     return next(
         filter(
@@ -63,7 +64,7 @@ def locate_fusion(
 
     def shows(some: Sequence[int]) -> bool:
         run = runner.run(some)
-        return run.failure.kind == "crash" if run.failure else unexplained(runner, run, criteria) is not None
+        return run.failure.kind == "crash" if run.failure else unexplained(run, criteria) is not None
 
     among = nodes[: first_showing(nodes, shows)]
 
@@ -79,7 +80,7 @@ def locate_fusion(
         return False
     if examine(group):
         return True
-    found = unexplained(runner, runner.run(group), criteria)
+    found = unexplained(runner.run(group), criteria)
     name = found.tensor.name if found else ""
     if found and name not in whole.outputs and is_right_when_hidden(runner, state, runner.run(group), name):
         runner.unexposable.add(name)
@@ -96,10 +97,10 @@ def settle_group(
     runner: SubgraphRunner, state: SearchState, run: SubgraphRun, criteria: Criteria = USUAL
 ) -> None:
     """Blame or tolerate a smallest group whose outputs differ."""
-    found = unexplained(runner, run, replace(criteria, any_draw=True))
-    wrong = found or unexplained(runner, run, criteria)
+    found = unexplained(run, replace(criteria, any_draw=True))
+    wrong = found or unexplained(run, criteria)
     assert wrong
-    decision = explain(Scope.FUSED, GroupMismatch(runner, run, wrong.tensor, criteria))
+    decision = explain(Scope.FUSED, FusedMismatch(runner, run, wrong.tensor, criteria))
     if found is None or decision:
         at = runner.graph.producer[wrong.tensor.name]
         decision = decision or Reason.ROUNDING_ADDS_UP(runner.graph.labels(run.nodes))
@@ -114,21 +115,10 @@ def blame_group(
 ) -> None:
     if blame_value_info(runner, state, run):
         return
-    differing = [name for name, tensor in runner.compared_outputs(run).items() if mismatch(tensor)]
-    culprits = without_side_readers(runner.graph, data_nodes(runner.graph, run.nodes), differing)
-    if (
-        len(culprits) == 1 and not runner.unstable
-    ):  # it takes constants that are computed, which may be folded wrongly
-        culprits = sorted(
-            {
-                *culprits,
-                *(
-                    at
-                    for at in runner.graph.ancestors(culprits[0], run.nodes)
-                    if runner.graph.ops[at] != "Constant"
-                ),
-            }
-        )
+    differing = [name for name, tensor in run.tensors.items() if mismatch(tensor)]
+    culprits = without_side_readers(runner.graph, without_operands(runner.graph, run.nodes), differing)
+    if len(culprits) == 1 and not runner.unstable:  # its computed constants may be folded wrongly
+        culprits = runner.graph.without_constants(runner.graph.ancestors(culprits[0], run.nodes)) or culprits
     if runner.unstable:
         fact = evidence.UNSTABLE
     elif criteria.whole_limit:
@@ -139,3 +129,27 @@ def blame_group(
     else:
         fact = "It is right when intermediates are exposed."
     state.blame(evidence.wrong_output(runner, culprits, found, run, fact))
+
+
+def substitute_flip(runner: SubgraphRunner, state: SearchState, nodes: Sequence[int], shows: Shows) -> bool:
+    """Substitute the deciding nodes that are right in themselves and whose substitution ends the difference.
+
+    Rounding can add up over many nodes and tip one decision, such as a Ceil that sets a length. No small group shows
+    that, and exposing changes it. A fault upstream is not lost: their inputs are compared in the next round.
+    """
+    deciders = [at for at in nodes if makes_decision(runner.trace, at)]
+
+    def cures(pinned: Sequence[int]) -> bool:
+        return not shows(sorted(set(nodes).difference(pinned)))
+
+    if not deciders or not cures(deciders):
+        return False
+    pinned = deciders[: first_showing(deciders, cures)]
+    run = runner.expose(pinned, apart=True)
+    checks = {} if run.failure else {at: check_alone(run, at) for at in pinned}
+    if not checks or any(check.mismatch for check in checks.values()):
+        return False
+    checks[pinned[-1]].decision = Reason.FLIP(runner.graph.ops[pinned[-1]])
+    for at, check in checks.items():
+        state.substitute(at, check)
+    return True

@@ -48,9 +48,9 @@ class Outputs:
                 f"The target fails on the rest of the model, which ran in parts: {whole.failure.message}"
             )
             return False
-        twins = _tensors_of(checks)
+        observed = _tensors_of(checks)
         tolerated = any(check.passes_on_difference for check in checks.values())
-        agree = self._all_agree(whole, exposed, twins, tolerated)
+        agree = self._all_agree(whole, exposed, observed, tolerated)
         # A round that ended early has substituted nodes without looking at the outputs.
         self.changed_by_exposing |= not agree or (
             self._last is None and whole is not self._first and self._first_differs()
@@ -58,8 +58,8 @@ class Outputs:
         self._last = whole
         if tolerated and not agree:
             # Standing in for a tolerated node would undo a fusion that it is part of, so look for one first.
-            criteria = Criteria(ignored={name for name, twin in twins.items() if mismatch(twin)})
-            if unexplained(runner, whole, criteria) and locate_fusion(
+            criteria = Criteria(ignored={name for name, seen in observed.items() if mismatch(seen)})
+            if unexplained(whole, criteria) and locate_fusion(
                 runner, state, whole, criteria, lambda _: False
             ):
                 return True
@@ -79,12 +79,6 @@ class Outputs:
             return True
         self._leave_unexplained(wrong, criteria)
         return False
-
-    def differ_only_by_rounding(
-        self, whole: SubgraphRun, exposed: Mapping[str, Stored], checks: Mapping[int, NodeCheck]
-    ) -> bool:
-        """Whether the outputs are near the reference's, and exposing leaves them as they are."""
-        return not self._is_far_off(whole) and self._all_agree(whole, exposed, _tensors_of(checks), True)
 
     def _cut_differently(self, whole: SubgraphRun, checks: Mapping[int, NodeCheck]) -> bool:
         """The user's model runs, so our cut made this failure. Substitute a node that it needs and that has passed."""
@@ -114,7 +108,7 @@ class Outputs:
         }
         state.outputs = [compared.get(tensor.name, tensor) for tensor in state.outputs]
         # An output that is an input or a weight has no node to answer for it.
-        tensors = self.runner.compared_outputs(whole)
+        tensors = whole.tensors
         if found := mismatch(
             *(tensor for name, tensor in tensors.items() if name not in self.graph.producer)
         ):
@@ -153,7 +147,7 @@ class Outputs:
         """The last round ran with the reference's values in place of these nodes, which measures their part."""
         before = max(math.inf if tensor.error is None else tensor.error for tensor in self.state.outputs)
         last = self._last
-        after = self.runner.largest_error(last, last.values.keys() & self.graph.outputs) if last else before
+        after = last.largest_error(last.values.keys() & self.graph.outputs) if last else before
         if not substituted or after >= before / 2:
             return "Each node is right on the inputs that it gets, and their rounding adds up."
         first = substituted[0]
@@ -164,10 +158,10 @@ class Outputs:
         )
 
     def _first_differs(self) -> bool:
-        return bool(self._first and mismatch(*self.runner.compared_outputs(self._first).values()))
+        return bool(self._first and mismatch(*self._first.tensors.values()))
 
     def _leave_unexplained(self, run: SubgraphRun, criteria: Criteria) -> bool:
-        found = unexplained(self.runner, run, criteria)
+        found = unexplained(run, criteria)
         if found:
             self.state.outputs_explained = False
             self.runner.session.note(
@@ -176,32 +170,36 @@ class Outputs:
         return found is not None
 
     def _is_far_off(self, whole: SubgraphRun) -> bool:
-        return self.runner.largest_error(whole) > LARGE_ERROR_FACTOR * self.runner.trace.limit(whole.nodes).l2
+        return whole.largest_error() > LARGE_ERROR_FACTOR * self.runner.trace.limit(whole.nodes).l2
 
     def _all_agree(
-        self, whole: SubgraphRun, exposed: Mapping[str, Stored], twins: Mapping[str, Tensor], tolerated: bool
+        self,
+        whole: SubgraphRun,
+        exposed: Mapping[str, Stored],
+        observed: Mapping[str, Tensor],
+        tolerated: bool,
     ) -> bool:
         return all(
-            self._agrees(tensor, twins.get(name), whole, exposed, tolerated)
-            for name, tensor in self.runner.compared_outputs(whole).items()
+            self._agrees(tensor, observed.get(name), whole, exposed, tolerated)
+            for name, tensor in whole.tensors.items()
             if name in self.graph.producer
         )
 
     def _agrees(
         self,
         tensor: Tensor,
-        twin: Tensor | None,
+        seen: Tensor | None,
         whole: SubgraphRun,
         exposed: Mapping[str, Stored],
         tolerated: bool,
     ) -> bool:
         """Whether the exposed run, each node of which has its verdict, accounts for this output."""
         found, name = mismatch(tensor), tensor.name
-        if found is None or twin is None or tensor.limit is None:
+        if found is None or seen is None or tensor.limit is None:
             return found is None
         if not mismatch(self.runner.trace.compare(name, whole.values[name], tensor.limit, "", exposed[name])):
             return True
-        ours, theirs = tensor.difference, twin.difference
+        ours, theirs = tensor.difference, seen.difference
         if tolerated or found.kind != "values" or ours is None or theirs is None or ours.unequal:
             return False
         return ours.l2 <= COMPARABLE_FACTOR * theirs.l2 and ours.peak <= COMPARABLE_FACTOR * theirs.peak

@@ -35,7 +35,7 @@ def substitute_random_nodes(runner: SubgraphRunner, state: SearchState) -> None:
             continue
         state.placement |= run.outcome.placement
         state.fallback |= run.outcome.fallback
-        tensors = list(runner.compared_outputs(run).values())
+        tensors = list(run.tensors.values())
         judged = pinned if pinned and at in containers and at not in pinned.trace.random else runner
         if judged is runner and at in containers:  # even its shapes may depend on the draw
             found = mismatch(*tensors)
@@ -43,7 +43,7 @@ def substitute_random_nodes(runner: SubgraphRunner, state: SearchState) -> None:
         elif (run := judged.expose([at])).failure:
             check = NodeCheck(Reason.RANDOM_INSIDE())
         else:
-            check = check_alone(judged, at, run.values)
+            check = check_alone(run, at)
         if check.mismatch:
             state.blame(evidence.wrong_output(judged, [at], check.mismatch, run))
         else:

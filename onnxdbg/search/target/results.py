@@ -7,10 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnxdbg.base.records import Case, Finding, Limit, Tensor
-from onnxdbg.engine.cases import case_maker
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.results import GraphResult, NodeResult, make_finding
-from onnxdbg.engine.subgraphs import SubgraphRunner
+from onnxdbg.engine.subgraphs import SubgraphRunner, cut_case
 from onnxdbg.graph.index import Graph
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.measure.precision import is_float
@@ -43,7 +42,7 @@ def graph_result(runner: SubgraphRunner, state: SearchState) -> GraphResult:
 
     def case_of(node: str) -> Callable[[], Case] | None:
         at = graph.position.get(node)
-        return None if at is None else case_maker(runner, [at], graph.writes[at])
+        return None if at is None else cut_case(runner.trace, [at], graph.writes[at], runner.cutter)
 
     return GraphResult(
         nodes, findings, state.outputs, state.outputs_explained, inputs, case_of, state.outputs_note
@@ -103,7 +102,7 @@ def finding_of(runner: SubgraphRunner, blame: Blame) -> Finding:
         if tensor and moved
         else None
     )
-    case = case_maker(runner, run.nodes, run.outputs, run.cutter, limit)
+    case = cut_case(runner.trace, run.nodes, run.outputs, run.cutter, limit)
     culprits, name = runner.graph.named(blame.nodes), tensor.name if tensor else None
     finding = make_finding(culprits, blame.kind, name, blame.facts, blame.repeat_key, case)
     return replace(finding, doubtful=blame.doubtful)

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
+from onnxdbg.engine.probes import Probes
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
-from onnxdbg.search.target import evidence, target_probes
-from onnxdbg.search.target.exposed import ExposedRun, run_exposed
+from onnxdbg.search.target import evidence
+from onnxdbg.search.target.exposed import ExposedRun, HiddenNodes, run_exposed
 from onnxdbg.search.target.failures import FailureSearch
-from onnxdbg.search.target.masked import spoilt_nodes_pass
 from onnxdbg.search.target.outputs import Outputs
 from onnxdbg.search.target.overlap import load_second_worker, with_exposed_run
 from onnxdbg.search.target.randomness import substitute_random_nodes
-from onnxdbg.search.target.regions import Regions
 from onnxdbg.search.target.results import finding_of
 from onnxdbg.search.target.state import Blame, SearchState
 from onnxdbg.search.target.substituted import check_fusions_around_substitutes
 from onnxdbg.search.target.suspects import Suspects
 from onnxdbg.search.target.whole_model import blame_failure, blame_value_info, judge_by_outputs
-from onnxdbg.tolerance.nodes import NodeCheck, check_exposed
 from onnxdbg.worker.outcome import Failure, same_fault
 from onnxdbg.worker.runner import OutOfTimeError
 
 
-class Search:
+class GraphSearch:
     """Goes round until what is left of the graph is right. Each round substitutes the nodes that it has judged."""
 
     def __init__(self, runner: SubgraphRunner, known: Collection[str] = ()) -> None:
@@ -35,8 +33,9 @@ class Search:
         )
         self.state.outputs = list(map(self.trace.uncompared, self.graph.outputs))
         self.state.on_blame = partial(_announce, runner)
+        self.probes = Probes(runner.trace)
         self.suspects = Suspects(runner, self.state)
-        self.regions = Regions(runner, self.state)
+        self.hidden = HiddenNodes(runner, self.state)
         self.outputs = Outputs(runner, self.state, self._examine)
         self._first: SubgraphRun | None = None  # the first whole run that worked
         self._first_failure: Failure | None = None
@@ -61,13 +60,13 @@ class Search:
                 blame_failure(state, self._unlocated, "The budget ran out before the node was found.")
             state.outputs_explained = False
             state.leave_unchecked(Reason.OUT_OF_TIME)
-        state.checks.update(self.regions.checks)
+        state.checks.update(self.hidden.checks)
         return state
 
     def _five_steps(self) -> None:
         """A step that returns True has settled something, so the search goes on with what is left."""
         stated = self.session.target.facts.get("whole_model_only")
-        if stated or (self.trace.random and target_probes.runs_no_other_model(self.runner)):
+        if stated or (self.trace.random and self.probes.runs_no_other_model()):
             return judge_by_outputs(self.runner, self.state, self._run_untouched(self.state.live))
         # 1. Reference: it has run, and what it drew for random nodes stands in for them.
         substitute_random_nodes(self.runner, self.state)
@@ -83,21 +82,19 @@ class Search:
             seen = run_exposed(self.runner, live)
             if (seen.failures or whole.failure) and self._declare_sizes():
                 continue
-            if seen.failures and whole.is_untouched and target_probes.runs_no_other_model(self.runner):
+            if seen.failures and whole.is_untouched and self.probes.runs_no_other_model():
                 return judge_by_outputs(self.runner, self.state, whole)
-            checks = check_exposed(self.runner, seen.nodes, seen.values)
+            checks = seen.checks()
             self.state.record(checks)
             # 4. Isolated: a suspect must be wrong again on the reference's inputs.
             if self.suspects.settle(checks):
-                if self._fault_dies_out(whole, seen, checks):
-                    return
                 continue
-            if self.regions.check(self._unexposable(seen)):
+            if self.hidden.check(self._unexposable(seen)):
                 continue
             # 5. Shrink: outputs that no exposed node accounts for lead to the fewest nodes that show it.
             if self.outputs.account_for(whole, seen.values, checks):
                 continue
-            self.regions.point_at_costliest(whole)
+            self.hidden.point_at_costliest(whole)
             self.state.leave_unchecked(Reason.CANNOT_REPLAY, seen.nodes)
             return
 
@@ -133,18 +130,6 @@ class Search:
             self.outputs.record_first(whole)
         return whole
 
-    def _fault_dies_out(self, whole: SubgraphRun, seen: ExposedRun, checks: Mapping[int, NodeCheck]) -> bool:
-        """Whether the runs so far, with a small one more, already vouch for all that is left."""
-        runner, state = self.runner, self.state
-        if whole.failure or seen.failures or seen.fallback - state.fallback or runner.unstable:
-            return False
-        state.outputs_explained = (
-            bool(state.blames)
-            and self.outputs.differ_only_by_rounding(whole, seen.values, checks)
-            and spoilt_nodes_pass(runner, state, whole, checks)
-        )
-        return state.outputs_explained
-
     def _is_users_failure(self, whole: SubgraphRun) -> bool:
         """Once the model has run, a failure of what is left of it is the doing of our cuts."""
         return whole.failure is not None and (self._first is None or whole.failure.kind == "crash")
@@ -158,7 +143,7 @@ class Search:
     def _declare_sizes(self) -> bool:
         """Whether our cuts have only now been found to need the sizes of their outputs."""
         asked, self._asked_about_sizes = self._asked_about_sizes, True
-        if asked or not target_probes.needs_output_sizes(self.runner):
+        if asked or not self.probes.needs_output_sizes():
             return False
         self.runner.declare_output_sizes()
         return True
@@ -175,7 +160,7 @@ class Search:
         alike = [blame for blame in state.blames if same_fault(whole.failure, blame.run.failure)]
         if not whole.nodes:
             blame_failure(state, whole, "The model has no node.")
-        elif alike and target_probes.fails_on_anything(runner, whole.failure):
+        elif alike and self.probes.fails_on_anything(whole.failure):
             state.blames = [blame for blame in state.blames if blame not in alike]
             state.substituted.difference_update(at for blame in alike for at in blame.nodes)
             blame_failure(
@@ -186,7 +171,7 @@ class Search:
         ):
             self._unlocated = None
             return True
-        elif target_probes.runs_no_other_model(runner):
+        elif self.probes.runs_no_other_model():
             judge_by_outputs(runner, state, whole)
         else:
             changes = evidence.changes_between_runs(runner, whole)
@@ -200,7 +185,7 @@ class Search:
     def _examine(self, nodes: Sequence[int], record: bool = False) -> bool:
         """Steps 3 and 4 for some nodes. Whether any was substituted."""
         seen = run_exposed(self.runner, nodes)
-        checks = check_exposed(self.runner, seen.nodes, seen.values)
+        checks = seen.checks()
         if record:
             self.state.record(checks)
         return self.suspects.settle(checks) or self.state.substitute_tolerated(checks)

@@ -16,7 +16,7 @@ from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.measure.distance import measure
 from onnxdbg.search.target.fusions import blame_group
 from onnxdbg.search.target.state import SearchState
-from onnxdbg.tolerance.groups import Criteria, GroupMismatch, unexplained
+from onnxdbg.tolerance.groups import Criteria, FusedMismatch, unexplained
 from onnxdbg.tolerance.retest import passes_retest
 from onnxdbg.tolerance.rules import Scope, explain
 
@@ -57,7 +57,7 @@ class _Fusion:
 
         def shows_more(nodes: Sequence[int]) -> bool:
             found = self.difference(nodes)
-            known = self.runner.compared_outputs(allowed).get(found.tensor.name) if found else None
+            known = allowed.tensors.get(found.tensor.name) if found else None
             if not found or not known or known.error is None:
                 return False
             between = measure(known.actual, found.tensor.actual)
@@ -72,7 +72,7 @@ class _Fusion:
         if len(nodes) == 1 or (run := runner.run(nodes)).failure:
             return None
         for name in graph.all_writes([self.at, *graph.downstream([self.at], nodes)]):
-            if found := unexplained(runner, run, Criteria(any_draw=True), [name]):
+            if found := unexplained(run, Criteria(any_draw=True), [name]):
                 exposed, limit = runner.expose(run.nodes).values.get(name), runner.trace.limit(nodes)
                 if exposed and mismatch(
                     runner.trace.compare(name, run.values[name], limit, expected=exposed)
@@ -86,9 +86,12 @@ class _Fusion:
     def _is_allowed(self, nodes: Sequence[int]) -> bool:
         found = self.difference(nodes)
         assert found
-        group = GroupMismatch(self.runner, self.runner.run(nodes), found.tensor)
+        group = FusedMismatch(self.runner, self.runner.run(nodes), found.tensor)
         # What is allowed of a hidden node cannot be told from the rest, except on inputs that need no allowance.
         return bool(
             explain(Scope.FUSED, group)
-            or (self.hides_node and passes_retest(self.runner, group.nodes, found.tensor.name))
+            or (
+                self.hides_node
+                and passes_retest(self.runner.trace, self.runner.rerun, group.nodes, found.tensor.name)
+            )
         )

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from onnxdbg.base.thresholds import LARGE_ERROR_FACTOR
 from onnxdbg.engine.batches import parts, run_together
+from onnxdbg.engine.probes import Probes
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.shrink import grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.measure.compare import Mismatch, mismatch
+from onnxdbg.measure.distance import HALF_MAX
+from onnxdbg.measure.precision import outside_range
 from onnxdbg.search.target import evidence
 from onnxdbg.search.target.artifacts import is_artifact
-from onnxdbg.search.target.culprits import data_nodes, is_wrong_after_any_other
-from onnxdbg.search.target.overflow import overflow_behind, right_on_small_values
-from onnxdbg.search.target.state import SearchState
-from onnxdbg.search.target.target_probes import changes_any_output
-from onnxdbg.tolerance.groups import Criteria, GroupMismatch, unexplained
+from onnxdbg.search.target.culprits import is_wrong_after_any_other, without_operands
+from onnxdbg.search.target.state import Blame, SearchState
+from onnxdbg.tolerance.groups import Criteria, FusedMismatch, unexplained
 from onnxdbg.tolerance.nodes import NodeCheck, check_alone
 from onnxdbg.tolerance.rules import Scope, explain
 
@@ -89,7 +92,9 @@ class Suspects:
         if not inner or (not right and len(suspects) == 1 and suspects[inner[0]].kind == "values"):
             return False
         first = suspects[inner[0]]
-        if not changes_any_output(runner, first.tensor.name, or_fails=right):
+        if not Probes(runner.trace).changes_any_output(
+            runner.trace.expected[first.tensor.name], or_fails=right
+        ):
             return False
         if right and len(suspects) == 1 and first.kind != "values":
             self._clear(inner[0], NodeCheck(Reason.WITHIN_LIMIT()))
@@ -112,12 +117,11 @@ class Suspects:
         for part in parts(nodes, self.runner.trace.written_bytes):
             for some, run in run_together(part, lambda some: self.runner.expose(some, apart=True)):
                 for at in some:
-                    check = (
-                        NodeCheck(Reason.CANNOT_REPLAY())
-                        if run.failure
-                        else check_alone(self.runner, at, run.values)
+                    check = NodeCheck(Reason.CANNOT_REPLAY()) if run.failure else check_alone(run, at)
+                    found[at] = (
+                        check,
+                        replace(run, nodes=(at,), outputs=tuple(self.graph.writes[at]), memo={}),
                     )
-                    found[at] = check, SubgraphRun((at,), tuple(self.graph.writes[at]), run.outcome)
         return found
 
     def _settle_in_context(self, at: int, seen: Mismatch, alone: NodeCheck, among: Sequence[int]) -> None:
@@ -134,14 +138,16 @@ class Suspects:
         live = [other for other in among if other not in self.state.substituted]
         group = self._smallest_context(at, seen, live)
         run = None if group is None else runner.run(group, [name])
-        found = run and unexplained(runner, run, Criteria(any_draw=True), [name])
-        if group and name not in self.graph.boundary(group) and not unexplained(runner, runner.run(group)):
+        found = run and unexplained(run, Criteria(any_draw=True), [name])
+        if group and name not in self.graph.boundary(group) and not unexplained(runner.run(group)):
             found = None  # it takes the consumers and an output that the user's model does not have
-        if run and found and (excuse := explain(Scope.FUSED, GroupMismatch(runner, run, found.tensor))):
+        if run and found and (excuse := explain(Scope.FUSED, FusedMismatch(runner, run, found.tensor))):
             self.state.substitute(at, NodeCheck(excuse, tensors=[found.tensor]))
         elif group and run and found:
             # If the node cannot run alone at all, its neighbours are there for that and have no part in the fault.
-            upstream = [other for other in data_nodes(self.graph, group) if other < at and not alone.pending]
+            upstream = [
+                other for other in without_operands(self.graph, group) if other < at and not alone.pending
+            ]
             needed = [other for other in upstream if not is_wrong_after_any_other(runner, run, other, name)]
             self._blame([*needed, at], found, run)
         elif runner.unstable:
@@ -154,7 +160,7 @@ class Suspects:
         runner, name = self.runner, seen.tensor.name
 
         def shows(nodes: Sequence[int], least: float = 0) -> bool:
-            found = unexplained(runner, runner.run(nodes, [name]), only=[name])
+            found = unexplained(runner.run(nodes, [name]), only=[name])
             return found is not None and (found.tensor.error is None or found.tensor.error >= least)
 
         group = grow(self.graph, at, among, shows)
@@ -175,7 +181,7 @@ class Suspects:
             return False
         before = [other for other in graph.parents(at) if graph.ops[other] == "DequantizeLinear"]
         run = self.runner.run({*before, at, *after})
-        return bool(before) and not run.failure and not unexplained(self.runner, run)
+        return bool(before) and not run.failure and not unexplained(run)
 
     def _blame(self, nodes: list[int], found: Mismatch, run: SubgraphRun) -> None:
         runner, at = self.runner, nodes[-1]
@@ -199,3 +205,58 @@ class Suspects:
             "Some tensors differ only when onnxdbg has them exposed as outputs. Your own run is not affected, so "
             "there is nothing to do. Their steps say which they are."
         )
+
+
+def overflow_behind(
+    runner: SubgraphRunner, state: SearchState, at: int, also: Mapping[int, int]
+) -> int | None:
+    """The culprit whose overflow reaches this node, directly or through its victims and `also`."""
+    for name in runner.graph.reads[at]:
+        producer = runner.graph.producer.get(name)
+        if producer is None or not _too_large(runner, name).any():
+            continue
+        culprit = also.get(producer, state.victims.get(producer, producer))
+        if any(_overflowed(blame) for blame in state.blames if culprit in blame.nodes):
+            return culprit
+    return None
+
+
+def right_on_small_values(runner: SubgraphRunner, nodes: Collection[int]) -> list[int]:
+    """Those of `nodes` that are right once ones take the place of what is too large."""
+    graph, ordered = runner.graph, sorted(nodes)
+    reads = {name for at in ordered for name in graph.reads[at] if name in graph.producer}
+    small = {}
+    for name in reads:
+        if (large := _too_large(runner, name)).any():
+            values = runner.trace.array(name)
+            small[name] = np.where(large, values.dtype.type(1), values)
+    given, outputs = runner.session.workspace.store(small), graph.all_writes(ordered)
+    run = runner.run_on(given, ordered, outputs, apart=True)
+    replay = runner.trace.replay(ordered, outputs, given, apart=True)
+
+    def is_right(at: int) -> bool:
+        limit, names = runner.trace.limit([at]), graph.writes[at]
+        return not mismatch(
+            *(runner.trace.compare(n, run.values[n], limit, "", replay.values[n]) for n in names)
+        )
+
+    right = [] if run.failure or replay.failure else list(filter(is_right, ordered))
+    replay.discard()
+    return right
+
+
+def _too_large(runner: SubgraphRunner, name: str) -> np.ndarray:
+    dtype = runner.trace.expected[name].dtype
+    if dtype == "int64":
+        return outside_range(runner.trace.array(name), np.dtype(np.int32))
+    if dtype in ("float32", "float64") and runner.session.target.info.precision == "float16":
+        return np.asarray(np.abs(runner.trace.array(name)) > HALF_MAX)
+    return np.zeros((), bool)
+
+
+def _overflowed(blame: Blame) -> bool:
+    tensor = blame.tensor
+    if tensor is None or blame.kind not in ("values", "nonfinite"):
+        return False
+    # No target says that it keeps int64 in 32 bits; its wrong values show it.
+    return tensor.actual_dtype != "int64" or not outside_range(tensor.actual, np.dtype(np.int32)).any()

@@ -24,9 +24,9 @@ def blame_value_info(runner: SubgraphRunner, state: SearchState, run: SubgraphRu
     subgraph = runner.cutter.cut(run.nodes, [name for name in run.outputs if name in graph.producer])
     del subgraph.model.proto.graph.value_info[:]
     bare = runner.submit(run.nodes, [output.name for output in subgraph.model.proto.graph.output], subgraph)
-    if bare.failure or unexplained(runner, bare):
+    if bare.failure or unexplained(bare):
         return False
-    found = None if run.failure else unexplained(runner, run)
+    found = None if run.failure else unexplained(run)
     if run.failure:
         kind, what = run.failure.kind, describe_failure(run.failure)
     elif found:
@@ -49,7 +49,7 @@ def judge_by_outputs(runner: SubgraphRunner, state: SearchState, whole: Subgraph
     if whole.failure:
         blame_failure(state, whole, remark)
     elif not runner.trace.random:
-        found = unexplained(runner, whole, Criteria(whole_limit=True, any_draw=True))
+        found = unexplained(whole, Criteria(whole_limit=True, any_draw=True))
         state.outputs_explained = True
         if found:
             state.blame(Blame([], found.kind, [found.message, remark], whole, found.tensor))

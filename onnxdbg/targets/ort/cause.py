@@ -15,10 +15,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onnxdbg.base.bisection import least_subset
 from onnxdbg.base.records import Cause
 from onnxdbg.targets.log import captured_log
 from onnxdbg.worker.execution import Job
-from onnxdbg.worker.experiments import Experiments, least_subset
+from onnxdbg.worker.experiments import Experiments
 
 DISABLE = "optimization.disable_specified_optimizers"
 _APPLIED = re.compile(r"GraphTransformer (\S+) modified")

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from onnxdbg.base.bisection import first_true
 from onnxdbg.base.records import Cause
 from onnxdbg.worker.execution import Job
-from onnxdbg.worker.experiments import Experiments, first_true
+from onnxdbg.worker.experiments import Experiments
 
 if TYPE_CHECKING:
     import onnx
