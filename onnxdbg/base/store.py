@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+
+from onnxdbg.base.disk import check_disk
 
 
 class Untyped(np.ndarray):
@@ -36,6 +38,7 @@ class Stored:
     nbytes: int = 0
     items: tuple[Stored, ...] | None = None
     untyped: bool = False
+    holder: object = field(default=None, compare=False, repr=False)  # the file lasts as long as this does
 
     def read(self) -> Any:
         if self.items is not None:
@@ -71,21 +74,42 @@ class Stored:
 
 
 def write_values(path: Path, values: Mapping[str, Any]) -> dict[str, Stored]:
+    size = sum(map(byte_count, values.values()))
+    check_disk(size, path.parent)
     with path.open("wb") as file:
-        return {name: append_value(file, str(path), value) for name, value in values.items()}
+        file.truncate(size)  # so that another worker's check counts all of it at once
+        stored = {name: _write(file, str(path), value) for name, value in values.items()}
+        file.truncate()
+    return stored
 
 
 def append_value(file: BinaryIO, path: str, value: Any) -> Stored:
+    """`path` is "" for a file that is not temporary, to which the disk limit does not apply."""
+    if path:
+        check_disk(byte_count(value), Path(path).parent)
+    return _write(file, path, value)
+
+
+def byte_count(value: Any) -> int:
+    if isinstance(value, (list, tuple)):
+        return sum(map(byte_count, value))
+    if value is None:
+        return 0
+    array = np.asarray(value)
+    return len(_as_json(array)) if array.dtype.kind in "OUS" else array.nbytes
+
+
+def _write(file: BinaryIO, path: str, value: Any) -> Stored:
     if value is None:
         return Stored(path, "none", ())
     if isinstance(value, (list, tuple)):
-        items = tuple(append_value(file, path, item) for item in value)
+        items = tuple(_write(file, path, item) for item in value)
         dtype = f"sequence({items[0].dtype})" if items else "sequence"
         return Stored(path, dtype, (len(items),), nbytes=sum(item.nbytes for item in items), items=items)
     array, offset = np.asarray(value), file.tell()
     if array.dtype.kind in "OUS":
         dtype = "string"
-        file.write(json.dumps([_text(item) for item in array.ravel().tolist()]).encode())
+        file.write(_as_json(array))
     else:
         dtype = array.dtype.name
         native = np.ascontiguousarray(array, dtype=None if array.dtype.isnative else dtype)
@@ -93,5 +117,8 @@ def append_value(file: BinaryIO, path: str, value: Any) -> Stored:
     return Stored(path, dtype, array.shape, offset, file.tell() - offset, untyped=isinstance(value, Untyped))
 
 
-def _text(item: Any) -> str:
-    return item.decode("utf-8", "replace") if isinstance(item, bytes) else str(item)
+def _as_json(strings: np.ndarray) -> bytes:
+    items = strings.ravel().tolist()
+    return json.dumps(
+        [s.decode("utf-8", "replace") if isinstance(s, bytes) else str(s) for s in items]
+    ).encode()

@@ -1,41 +1,69 @@
-"""A temporary folder that lasts as long as anything refers to it."""
+"""A temporary folder that lasts as long as anything refers to it, as does each file of values in it."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from onnxdbg.base import temporary
+from onnxdbg.base.errors import write_refusal
 from onnxdbg.base.store import Stored, write_values
+
+_clear_up_once = functools.cache(temporary.remove_abandoned)
 
 
 class Workspace:
     """Holds the models and tensors of one comparison."""
 
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="onnxdbg-"))
-        self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
+        self.path = Path(tempfile.gettempdir(), temporary.unique_name()).absolute()
+        self.remove = weakref.finalize(self, temporary.remove, self.path)
         self._numbers = itertools.count()
+        _clear_up_once(self.path.parent)
+        temporary.register(self.path)
+        try:
+            self.path.mkdir(mode=0o700)
+        except OSError as error:
+            raise write_refusal(error, f"temporary files to {self.path.parent}") from None
 
     def new_file(self, suffix: str) -> Path:
         return self.path / f"{next(self._numbers)}{suffix}"
 
     def store(self, values: Mapping[str, Any]) -> dict[str, Stored]:
-        return write_values(self.new_file(".bin"), values)
+        """Raises ResourceError rather than pass the disk limit."""
+        file = self.new_file(".bin")
+        return self.adopt(file, write_values(file, values))
+
+    def adopt(self, file: Path, values: Mapping[str, Stored]) -> dict[str, Stored]:
+        """The values that were written to `file`, which is now removed with the last of them."""
+        holder = _FileHolder(file)
+
+        def held(value: Stored) -> Stored:
+            return replace(value, holder=holder, items=value.items and tuple(map(held, value.items)))
+
+        return {name: held(value) for name, value in values.items()}
 
     def keep(self, value: Stored) -> Kept:
         return Kept(value, self)
 
 
-def _remove(path: Path, owner: int) -> None:
+class _FileHolder:
+    def __init__(self, file: Path) -> None:
+        weakref.finalize(self, _unlink, file, os.getpid())
+
+
+def _unlink(file: Path, owner: int) -> None:
     if owner == os.getpid():  # a forked child leaves its parent's reports alone
-        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            file.unlink()
 
 
 @dataclass(frozen=True)
@@ -47,3 +75,16 @@ class Kept:
 
     def read(self) -> Any:
         return self.value.read()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InMemory, (self.read(),)  # the folder goes with this process
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """What a stored value becomes in a pickle."""
+
+    value: Any
+
+    def read(self) -> Any:
+        return self.value

@@ -11,13 +11,14 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from onnxdbg.base.errors import OnnxdbgError, write_refusal
+from onnxdbg.base.phrases import printable, size_text
+from onnxdbg.base.temporary import partial_path, remove_abandoned
 
 PathLike = str | os.PathLike[str]
 INPUT_SUFFIXES = (".pb", ".npy", ".raw", ".bin")  # of the files that are read from a folder
@@ -31,6 +32,29 @@ class FileKind:
     noun: str
     example: str  # a name to suggest
     recognises: Callable[[BinaryIO], bool]  # is given an existing file, open at its start
+    objection: Callable[[Path], str | None] = lambda path: None  # to replacing a file that it recognises
+
+
+if TYPE_CHECKING:
+    _Path = Path
+else:
+    _Path = type(Path())  # before Python 3.12, Path itself cannot be subclassed
+
+
+class Written(_Path):
+    """The path that a writer returns. In a notebook it shows what was written there, as the command does."""
+
+    description = ""
+
+    def __repr__(self) -> str:
+        return self.description or repr(Path(self))
+
+
+def written(path: PathLike, noun: str, holds: str, size: int) -> Written:
+    """`holds` names the weights and the inputs in the file."""
+    result = Written(expand(path))
+    result.description = printable(f"Wrote {noun} to {result} ({size_text(size)}). It holds {holds}")
+    return result
 
 
 def _is_page(file: BinaryIO) -> bool:
@@ -97,6 +121,10 @@ def check_destination(path: PathLike, kind: FileKind, reads: Iterable[PathLike] 
                         f"{path} is a file of another kind, not a {kind.noun} from onnxdbg, so it is not "
                         f"overwritten. {advice}"
                     )
+            if path.stat().st_size and (objection := kind.objection(path)):
+                raise OnnxdbgError(
+                    f"{path} {objection}, so it is not overwritten. Move it, or choose another name."
+                )
         check_writable(Path(os.path.realpath(path)).parent)
     except OSError as error:
         raise write_refusal(error, f"the {kind.noun} to {path}") from None
@@ -106,9 +134,8 @@ def check_destination(path: PathLike, kind: FileKind, reads: Iterable[PathLike] 
 def check_writable(folder: Path) -> None:
     """Raise OSError unless a file can be made in the folder, or in its nearest parent that exists."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    trial = _partial_name(nearest)
-    trial.touch(exist_ok=False)
-    trial.unlink()
+    with partial_path(nearest) as trial:
+        trial.touch(exist_ok=False)
 
 
 def check_distinct(destinations: Mapping[str, PathLike | None]) -> None:
@@ -125,27 +152,37 @@ def check_distinct(destinations: Mapping[str, PathLike | None]) -> None:
 @contextlib.contextmanager
 def writing(path: PathLike, kind: FileKind, reads: Iterable[PathLike] = ()) -> Iterator[BinaryIO]:
     """An open file that takes the place of `path` once the block has ended without an exception."""
-    path = check_destination(path, kind, reads)
+    path, reads = expand(path), list(reads)
     real = Path(os.path.realpath(path))
-    partial = _partial_name(real.parent)
+    before = _version(real)
+    check_destination(path, kind, reads)
     try:
         if _is_stream(path):
             with path.open("wb") as file:
                 yield file
             return
         real.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if real.exists():
-            shutil.copymode(real, partial)
-        partial.replace(real)
+        remove_abandoned(real.parent)
+        with partial_path(real.parent) as partial:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if _version(real) != before:  # a large file takes long, and its owner may not have waited
+                check_destination(path, kind, reads)
+            if real.exists():
+                shutil.copymode(real, partial)
+            partial.replace(real)
     except OSError as error:
         raise write_refusal(error, f"the {kind.noun} to {path}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _is_stream(path: Path) -> bool:
@@ -154,7 +191,3 @@ def _is_stream(path: Path) -> bool:
         return path.is_char_device() or path.is_fifo()
     except OSError:
         return False
-
-
-def _partial_name(folder: Path) -> Path:
-    return folder / f".onnxdbg-{uuid.uuid4().hex[:12]}.part"

@@ -7,13 +7,14 @@ its parser from `options`, and prints and writes its result through `output`.
 from __future__ import annotations
 
 import argparse
-import signal
+import contextlib
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from onnxdbg import __version__
 from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.interrupts import endings_as_interrupts
 
 COMMANDS = (
     "diff",
@@ -29,15 +30,15 @@ INTERRUPTED = 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    # A cancelled CI job then cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return options.run(options)
+        with endings_as_interrupts():
+            return options.run(options)
     except OnnxdbgError as error:
         print(f"onnxdbg: {error}", file=sys.stderr)
         return REFUSED
     except KeyboardInterrupt:
-        print("onnxdbg: interrupted", file=sys.stderr)
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            print("onnxdbg: interrupted", file=sys.stderr)
         return INTERRUPTED
 
 
