@@ -25,8 +25,7 @@ from onnxdbg.present.reproduce.folder import (
     remove_case,
     sign,
 )
-from onnxdbg.present.reproduce.script import script
-from onnxdbg.present.reproduce.trial import try_script
+from onnxdbg.present.reproduce.script import script, try_script
 from onnxdbg.present.summary import repeats
 
 

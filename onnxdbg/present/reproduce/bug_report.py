@@ -15,7 +15,7 @@ from onnxdbg.base.records import Case, Finding, Result
 from onnxdbg.graph.model import all_tensors, walk
 from onnxdbg.inputs.signature import type_text
 from onnxdbg.present.reproduce.data_set import DataSet
-from onnxdbg.present.reproduce.trial import Trial
+from onnxdbg.present.reproduce.script import Trial
 
 MOST_CHARACTERS = 4000
 MOST_ITEMS = 16

@@ -1,25 +1,36 @@
-"""reproduce.py: the template beside this file, with only the parts that a case needs."""
+"""reproduce.py: made from the template beside this file, then run, so that the bug report says only what was seen."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import re
+import signal
+import subprocess
+import sys
+import tempfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib.resources import files
+from pathlib import Path
 from string import Template
 from typing import Any
 
 import numpy as np
 import onnx
+import psutil
 
 from onnxdbg.base.records import Case
 from onnxdbg.measure.distance import HALF_MAX, SMALLEST_MASK, mask_threshold, saturation_limit
 from onnxdbg.measure.precision import is_float
 from onnxdbg.present.reproduce.data_set import DataSet
+from onnxdbg.worker.environments import variables_for
 
 LONGEST_WAIT_SECONDS = 1e6
 NO_MASKS = (-math.inf, math.inf)
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
+START_SECONDS = 120  # for importing the converter, which the script's own time limit leaves out
 
 
 def script(case: Case, data: DataSet, title: str) -> str:
@@ -97,3 +108,52 @@ def _literal(value: Any) -> str:
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(_literal, value))}]"
     return repr(float(value)) if math.isfinite(value) else f'float("{float(value)}")'
+
+
+@dataclass(frozen=True)
+class Trial:
+    status: int | None  # None if the script did not start or did not end
+    printed: str = ""  # without the converter's chatter
+
+    @property
+    def kinds(self) -> list[str]:
+        return re.findall(r"^FAULT \((\w+)\)", self.printed, re.MULTILINE)
+
+
+def try_script(python: str, script: Path, timeout: float) -> Trial:
+    # A file and not a pipe, which a converter's stray child could hold open.
+    with tempfile.TemporaryFile() as output:
+        try:
+            process = subprocess.Popen(
+                [python, str(script)],
+                cwd=script.parent,
+                env=variables_for(python),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.DEVNULL,
+                start_new_session=sys.platform != "win32",
+            )
+        except OSError:
+            return Trial(None)
+        try:
+            status = process.wait(min(timeout, 1e6) + START_SECONDS)
+        except subprocess.TimeoutExpired:
+            return Trial(None)
+        finally:
+            _end(process)
+        output.seek(0)
+        text = output.read().decode("utf-8", "replace").replace("\r\n", "\n")
+    ours = re.search(r"^(Output ['\"]|FAULT \(|NOT RUN:|OK:).*", text, re.MULTILINE | re.DOTALL)
+    return Trial(status, ours[0].strip() if ours else "")
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+        process.wait()
+    if sys.platform != "win32":  # a compiler that hangs outlives the script that gave up on it
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
