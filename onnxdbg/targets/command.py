@@ -105,7 +105,10 @@ class Command(Target):
         if not self.dynamic:
             fix_shapes_with_note(job, "the command")
         return in_order_of(
-            feeds, functools.partial(self._call, convert(job.model, self.arguments, self.folder, job.enter))
+            feeds,
+            functools.partial(
+                self._call, convert(job.model, self.arguments, self.folder, job.scratch, job.enter)
+            ),
         )
 
     def _call(self, run: Converted, feeds: dict[str, Any]) -> Any:
@@ -126,7 +129,7 @@ class Command(Target):
                 left_out[f"argument_{at}"] = f"str, the value of {shown or 'this argument'}"
             arguments.append(repr(argument) if shown == argument else f"{shown!r} + argument_{at}")
         helpers: list[Any] = [output_dtypes, read_outputs, run_program, run_command]
-        options = f"[{', '.join(arguments)}], {self.folder!r}"
+        options = f"[{', '.join(arguments)}], {self.folder!r}, None"
         first = () if self.dynamic else (fix_shapes,)
         return script_around(
             convert, model, to_fill_in(left_out), options, first=first, helpers=helpers, narrows=self.narrows
@@ -162,11 +165,13 @@ def _public_start(argument: str, previous: str) -> str:
     return "" if is_inherited or follows_option or _LOGIN.search(argument) else argument
 
 
-def convert(model: Any, arguments: list[str], cwd: str, enter: Callable[[str], None]) -> Converted:
-    return lambda feeds: run_command(model, feeds, arguments, cwd)
+def convert(
+    model: Any, arguments: list[str], cwd: str, scratch: Any, enter: Callable[[str], None]
+) -> Converted:
+    return lambda feeds: run_command(model, feeds, arguments, cwd, scratch)
 
 
-def run_command(model: Any, feeds: dict[str, Any], arguments: list[str], cwd: str) -> list[Any]:
+def run_command(model: Any, feeds: dict[str, Any], arguments: list[str], cwd: str, scratch: Any) -> list[Any]:
     import re
     import subprocess
     import tempfile
@@ -176,7 +181,7 @@ def run_command(model: Any, feeds: dict[str, Any], arguments: list[str], cwd: st
     import numpy as np
     import onnx
 
-    with tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
+    with tempfile.TemporaryDirectory(prefix="onnxdbg-", dir=scratch) as folder:
         files = {"model": "model.onnx", "inputs": "inputs.npz", "outputs": "outputs.npz"}
         files = {key: str(Path(folder, name)) for key, name in files.items()}
         is_large = sum(len(tensor.raw_data) for tensor in model.graph.initializer) > 1900 << 20

@@ -149,9 +149,11 @@ class Function(Target):
 
 
 def prepare_backend(backend: Any, model: onnx.ModelProto, feeds: dict[str, Any]) -> Converted:
+    from copy import deepcopy
+
     names = list(bake_overrides(model, feeds))
     prepared = backend.prepare(model) if hasattr(backend, "prepare") else None
-    run = (lambda inputs: backend.run_model(model, inputs)) if prepared is None else prepared.run
+    run = (lambda inputs: backend.run_model(deepcopy(model), inputs)) if prepared is None else prepared.run
     return lambda given: run([given.get(name) for name in names])
 
 

@@ -56,21 +56,23 @@ class MNN(Target):
 
     def convert(self, job: Job) -> Converted:
         keep_intermediates(job.model, job.feeds)
-        return in_order_of(numeric_inputs(job, "MNN"), convert(job.model, self.arguments, job.enter))
+        return in_order_of(
+            numeric_inputs(job, "MNN"), convert(job.model, self.arguments, job.scratch, job.enter)
+        )
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         return script_around(
             convert,
             model,
             "import MNN",
-            repr(self.arguments),
+            f"{self.arguments!r}, None",
             first=[keep_intermediates],
             helpers=[to_mnn, from_mnn],
             narrows=self.narrows,
         )
 
 
-def convert(model: Any, arguments: list[str], enter: Callable[[str], None]) -> Converted:
+def convert(model: Any, arguments: list[str], scratch: Any, enter: Callable[[str], None]) -> Converted:
     import tempfile
     from pathlib import Path
 
@@ -80,7 +82,7 @@ def convert(model: Any, arguments: list[str], enter: Callable[[str], None]) -> C
     constant = {tensor.name for tensor in model.graph.initializer}
     inputs = [value.name for value in model.graph.input if value.name not in constant]
     names = [output.name for output in model.graph.output]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
         source, converted = Path(folder, "model.onnx"), Path(folder, "model.mnn")
         source.write_bytes(model.SerializeToString())
         enter("import")

@@ -5,6 +5,7 @@ The functions up to `without_maps` are copied into reproducers, so they import w
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -156,8 +157,8 @@ def try_options(target: Target, options: Any) -> None:
 
     model = tiny_model("(float[2] x) => (float[2] y) { y = Relu(x) }", 17, 8)
     try:
-        with captured_log() as log:
-            target.run(Job(model, None, {"x": np.ones(2, np.float32)}, Path()))
+        with captured_log() as log, tempfile.TemporaryDirectory() as scratch:
+            target.run(Job(model, None, {"x": np.ones(2, np.float32)}, Path(scratch)))
     except ImportError:
         raise
     except Exception as error:

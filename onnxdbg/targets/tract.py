@@ -43,7 +43,7 @@ class Tract(Target):
         if job.fixed_shapes:
             forget_symbols(job.model)
         refused = lift_scalars(job.model, feeds)
-        converted = convert(job.model, job.help, job.enter)
+        converted = convert(job.model, job.help, job.scratch, job.enter)
         if refused:
             job.enter("run")
             raise NotImplementedError(
@@ -54,7 +54,7 @@ class Tract(Target):
     def code(self, model: onnx.ModelProto | None = None) -> str:
         first: list[Any] = [make_static, lift_scalars]
         helpers: list[Any] = [fix_shapes, forget_symbols, with_help, takes_scalars]
-        return script_around(convert, model, "import tract", "[]", first=first, helpers=helpers)
+        return script_around(convert, model, "import tract", "[], None", first=first, helpers=helpers)
 
 
 def takes_scalars() -> bool:
@@ -84,14 +84,14 @@ def lift_scalars(model: Any, feeds: dict[str, Any]) -> list[str]:
     return [value.name for value in scalars if value.doc_string != "intermediate"]
 
 
-def convert(model: Any, given: list[str], enter: Callable[[str], None]) -> Converted:
+def convert(model: Any, given: list[str], scratch: Any, enter: Callable[[str], None]) -> Converted:
     import tempfile
     from pathlib import Path
 
     import tract
 
     def load() -> object:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
             path = Path(folder, "model.onnx")
             path.write_bytes(model.SerializeToString())
             return tract.onnx().load(path).into_model()

@@ -25,7 +25,7 @@ PR_SET_PDEATHSIG = 1
 GRACE_SECONDS = 10
 TRIM_AFTER_SECONDS = 0.25
 MOST_KEPT = 4  # a sample needs two conversions: the untouched model, and the one with every tensor exposed
-MOST_KEPT_BYTES = 1 << 29  # of weights and outputs
+MOST_KEPT_BYTES = 1 << 28  # of weights and outputs
 # Printed before each reply. Replies come through another pipe, and could overtake the log.
 MARK = b"\0onnxdbg-replied\0"
 _EXTENDED_LIMIT_INFORMATION = 9

@@ -15,8 +15,11 @@ from support import parse
 
 import onnxdbg
 from onnxdbg import OnnxdbgError
+from onnxdbg.base.workspace import Workspace
+from onnxdbg.graph.model import Model
 from onnxdbg.targets import Command
 from onnxdbg.targets.resolve import by_name
+from onnxdbg.worker.runner import Runner
 
 STAND_IN = str(Path(__file__).with_name("stand_in.py"))
 FILES = ["{model}", "{inputs}", "{outputs}"]
@@ -139,6 +142,15 @@ def test_a_flood_takes_no_disk_and_its_end_is_kept(run):
     code = "import os\nfor _ in range(50): print('x' * 10**6)\n"
     code += "raise SystemExit(f'on disk: {os.fstat(1).st_size > 10**6}')"
     assert run(python(code), FAULTY, {"x": X}).failure.message.endswith("on disk: False")
+
+
+def test_a_program_that_is_ended_leaves_no_copy_of_the_model():
+    code = "import sys, time; open('given', 'w').write(sys.argv[1]); time.sleep(600)"
+    runner = Runner(python(code), workspace := Workspace(), timeout=5)
+    assert runner.run(Model(FAULTY), workspace.store({"x": X})).failure.kind == "timeout"
+    runner.close()
+    workspace.remove()
+    assert not Path(Path("given").read_text()).exists()
 
 
 def test_bad_arguments_are_refused(run):
