@@ -15,6 +15,7 @@ from onnxdbg.api.report import Live, Report
 from onnxdbg.base.errors import OnnxdbgError, checked_amount, is_full
 from onnxdbg.base.interrupts import uninterrupted
 from onnxdbg.base.records import Step, Tensor
+from onnxdbg.base.thresholds import MAX_ERROR
 from onnxdbg.base.writing import paths_in
 from onnxdbg.engine.session import Session
 from onnxdbg.present.progress import Progress
@@ -25,6 +26,13 @@ from onnxdbg.worker.runner import exhausted
 
 TIMEOUT_SECONDS = 300.0
 BUDGET_SECONDS = 1200.0
+
+
+class _Default(float):
+    """A number that the user did not write."""
+
+
+DEFAULT_MAX_ERROR = _Default(MAX_ERROR)
 
 
 def diff(
@@ -41,7 +49,7 @@ def diff(
     progress: bool = True,
     names: Mapping[str, str] | None = None,
     metric: Callable[..., float] | None = None,
-    max_error: float | None = None,
+    max_error: float | None = DEFAULT_MAX_ERROR,
     shapes: Mapping[str, Any] | None = None,
 ) -> Report:
     """Run a model on a target and on a reference, and find the nodes at which the target goes wrong.
@@ -64,7 +72,8 @@ def diff(
         names: With `converted`, the name there of each tensor that the rewrite renamed.
         metric: A function `(expected, actual) -> float` of two dicts of final outputs, by which `max_error`
             is measured and the sites of a lossy rewrite are ranked.
-        max_error: A limit on the final outputs' error. Beyond it there is a finding of kind "accuracy".
+        max_error: A limit on the final outputs' error, or None for no limit. Beyond it there is a finding of kind
+            "accuracy". The default adds that only where there is no other finding.
         shapes: For generated inputs and .raw files: `{"ids": (2, 16)}` by input, or `{"batch": 2}` by dimension.
 
     Raises:
@@ -77,8 +86,7 @@ def diff(
         raise OnnxdbgError("names= describes a rewritten model, so it needs converted= too.")
     if metric is not None and not callable(metric):
         raise OnnxdbgError("metric must be a function (expected, actual) -> float of two dicts of outputs.")
-    if metric is not None and converted is None and max_error is None:
-        raise OnnxdbgError("metric= measures the final outputs, so it needs converted= or max_error= too.")
+    limit = math.inf if max_error is None else checked_amount("max_error", max_error)
     in_pytorch = "torch" in sys.modules and isinstance(reference, sys.modules["torch"].nn.Module)
     trusted = default_reference() if reference is None or in_pytorch else resolve(reference)
     no_target = target is None and (converted is not None or in_pytorch)
@@ -98,7 +106,8 @@ def diff(
         budget=math.inf if budget is None else checked_amount("budget", budget),
         names=names,
         metric=metric,
-        max_error=None if max_error is None else checked_amount("max_error", max_error),
+        max_error=None if limit == math.inf else limit,
+        max_error_given=not isinstance(max_error, _Default),
         shapes=shapes,
         model_name=_file_name(model),
         reads=paths_in(model, inputs, converted, dump and dump.path),

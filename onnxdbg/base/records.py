@@ -6,6 +6,7 @@ format 1, so a field that is renamed keeps its old key.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from os import PathLike
@@ -253,15 +254,25 @@ class Result:
     out_of_time: bool = field(default=False, metadata=saved_as("_out_of_time"))
     # With no finding: that the final outputs are far apart or not finite, and why.
     outputs_warning: str = field(default="", metadata=saved_as("_outputs_warning"))
-    final_error: float | None = None  # only with max_error: of the worst sample, or NaN if it is not known
+    # Of the worst sample. Where it is not known it is None, or NaN under a limit that the user gave.
+    final_error: float | None = None
+    output_errors: dict[str, float] = field(default_factory=dict)  # the same by output; NaN where not known
+    max_error: float = math.inf
+    all_nan: list[str] = field(default_factory=list)  # outputs that prove nothing, being NaN on the reference
+    help: list[str] = field(default_factory=list)  # what the adapter had to do for the model to run at all
     sample_outputs: list[list[Tensor]] = field(default_factory=list, metadata=saved_as(None))
     # The user's files, which nothing may overwrite.
     reads: list[str] = field(default_factory=list, metadata=saved_as(None))
 
     @property
     def status(self) -> Status:
+        computed = {tensor.name for step in self.steps for tensor in step.outputs}
         return self.saved_status or decide_status(
-            self.findings, self.coverage, self.unexplained, self.final_error
+            self.findings,
+            self.coverage,
+            gave_outputs=all(tensor.actual_dtype for tensor in self.outputs if tensor.name in computed),
+            unproven=self.unexplained or bool(self.all_nan),
+            final_error=self.final_error,
         )
 
     @property

@@ -17,9 +17,16 @@ ACCURACY = "accuracy"  # the final outputs are beyond max_error
 KINDS = (*FAILURES, *WRONG_OUTPUT, ACCURACY)
 
 
-def decide_status(findings: Sized, coverage: float, unexplained: bool, final_error: float | None) -> Status:
-    """A match needs no finding, every node checked, and final outputs that were compared and accounted for."""
+def decide_status(
+    findings: Sized, coverage: float, *, gave_outputs: bool, unproven: bool, final_error: float | None
+) -> Status:
+    """A match needs no finding, every node checked, and final outputs that were compared and accounted for.
+
+    `gave_outputs` is read from the outputs themselves, so no rule of a search can excuse a run that failed.
+    """
     if findings:
         return "diverged"
     limit_unchecked = final_error is not None and math.isnan(final_error)
-    return "inconclusive" if coverage < 1 or unexplained or limit_unchecked else "match"
+    return (
+        "match" if coverage >= 1 and gave_outputs and not unproven and not limit_unchecked else "inconclusive"
+    )

@@ -106,7 +106,12 @@ def add_comparison(parser: ArgumentParser) -> None:
     add("--names", metavar="PATH", help="a JSON object with the new name of each tensor that it renamed")
     add("--reference", metavar="NAME", help="the target taken to be right (default: unoptimised ort)")
     add("--tolerance", type=float, metavar="ERROR", help="the limit on a node's own relative L2 error")
-    add("--max-error", type=float, metavar="ERROR", help="a limit on the final outputs' relative L2 error")
+    add(
+        "--max-error",
+        type=float,
+        metavar="ERROR",
+        help="a limit on the final outputs' error, or inf for none (default: 0.05)",
+    )
     add("--timeout", type=float, metavar="SECONDS", help="for one run on the target (default: 300)")
     add("--budget", type=float, metavar="SECONDS", help="for the whole search (default: 1200)")
 

@@ -7,10 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from onnxdbg.base.records import Result
-from onnxdbg.base.status import decide_status
-from onnxdbg.engine.accuracy import Metric, limit_error
 from onnxdbg.engine.data_sets import compare_data_sets
-from onnxdbg.engine.final_outputs import outputs_warning
+from onnxdbg.engine.final_outputs import Accuracy, FinalOutputs, Rounded
 from onnxdbg.engine.found import Found
 from onnxdbg.graph.source import with_sources
 
@@ -21,38 +19,45 @@ def conclude(
     model_name: str = "",
     reads: Sequence[str] = (),
     inputs: Any = None,
-    max_error: float | None = None,
-    metric: Metric | None = None,
+    accuracy: Accuracy = Accuracy(),  # noqa: B008
+    rounded: Rounded = lambda sample, precision: (),
     corrected: Collection[tuple[str, str]] = (),
 ) -> Result:
     """`inputs` are as the user gave them, since a data set among them holds expected outputs too."""
     found = _without_corrected(found, corrected)
-    nodes_match = decide_status(found.findings, found.coverage, not found.outputs_explained, None) == "match"
-    warning = outputs_warning(found.each) if nodes_match else ""
+    # A trace compares nothing, and has findings of its own for NaN.
+    final = FinalOutputs(replace(found, sample_outputs=[]) if found.traced else found, accuracy, rounded)
+    findings = [*found.findings, *final.findings()]
+    warning = final.warning() if not findings and found.coverage == 1 and found.outputs_explained else ""
     distances = [] if found.findings else [one.outputs_note for one in found.each]
     on_outputs = [note for note in (warning, *distances) if note][:1]
     disagreement, on_data_sets = compare_data_sets(found, inputs)
-    final_error, too_far, on_limit = limit_error(found, max_error, metric)
     return with_sources(
         Result(
             target=found.target,
             reference=found.reference,
             coverage=found.coverage,
-            findings=[*found.findings, *too_far],
+            findings=findings,
             steps=found.steps,
             outputs=found.outputs,
-            notes=[*disagreement, *on_outputs, *found.notes, *on_data_sets, *on_limit],
+            notes=[*disagreement, *on_outputs, *found.notes, *on_data_sets, *final.notes()],
             log=found.log,
             sites=found.sites,
             inputs=found.inputs,
             model_graph=found.model.proto.SerializeToString(),
             converted_graph=found.converted_graph,
-            unexplained=not found.outputs_explained or bool(disagreement),
+            unexplained=not found.outputs_explained
+            or bool(disagreement)
+            or not (findings or final.are_complete),
             model_name=model_name or found.model.proto.graph.name,
             traced=found.traced,
             out_of_time=found.out_of_time,
             outputs_warning=warning,
-            final_error=final_error,
+            final_error=None if found.traced else final.final_error,
+            output_errors=final.output_errors,
+            max_error=accuracy.max_error,
+            all_nan=final.all_nan,
+            help=list(dict.fromkeys(phrase for one in found.each for phrase in one.help)),
             sample_outputs=found.sample_outputs,
             reads=list(reads),
         )

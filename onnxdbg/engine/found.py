@@ -36,6 +36,7 @@ class Found:
     sites: list[Site] = field(default_factory=list)
     converted_graph: bytes | None = None
     traced: bool = False
+    shares_draws: bool = True  # whether both sides had the same values for each random node
 
     @property
     def coverage(self) -> float:

@@ -86,6 +86,7 @@ class GraphResult:
     inputs: list[Tensor] = field(default_factory=list)
     case_of: Callable[[str], Callable[[], Case] | None] = lambda node: None  # that node alone
     outputs_note: str = ""  # with no finding: how far the final outputs differ, and the measured cause
+    help: list[str] = field(default_factory=list)  # what the adapter had to do for the untouched run
 
 
 def uniform(graph: Graph, body: onnx.GraphProto, decision: Decision, *, ran: bool = True) -> GraphResult:

@@ -11,11 +11,11 @@ from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import count, some
 from onnxdbg.base.records import Finding, Result, Tensor
 from onnxdbg.base.status import ACCURACY, FAILURES
-from onnxdbg.engine.accuracy import output_error
 from onnxdbg.gate.baseline import Baseline
 from onnxdbg.gate.decision import Check, Decision
 from onnxdbg.gate.decision import Result as CheckResult
 from onnxdbg.gate.pairing import BOTH, Pairing
+from onnxdbg.measure.outputs import output_error
 from onnxdbg.present.data import plain
 from onnxdbg.present.summary import title
 
@@ -166,7 +166,7 @@ class _Gate:
         was_stopped = any(finding.kind in FAILURES for finding in self.report.findings)
 
         def is_no_worse(tensor: Tensor) -> bool:
-            error, old = output_error(tensor), earlier.get(tensor.name)
+            error, old = (e := output_error(tensor)) and e.error, earlier.get(tensor.name)
             if old is None or old["actual_dtype"] != tensor.actual_dtype:
                 return False
             if error is None:

@@ -92,7 +92,9 @@ def error_above(floor: float, expected: np.ndarray, actual: np.ndarray) -> float
     if not floor or not difference.l2:
         return difference.l2
     ours, theirs = largest_magnitude(expected), largest_magnitude(actual)
-    if max(ours, theirs) >= floor or not ours:
+    if not ours:  # against zeros, the largest difference as it is
+        return difference.peak
+    if max(ours, theirs) >= floor:
         return difference.l2
     return min(difference.l2, max(difference.l2 * ours, difference.peak * ours) / floor)
 

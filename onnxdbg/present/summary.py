@@ -47,7 +47,8 @@ def headline(result: Result) -> str:
     if result.target.precision != "float32":
         target += f" in {result.target.precision}"
     text = f"{'Traced' if result.traced else result.status.capitalize()} on {target}: {_outcome(result)}"
-    return f"{text} ({', '.join(others)})" if others else text
+    text += f" ({', '.join(others)})" if others else ""
+    return f"{text}; it ran only with help: {'; '.join(result.help)}" if result.help else text
 
 
 def _outcome(result: Result) -> str:
@@ -67,6 +68,8 @@ def _outcome(result: Result) -> str:
         return (
             "NaN or infinity comes in with the inputs" if spoilt else f"no fault in those of {nodes} that ran"
         )
+    if result.all_nan and not result.unexplained:
+        return f'the output "{result.all_nan[0]}" is all NaN on the reference too, which proves nothing'
     if not result.unexplained:
         return f"no fault in those of {nodes} that were checked"
     from onnxdbg.measure.compare import mismatch

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from onnxdbg.base.records import Result
-from onnxdbg.engine.accuracy import final_error
+from onnxdbg.engine.final_outputs import final_error
 from onnxdbg.graph.model import Model
 from onnxdbg.repairing.request import Request
 from onnxdbg.repairing.result import Edit

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from onnxdbg.base.errors import is_full
+from onnxdbg.base.errors import OnnxdbgError, is_full
 from onnxdbg.base.interrupts import uninterrupted
 from onnxdbg.base.records import Finding, Result, Step, Tensor
 from onnxdbg.base.store import Stored
@@ -19,6 +20,7 @@ from onnxdbg.worker.target import Target
 if TYPE_CHECKING:
     from onnxdbg.engine.found import Found
     from onnxdbg.graph.model import Model
+    from onnxdbg.measure.precision import Precision
     from onnxdbg.search.rewrite import Mixer
     from onnxdbg.targets import Recorded
 
@@ -40,13 +42,14 @@ class Comparison:
     budget: float
     names: Mapping[str, str] | None
     metric: Callable[..., float] | None
-    max_error: float | None
+    max_error: float | None  # None is no limit
     shapes: Mapping[str, Any] | None
     model_name: str
     reads: Sequence[str]  # the user's files
     corrected: Collection[
         tuple[str, str]
     ] = ()  # each (node, kind) of `converted` that a repair's edit puts right
+    max_error_given: bool = False  # whether the limit is the user's own, rather than the default
 
 
 @dataclass(frozen=True)
@@ -100,14 +103,19 @@ class _Run:
                 # Only now, since onnx takes a while to import and the workers can load meanwhile.
                 with uninterrupted():
                     from onnxdbg.engine.conclude import conclude
+                    from onnxdbg.engine.final_outputs import Accuracy
 
+                found = self._find(session)
+                if given.dump or given.module is not None:
+                    found = replace(found, shares_draws=False)
+                limit = math.inf if given.max_error is None else given.max_error
                 result = conclude(
-                    self._find(session),
+                    found,
                     model_name=given.model_name,
                     reads=given.reads,
                     inputs=given.inputs,
-                    max_error=given.max_error,
-                    metric=given.metric,
+                    accuracy=Accuracy(limit, not given.max_error_given, given.metric),
+                    rounded=partial(_rounded_outputs, session, found),
                     corrected=given.corrected,
                 )
             except OSError as error:
@@ -174,3 +182,19 @@ class _Run:
                 session, model, samples, given.inspectors, given.converted, given.names, given.metric
             )
         return replace(found, findings=with_causes(found.findings, session.target, session.reference))
+
+
+def _rounded_outputs(
+    session: Session, found: Found, sample: int, precision: Precision
+) -> list[dict[str, Any]]:
+    """See `Rounded`. There are none where the reference has no time left, or cannot run the model."""
+    from onnxdbg.engine.reference_run import run_reference
+    from onnxdbg.tolerance.noise import rounded_outputs
+
+    if session.out_of_time or session.reference.target.whole_model_only:
+        return []
+    feeds = session.workspace.store({tensor.name: tensor.expected for tensor in found.each[sample].inputs})
+    try:
+        return rounded_outputs(run_reference(session, found.model, feeds), precision)
+    except (OutOfTimeError, OnnxdbgError):
+        return []

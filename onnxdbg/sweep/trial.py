@@ -75,6 +75,7 @@ def compare(
             target.open(),
             reference=reference.open(),
             progress=False,
+            max_error=None,  # a sweep judges nodes, and some of its inputs make every output NaN on purpose
             **limits,
         )
     except ResourceError as error:
@@ -85,6 +86,7 @@ def compare(
         return replace(
             case, status="skipped", reason=f"{report.reference.name} does not pass this test itself."
         )
+    report = replace(report, all_nan=[])
     return replace(
         case,
         status=report.status,

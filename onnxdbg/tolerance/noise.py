@@ -28,7 +28,7 @@ from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.model import Model
 from onnxdbg.measure.distance import measure
-from onnxdbg.measure.precision import is_real_float
+from onnxdbg.measure.precision import Precision, is_real_float
 from onnxdbg.tolerance.error_bound import error_bound, offset_bound
 from onnxdbg.tolerance.mismatch import gap
 from onnxdbg.tolerance.rounding import is_round
@@ -142,6 +142,19 @@ def _effect(trace: ReferenceTrace, run: SubgraphRun, draw: int) -> dict[str, tup
                 )
             outcome.discard()
     return run.memo[key]
+
+
+def rounded_outputs(trace: ReferenceTrace, precision: Precision) -> list[dict[str, Any]]:
+    """A few draws of the reference's final outputs, when its inputs and all its nodes round to `precision`."""
+    graph, session = trace.graph, trace.session
+    if graph.random or graph.opset < FIRST_OPSET:
+        return []
+    noises = _noises(replace(trace, fixed_precision=precision), graph.all_writes(range(len(graph))))
+    floats = {name: value.read() for name, value in trace.feeds.items() if value.dtype in PERTURBED_TYPES}
+    with np.errstate(over="ignore"):
+        feeds = {**trace.feeds, **session.workspace.store({n: precision.round(v) for n, v in floats.items()})}
+    runs = (session.reference.run(perturb_floats(graph.model, noises, n), feeds) for n in range(GROUP_DRAWS))
+    return [{name: value.read() for name, value in run.values.items()} for run in runs]
 
 
 def _noises(trace: ReferenceTrace, names: list[str]) -> dict[str, Noise]:

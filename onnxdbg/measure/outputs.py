@@ -1,0 +1,130 @@
+"""How far one final output is from the right one, as the user of the model would judge it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxdbg.base.records import Tensor
+from onnxdbg.base.thresholds import CANCELLED, NEXT_TO_NOTHING, NOISE_MARGIN
+from onnxdbg.measure.distance import measure
+from onnxdbg.measure.parts import Part, error_above, largest_magnitude, split
+from onnxdbg.measure.precision import FLOAT32, Precision, is_float, is_real_float
+
+MOST_PAIRED_ELEMENTS = 30_000_000
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the model and the target tell of an output, beyond its values."""
+
+    precision: Precision = FLOAT32
+    floor: float = 0.0  # the operator that makes it is not accurate below this size
+    has_probabilities: bool = False
+    input_size: float = 1.0  # the largest value among the model's inputs, and at least 1
+    selections: Collection[int] = ()  # how many items each TopK or NonMaxSuppression before it selects
+    limit: float = math.inf  # only a larger error is worth the runs behind `rounded`
+    rounded: Callable[[], Sequence[Any]] = tuple  # its values where each node of the reference rounds
+
+
+class OutputError(NamedTuple):
+    """The error of the whole output or, where that is larger, of a part."""
+
+    error: float
+    part: Part | None = None
+
+
+def output_error(tensor: Tensor, traits: Traits = Traits()) -> OutputError | None:
+    """None if the target gave no value, and infinite if it gave one that cannot be laid over the right one."""
+    if tensor.actual_dtype is None:
+        return None
+    plain = math.inf if tensor.error is None or math.isnan(tensor.error) else tensor.error
+    if not plain:
+        return OutputError(0.0)
+    expected, actual = tensor.expected, tensor.actual
+    if isinstance(expected, list) and plain < math.inf:
+        items = (_error(*pair, Traits(traits.precision)) for pair in zip(expected, actual, strict=True))
+        return OutputError(max(item.error for item in items))
+    if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
+        return OutputError(plain)
+    found = OutputError(plain) if plain == math.inf else _error(expected, actual, traits)
+    for pair in _in_other_orders(expected, actual, traits.selections):
+        unordered = Traits(traits.precision, traits.floor, traits.has_probabilities)
+        found = min(found, OutputError(_error(*pair, unordered).error), key=lambda each: each.error)
+    return found
+
+
+def rounding_error(expected: Any, rounded: Sequence[Any], part: Part | None) -> float | None:
+    """How far rounding moves the reference's own output, or this part of it: the median of the draws."""
+    errors = [
+        measure(*(part.of(each) if part else each for each in (expected, values)))
+        for values in rounded
+        if getattr(values, "shape", ()) == getattr(expected, "shape", None)
+    ]
+    finite = [each.l2 for each in errors if each is not None and not each.nonfinite]
+    return float(np.median(finite)) if finite else None
+
+
+def _error(expected: np.ndarray, actual: np.ndarray, traits: Traits) -> OutputError:
+    if not is_float(expected.dtype.name):
+        return OutputError(_exact_error(expected, actual))
+    if not is_real_float(expected.dtype):
+        return OutputError(error_above(0, expected, actual))
+
+    def is_rounding(error: float, part: Part | None) -> bool:
+        moved = rounding_error(expected, traits.rounded(), part) if traits.limit < error < math.inf else None
+        return moved is not None and error <= NOISE_MARGIN * moved
+
+    # Rounding excuses only what is small beside something else. In all other values its effect is the error.
+    found = OutputError(error_above(traits.floor, expected, actual))
+    if (size := largest_magnitude(expected)) < CANCELLED * traits.input_size and is_rounding(*found):
+        return OutputError(min(traits.limit, found.error * size / traits.input_size))
+    for part in split(expected):
+        ours, theirs = part.of(expected), part.of(actual)
+        is_probability = traits.has_probabilities and bool(((ours >= 0) & (ours <= 1)).all())
+        floor = NEXT_TO_NOTHING if is_probability else max(traits.floor, part.floor(traits.precision))
+        error = error_above(floor, ours, theirs)
+        if error > found.error and (is_probability or not is_rounding(error, part)):
+            found = OutputError(error, part)
+    return found
+
+
+def _exact_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Labels and masks are close if few of them differ, and pixels or codes if they differ by little."""
+    if expected.dtype == object:
+        with contextlib.suppress(ValueError):  # the spelling of a number is left open
+            return error_above(0, expected.astype(float), actual.astype(float))
+        return float(np.mean(expected != actual))
+    marked = int(np.count_nonzero((expected != 0) | (actual != 0)))  # a mask's background would dilute it
+    return min(int(np.count_nonzero(expected != actual)) / max(marked, 1), error_above(0, expected, actual))
+
+
+def _in_other_orders(
+    expected: np.ndarray, actual: np.ndarray, selections: Collection[int]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The two with their selected items paired by value. A near tie swaps items, and the order may be open."""
+    if (
+        expected.ndim != actual.ndim
+        or object in (expected.dtype, actual.dtype)
+        or not expected.size * actual.size
+    ):
+        return
+    for axis, length in enumerate(expected.shape):
+        if length not in selections or np.delete(np.subtract(expected.shape, actual.shape), axis).any():
+            continue
+        before = math.prod(expected.shape[:axis])
+        ours, theirs = (each.reshape(before, each.shape[axis], -1) for each in (expected, actual))
+        if ours.shape == theirs.shape:  # TopK orders each row or column by itself
+            yield np.sort(expected, axis), np.sort(actual, axis)
+        if ours.size * theirs.shape[1] <= MOST_PAIRED_ELEMENTS:
+            with np.errstate(all="ignore"):
+                gaps = np.square(ours[:, :, None].astype(np.float64) - theirs[:, None]).sum(3)
+            # Each item of either side beside the nearest of the other, so that a lost or an added one counts.
+            nearest_ours = np.take_along_axis(ours, gaps.argmin(1)[..., None], 1)
+            nearest_theirs = np.take_along_axis(theirs, gaps.argmin(2)[..., None], 1)
+            yield np.hstack([ours, nearest_ours]), np.hstack([nearest_theirs, theirs])
