@@ -14,7 +14,7 @@ import numpy as np
 
 import onnxdbg
 from onnxdbg.graph import ops
-from onnxdbg.sweep.cases import Case
+from onnxdbg.sweep.cases import SweepCase
 from onnxdbg.sweep.node_tests import NodeTest, node_tests
 
 TARGETS = {
@@ -36,7 +36,7 @@ def is_plain(test: NodeTest) -> bool:
     return numeric and test.node.op_type not in {*ops.RANDOM, "Dropout"}
 
 
-def plain_outcome(test: NodeTest, case: Case) -> str:
+def plain_outcome(test: NodeTest, case: SweepCase) -> str:
     """The untouched run against the test's outputs: rtol 1e-3 and atol 1e-4, ten times that in float16."""
     if case.saved is None:
         return case.outcome

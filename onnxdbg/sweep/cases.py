@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import re
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from onnxdbg.api.report import Report, load
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Finding, TargetInfo, saved_as
-
-if TYPE_CHECKING:
-    from onnxdbg.api.report import Report
 
 # From the worst to the best.
 OUTCOMES = ("wrong", "crashed", "refused", "inconclusive", "match", "skipped")
 _OUTCOME_OF_KIND = {"unsupported": "refused", "error": "refused", "crash": "crashed", "timeout": "crashed"}
+_CHANGES = {
+    ("diverged", "match"): "fixed",
+    ("match", "diverged"): "broken",
+    ("diverged", "diverged"): "changed",
+}
 # Dtypes, shapes, numbers and quoted names differ between the repeats of one refusal.
 _PARTICULARS = re.compile(r"""\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|"[^"]*"|'[^']*'|\S*\d\S*|\bbool\b""")
 
@@ -27,7 +31,7 @@ class Column(TargetInfo):
 
 
 @dataclass(eq=False)
-class Case:
+class SweepCase:
     """One model on one target."""
 
     name: str
@@ -50,8 +54,6 @@ class Case:
     @property
     def report(self) -> Report:
         """The whole report, unpacked anew each time so that a sweep holds no files."""
-        from onnxdbg.api.report import load
-
         if self.saved is None:
             raise OnnxdbgError(f"{self.name} has no report on {self.target.label}: {self.reason}")
         with tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
@@ -61,10 +63,10 @@ class Case:
 
 
 @dataclass(eq=False)
-class Fault:
+class DistinctFault:
     """One distinct fault that `probe` found on one target."""
 
-    example: Case  # the smallest case that shows it
+    example: SweepCase  # the smallest case that shows it
     finding: Finding
     trigger: list[str]  # what the example still has that a plain node has not
     cases: list[str]  # the names of the variations that showed it
@@ -73,6 +75,31 @@ class Fault:
     @property
     def outcome(self) -> str:
         return outcome_of(self.finding)
+
+
+@dataclass(eq=False, repr=False)
+class SweepRecord:
+    """All that the views and the gate read of a `Sweep`."""
+
+    targets: list[Column]
+    cases: list[SweepCase]
+    faults: list[DistinctFault] | None  # None for `conformance`, which reduces nothing
+    notes: list[str]
+    unprobed: list[str] = field(default_factory=list)  # operators that were asked for and have no case
+
+    def cases_on(self, target: Column) -> list[SweepCase]:
+        return [case for case in self.cases if case.target == target]
+
+
+def changes_between(before: Iterable[SweepCase], after: Iterable[SweepCase]) -> dict[str, list[str]]:
+    """Names of the cases that `after` has "fixed" or "broken", or fails in another way ("changed")."""
+    later = {case.name: case for case in after}
+    found: dict[str, list[str]] = {change: [] for change in _CHANGES.values()}
+    for old in before:
+        new = later.get(old.name, old)
+        if old.outcome != new.outcome and (change := _CHANGES.get((old.status, new.status))):
+            found[change].append(old.name)
+    return found
 
 
 def outcome_of(finding: Finding) -> str:
@@ -86,7 +113,7 @@ def refusal_words(message: str) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Specimen:
+class CaseRequest:
     """A model to be compared."""
 
     name: str

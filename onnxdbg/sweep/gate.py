@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxdbg.base.phrases import count, some
 from onnxdbg.gate.baseline import Baseline
 from onnxdbg.gate.decision import Check, Decision, Result
-from onnxdbg.sweep.cases import Case, Column, Fault, refusal_words
-from onnxdbg.sweep.views.grid import fault_title
-
-if TYPE_CHECKING:
-    from onnxdbg.sweep.result import Sweep
+from onnxdbg.sweep.cases import Column, DistinctFault, SweepCase, SweepRecord, refusal_words
+from onnxdbg.sweep.views import fault_title
 
 Records = Sequence[Mapping[str, Any]]
 FAILING = ("wrong", "crashed", "refused", "inconclusive")
 
 
-def decide(sweep: Sweep, baseline: Baseline | None = None) -> Decision:
+def decide(sweep: SweepRecord, baseline: Baseline | None = None) -> Decision:
     decision = Decision()
     for target in sweep.targets:
-        cases = [case for case in sweep.cases if case.target == target]
+        cases = sweep.cases_on(target)
         label = _earlier_label(sweep, target, baseline["cases"]) if baseline else None
         earlier, faults = (
             [record for record in (baseline or {}).get(key, ()) if record["target"]["label"] == label]
@@ -46,7 +43,7 @@ def decide(sweep: Sweep, baseline: Baseline | None = None) -> Decision:
     return decision
 
 
-def _earlier_label(sweep: Sweep, target: Column, cases: Records) -> str | None:
+def _earlier_label(sweep: SweepRecord, target: Column, cases: Records) -> str | None:
     """The same release if it is there, else the same converter: a gate is for what a new release changes."""
     names = {case["target"]["label"]: case["target"]["name"] for case in cases}
     alike = [label for label, name in names.items() if name == target.name]
@@ -55,7 +52,7 @@ def _earlier_label(sweep: Sweep, target: Column, cases: Records) -> str | None:
     return alike[-1] if alike else next(iter(names)) if len(names) == len(sweep.targets) == 1 else None
 
 
-def _node_tests(cases: Sequence[Case], earlier: Records) -> tuple[list[Check], list[str]]:
+def _node_tests(cases: Sequence[SweepCase], earlier: Records) -> tuple[list[Check], list[str]]:
     outcomes = {case["name"]: case["outcome"] for case in earlier}
     checks = [_check(case, outcomes.get(case.name) == case.outcome) for case in cases]
     return checks, [
@@ -64,7 +61,7 @@ def _node_tests(cases: Sequence[Case], earlier: Records) -> tuple[list[Check], l
 
 
 def _variations(
-    cases: Sequence[Case], faults: Sequence[Fault], earlier: Records, earlier_faults: Records
+    cases: Sequence[SweepCase], faults: Sequence[DistinctFault], earlier: Records, earlier_faults: Records
 ) -> tuple[list[Check], list[str]]:
     """Names are no guide here: another seed or budget numbers the variations differently."""
     checks = []
@@ -87,7 +84,7 @@ def _variations(
     return checks, gone
 
 
-def _is_same_fault(fault: Fault, other: Mapping[str, Any]) -> bool:
+def _is_same_fault(fault: DistinctFault, other: Mapping[str, Any]) -> bool:
     finding, old = fault.finding, other["finding"]
     if (finding.kind, finding.op_types) != (old["kind"], old["op_types"]):
         return False
@@ -103,13 +100,13 @@ def _with_wider_traits(trigger: Sequence[str]) -> set[str]:
     return {*trigger, *(trait.partition(" (")[0] for trait in trigger)}
 
 
-def _check(case: Case, as_before: bool) -> Check:
+def _check(case: SweepCase, as_before: bool) -> Check:
     result: Any = "accepted" if as_before and case.outcome in FAILING else case.status
     facts = "\n".join(f"{finding.kind}: {finding.message}" for finding in case.findings) or case.reason
     return Check(case.target.label, case.op_type, case.name, result, facts)
 
 
-def _completeness(sweep: Sweep, target: Column, earlier: Records) -> Iterator[Check]:
+def _completeness(sweep: SweepRecord, target: Column, earlier: Records) -> Iterator[Check]:
     had = {case["op_type"] for case in earlier}
     for op_type in sweep.unprobed:
         result: Result = "accepted" if had and op_type not in had else "inconclusive"

@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import platformdirs
 from onnx import numpy_helper
 
 from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.worker.environments import cache_folder
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ def node_tests(ops: Iterable[str] | None = None) -> list[NodeTest]:
 
 @functools.cache
 def _archive() -> zipfile.ZipFile:
-    path = platformdirs.user_cache_path("onnxdbg") / f"node-tests-{onnx.__version__}.zip"
+    path = cache_folder() / f"node-tests-{onnx.__version__}.zip"
     with suppress(OSError, zipfile.BadZipFile):
         return zipfile.ZipFile(io.BytesIO(path.read_bytes()))
     # In a child, because collecting reseeds numpy's global generator and works once in a process.

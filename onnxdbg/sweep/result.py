@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import difflib
-from dataclasses import dataclass, field
 from typing import Any
 
 from onnxdbg.base.errors import NotFoundError, OnnxdbgError
 from onnxdbg.present.data import FORMAT, plain
-from onnxdbg.sweep.cases import Case, Column, Fault
+from onnxdbg.sweep.cases import Column, SweepCase, SweepRecord, changes_between
+from onnxdbg.sweep.views import summary, table
 
 
-@dataclass(eq=False, repr=False)
-class Sweep:
+class Sweep(SweepRecord):
     """Print it, leave it last in a notebook cell for a table of operators by targets, or call `explore()`."""
-
-    targets: list[Column]
-    cases: list[Case]
-    faults: list[Fault] | None  # None for `conformance`, which reduces nothing
-    notes: list[str]
-    unprobed: list[str] = field(default_factory=list)  # operators that were asked for and have no case
 
     @property
     def status(self) -> str:
@@ -33,12 +26,12 @@ class Sweep:
     def ok(self) -> bool:
         return self.status == "match"
 
-    def case(self, name: str, target: int | str | None = None) -> Case:
+    def case(self, name: str, target: int | str | None = None) -> SweepCase:
         """`target` is a position in `targets` or a label, and is needed only where there are several."""
         if target is None and len(self.targets) > 1:
             raise OnnxdbgError(f"Say which target: {self._choices()}.")
         column = self._column(target or 0)
-        own = {case.name: case for case in self.cases if case.target == column}
+        own = {case.name: case for case in self.cases_on(column)}
         if name not in own:
             close = difflib.get_close_matches(str(name), own, n=3)
             hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
@@ -47,24 +40,7 @@ class Sweep:
 
     def changes(self, before: int | str = 0, after: int | str = -1) -> dict[str, list[str]]:
         """Names of the cases that `after` has "fixed" or "broken", or fails in another way ("changed")."""
-        old, new = (
-            {case.name: case for case in self.cases if case.target == self._column(target)}
-            for target in (before, after)
-        )
-        sections = {
-            ("diverged", "match"): "fixed",
-            ("match", "diverged"): "broken",
-            ("diverged",) * 2: "changed",
-        }
-        found: dict[str, list[str]] = {section: [] for section in sections.values()}
-        for name, case in old.items():
-            if (
-                name in new
-                and case.outcome != new[name].outcome
-                and (case.status, new[name].status) in sections
-            ):
-                found[sections[case.status, new[name].status]].append(name)
-        return found
+        return changes_between(self.cases_on(self._column(before)), self.cases_on(self._column(after)))
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the reports, as strict JSON data."""
@@ -83,18 +59,14 @@ class Sweep:
 
     def explore(self) -> Any:
         """A widget with the table, in which a cell opens its cases in the report explorer."""
-        from onnxdbg.sweep.views.widget import explore
+        from onnxdbg.sweep.widget import SweepExplorer
 
-        return explore(self)
+        return SweepExplorer(self)
 
     def __repr__(self) -> str:
-        from onnxdbg.sweep.views.text import summary
-
         return summary(self)
 
     def _repr_html_(self) -> str:
-        from onnxdbg.sweep.views.html import table
-
         return table(self)
 
     def _column(self, target: int | str) -> Column:

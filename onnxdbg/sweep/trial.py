@@ -8,23 +8,23 @@ import tempfile
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import onnx
 
 from onnxdbg.api.diff import diff
+from onnxdbg.api.report import Report
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
 from onnxdbg.base.records import Finding, TargetInfo
 from onnxdbg.base.workspace import Workspace
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model
 from onnxdbg.present.summary import unchecked
-from onnxdbg.sweep.agreement import agree
-from onnxdbg.sweep.cases import Case, Column, Specimen, outcome_of, refusal_words
+from onnxdbg.sweep.cases import CaseRequest, Column, SweepCase, outcome_of, refusal_words
+from onnxdbg.sweep.variations.validation import agree
 from onnxdbg.worker.runner import Runner
 from onnxdbg.worker.target import Target
-
-if TYPE_CHECKING:
-    from onnxdbg.api.report import Report
 
 NODE_TEST_TOLERANCE = 1e-3
 # Saving parses the target's source for its script, and two threads in Python 3.11's `ast.parse` can fail.
@@ -32,14 +32,14 @@ _packing = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledTarget:
     """A target on its way to wherever a case runs."""
 
     pickled: bytes
     home: str  # the sender's interpreter, which another machine replaces with its own
 
     @classmethod
-    def of(cls, target: Target) -> Parcel:
+    def of(cls, target: Target) -> PickledTarget:
         try:
             return cls(cloudpickle.dumps(target), sys.executable)
         except Exception as error:
@@ -55,9 +55,9 @@ class Parcel:
         return target
 
 
-def identify(parcel: Parcel) -> TargetInfo:
+def identify(target: PickledTarget) -> TargetInfo:
     """Load the target once, so that a missing converter is one refusal and not a thousand skipped cases."""
-    runner = Runner(parcel.open(), Workspace())
+    runner = Runner(target.open(), Workspace())
     try:
         return runner.info
     finally:
@@ -65,13 +65,17 @@ def identify(parcel: Parcel) -> TargetInfo:
 
 
 def compare(
-    specimen: Specimen, target: Parcel, column: Column, reference: Parcel, limits: dict[str, Any]
-) -> Case:
-    case = Case(specimen.name, specimen.op_type, column, "inconclusive", description=specimen.description)
+    request: CaseRequest,
+    target: PickledTarget,
+    column: Column,
+    reference: PickledTarget,
+    limits: dict[str, Any],
+) -> SweepCase:
+    case = SweepCase(request.name, request.op_type, column, "inconclusive", description=request.description)
     try:
         report = diff(
-            specimen.model,
-            specimen.inputs,
+            request.model,
+            request.inputs,
             target.open(),
             reference=reference.open(),
             progress=False,
@@ -82,7 +86,7 @@ def compare(
         return replace(case, reason=str(error))
     except OnnxdbgError as error:
         return replace(case, status="skipped", reason=str(error))
-    if specimen.outputs is not None and not _reference_passes(specimen, report):
+    if request.outputs is not None and not _reference_passes(request, report):
         return replace(
             case, status="skipped", reason=f"{report.reference.name} does not pass this test itself."
         )
@@ -98,14 +102,11 @@ def compare(
     )
 
 
-def _reference_passes(specimen: Specimen, report: Report) -> bool:
-    from onnxdbg.graph.index import Graph
-    from onnxdbg.graph.model import Model
-
-    if agree([tensor.expected for tensor in report.outputs], specimen.outputs, NODE_TEST_TOLERANCE):
+def _reference_passes(request: CaseRequest, report: Report) -> bool:
+    if agree([tensor.expected for tensor in report.outputs], request.outputs, NODE_TEST_TOLERANCE):
         return True
     # A test's random numbers are numpy's, which no runtime draws.
-    return bool(Graph(Model(onnx.ModelProto.FromString(specimen.model)), specimen.inputs).random)
+    return bool(Graph(Model(onnx.ModelProto.FromString(request.model)), request.inputs).random)
 
 
 def _pack(report: Report) -> bytes:

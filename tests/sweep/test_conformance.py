@@ -5,14 +5,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import support
 
 import onnxdbg
+from onnxdbg.sweep import node_tests
 
 
 @pytest.fixture(scope="module")
@@ -164,3 +167,11 @@ def test_ctrl_c_ends_a_sweep_and_leaves_no_child(tmp_path):
             assert child.communicate(timeout=120)[0] == "0 children\n"
         finally:
             child.kill()
+
+
+def test_node_tests_are_kept_in_the_chosen_cache_folder(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / f"node-tests-{onnx.__version__}.zip", "w") as archive:
+        archive.writestr("Abs/only/model", onnx.ModelProto().SerializeToString())
+    monkeypatch.setenv("ONNXDBG_CACHE", str(tmp_path))
+    monkeypatch.setattr(node_tests, "_archive", node_tests._archive.__wrapped__)
+    assert [test.name for test in node_tests.node_tests()] == ["only"]

@@ -6,9 +6,9 @@ import pytest
 import support
 
 import onnxdbg
-from onnxdbg.sweep.bench import Bench
+from onnxdbg.sweep._probe import RefusedForms
 from onnxdbg.sweep.gate import decide
-from onnxdbg.sweep.refused_forms import RefusedForms
+from onnxdbg.sweep.scheduler import Scheduler
 
 
 def wrong(sweep, target=0):
@@ -91,13 +91,13 @@ def test_the_faults_of_relay_are_found_by_name(bounded_by_count):
 
 
 def test_a_fault_is_listed_though_no_time_is_left_to_reduce_it(converters, bounded_by_count, monkeypatch):
-    drive, calls = Bench.drive, []
+    drive, calls = Scheduler.drive, []
 
-    def only_the_search(bench, tasks, deadline):
+    def only_the_search(scheduler, tasks, deadline):
         calls.append(tasks)
-        drive(bench, tasks, deadline if len(calls) == 1 else lambda: 0)
+        drive(scheduler, tasks, deadline if len(calls) == 1 else lambda: 0)
 
-    monkeypatch.setattr(Bench, "drive", only_the_search)
+    monkeypatch.setattr(Scheduler, "drive", only_the_search)
     sweep = onnxdbg.probe("ArgMax", converters.narrow, budget=bounded_by_count(5))
     (fault,) = wrong(sweep)
     assert (fault.minimal, len(fault.cases)) == (False, 5)

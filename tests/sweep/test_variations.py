@@ -10,18 +10,18 @@ from onnx.reference import ReferenceEvaluator
 
 from onnxdbg.sweep.variations import signature
 from onnxdbg.sweep.variations.stream import Stream
+from onnxdbg.sweep.variations.validation import Validator
 from onnxdbg.sweep.variations.variation import Operand, Variation
-from onnxdbg.sweep.variations.vetting import Vetter
 
 
 @pytest.fixture(scope="module")
-def vetter():
-    with Vetter() as vetter:
-        yield vetter
+def validator():
+    with Validator() as validator:
+        yield validator
 
 
-def first(count, op_type, vetter, seed=0):
-    return list(itertools.islice(Stream(op_type, [], vetter, seed), count))
+def first(count, op_type, validator, seed=0):
+    return list(itertools.islice(Stream(op_type, [], validator, seed), count))
 
 
 def node(op_type, *arrays, opset=18, outputs=1, **attributes):
@@ -30,8 +30,8 @@ def node(op_type, *arrays, opset=18, outputs=1, **attributes):
 
 
 @pytest.mark.parametrize("op_type", ["Gather", "ReduceMax", "Slice"])
-def test_every_kind_of_variation_comes_early(op_type, vetter):
-    variations = [vetted.variation for vetted in first(150, op_type, vetter)]
+def test_every_kind_of_variation_comes_early(op_type, validator):
+    variations = [valid.variation for valid in first(150, op_type, validator)]
     data = [variation.inputs[0] for variation in variations]
     others = [operand for variation in variations for operand in variation.inputs[1:] if operand]
     assert any((operand.value < 0).any() for operand in others)
@@ -44,31 +44,29 @@ def test_every_kind_of_variation_comes_early(op_type, vetter):
     assert len({(len(variation.inputs), *variation.attributes) for variation in variations}) >= 2
 
 
-def test_zero_rank_tensors_and_sizes_that_do_not_divide(vetter):
-    assert any(vetted.variation.shape == () for vetted in first(60, "Add", vetter))
-    splits = [vetted.variation for vetted in first(60, "Split", vetter)]
+def test_zero_rank_tensors_and_sizes_that_do_not_divide(validator):
+    assert any(valid.variation.shape == () for valid in first(60, "Add", validator))
+    splits = [valid.variation for valid in first(60, "Split", validator)]
     parts = [(v.shape[v.attributes.get("axis", 0)], v.attributes.get("num_outputs", 1)) for v in splits]
     assert len({(size, count) for size, count in parts if size % count}) >= 3
 
 
 @pytest.mark.parametrize("op_type", ["Pad", "Conv", "LayerNormalization", "SequenceAt"])
-def test_what_is_kept_is_valid_and_undisputed(op_type, vetter):
-    kept = first(25, op_type, vetter)
-    assert len({vetted.variation.fingerprint() for vetted in kept}) == len(kept) >= 5
-    for vetted in kept:
-        onnx.checker.check_model(vetted.model, full_check=True)
-        if "bfloat16" in str(vetted.variation):  # which InferenceSession.run cannot carry
+def test_what_is_kept_is_valid_and_undisputed(op_type, validator):
+    kept = first(25, op_type, validator)
+    assert len({valid.variation.fingerprint() for valid in kept}) == len(kept) >= 5
+    for valid in kept:
+        onnx.checker.check_model(valid.model, full_check=True)
+        if "bfloat16" in str(valid.variation):  # which InferenceSession.run cannot carry
             continue
-        expected = onnxruntime.InferenceSession(vetted.model).run(None, vetted.inputs)
-        for one, other in zip(
-            expected, ReferenceEvaluator(vetted.model).run(None, vetted.inputs), strict=True
-        ):
+        expected = onnxruntime.InferenceSession(valid.model).run(None, valid.inputs)
+        for one, other in zip(expected, ReferenceEvaluator(valid.model).run(None, valid.inputs), strict=True):
             np.testing.assert_allclose(one.astype(float), other.astype(float), rtol=0.02, atol=0.1)
 
 
-def test_a_seed_fixes_the_order(vetter):
+def test_a_seed_fixes_the_order(validator):
     def prints(seed):
-        return [vetted.variation.fingerprint() for vetted in first(30, "Tile", vetter, seed)]
+        return [valid.variation.fingerprint() for valid in first(30, "Tile", validator, seed)]
 
     assert prints(1) == prints(1) != prints(2)
 
@@ -90,9 +88,9 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
     ],
     ids=lambda variation: variation.op_type,
 )
-def test_what_the_spec_forbids_or_leaves_open_is_dropped(valid, invalid, vetter):
-    assert vetter.vet(lambda: valid)
-    assert vetter.vet(lambda: invalid) is None
+def test_what_the_spec_forbids_or_leaves_open_is_dropped(valid, invalid, validator):
+    assert validator.validate(lambda: valid)
+    assert validator.validate(lambda: invalid) is None
 
 
 def test_an_input_becomes_an_attribute_in_an_older_opset_and_back():

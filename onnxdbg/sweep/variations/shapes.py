@@ -1,4 +1,4 @@
-"""Changes of size and rank. Which dimensions belong together is guessed; vetting drops the wrong guesses."""
+"""Changes of size and rank. Which dimensions belong together is guessed; validation drops the wrong guesses."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxdbg.sweep.variations import values
+from onnxdbg.sweep.variations import arrays
 from onnxdbg.sweep.variations.variation import Variation
 
 Rng = np.random.Generator
@@ -41,7 +41,7 @@ def empty(parent: Variation, rng: Rng) -> Changes:
 
 def zero_rank(parent: Variation, rng: Rng) -> Changes:
     yield "all", partial(with_rank, parent, rng, 0)
-    for slot, _ in parent.tensors():
+    for slot in parent.slots():
         yield f"only {slot}", partial(with_shapes, parent, rng, {slot: ()})
 
 
@@ -62,7 +62,7 @@ def ranks(parent: Variation, rng: Rng) -> Changes:
 
 def broadcasts(parent: Variation, rng: Rng) -> Changes:
     """One operand broadcast against the others, in their present shape and in new ones."""
-    slots = [slot for slot, _ in parent.tensors("data")]
+    slots = parent.slots("data")
     fresh = tuple(rng.permutation(4)[: rng.integers(2, 5)] + 2)
     whole = {"present": parent.shape, "unequal": fresh, "equal": (3,) * len(fresh), "image": (2, 3, 4, 3)}
     for name, full in whole.items():
@@ -112,11 +112,11 @@ def with_shapes(parent: Variation, rng: Rng, shapes: dict[int, tuple[int, ...]])
     child = parent
     for slot, operand in parent.tensors():
         if shapes.get(slot, operand.value.shape) != operand.value.shape:
-            child = child.with_operand(slot, value=values.reshaped(rng, operand.value, shapes[slot]))
+            child = child.with_operand(slot, value=arrays.reshaped(rng, operand.value, shapes[slot]))
     for old, new in zip(parent.shape, child.shape, strict=False):
         for slot, operand in child.tensors("index"):
             if new < old and operand.value.max(initial=0) < old:
-                child = child.with_operand(slot, value=values.wrapped(operand.value, new))
+                child = child.with_operand(slot, value=arrays.wrapped(operand.value, new))
     return child
 
 

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 from onnx.defs import OpSchema
 
-from onnxdbg.sweep.variations import spec, values
+from onnxdbg.sweep.variations import arrays, spec
 from onnxdbg.sweep.variations.shapes import MOST_RANK, Changes, Rng
-from onnxdbg.sweep.variations.variation import Operand, Source, Variation
+from onnxdbg.sweep.variations.variation import Operand, Variation
 
 MOST_MEASURED_ELEMENTS = 10_000
 
@@ -26,7 +26,7 @@ def dtypes(parent: Variation, rng: Rng) -> Changes:
 def constraints(parent: Variation) -> dict[str, int]:
     """Each type constraint in use, with the position of its first operand."""
     found: dict[str, int] = {}
-    for slot, _ in parent.tensors():
+    for slot in parent.slots():
         found.setdefault(parent.formal(slot).type_str, slot)
     return found
 
@@ -35,32 +35,26 @@ def with_dtype(parent: Variation, rng: Rng, constraint: str, dtype: np.dtype) ->
     child = parent
     for slot, operand in parent.tensors():
         if parent.formal(slot).type_str == constraint and operand.value.dtype != dtype:
-            child = child.with_operand(slot, value=values.converted(rng, operand.value, dtype))
+            child = child.with_operand(slot, value=arrays.converted(rng, operand.value, dtype))
     return child
 
 
 def sources(parent: Variation, rng: Rng) -> Changes:
     """Converters fold constants and track shapes with code of their own."""
-    slots = [slot for slot, _ in parent.tensors()]
-    yield "all constant", partial(with_source, parent, slots, "initializer")
-    yield "all at run time", partial(with_source, parent, slots, "input")
-    yield "weights", partial(with_source, with_source(parent, slots[:1], "input"), slots[1:], "initializer")
-    yield "Constant nodes", partial(with_source, parent, slots[len(slots) > 1 :], "Constant")
+    slots = parent.slots()
+    yield "all constant", partial(parent.with_source, slots, "initializer")
+    yield "all at run time", partial(parent.with_source, slots, "input")
+    yield "weights", partial(parent.with_source(slots[:1], "input").with_source, slots[1:], "initializer")
+    yield "Constant nodes", partial(parent.with_source, slots[len(slots) > 1 :], "Constant")
     for slot, operand in parent.tensors():
         yield (
             f"flip {slot}",
-            partial(with_source, parent, [slot], "input" if operand.constant else "initializer"),
+            partial(parent.with_source, [slot], "input" if operand.constant else "initializer"),
         )
         if could_be_a_shape(operand.value):
-            yield f"Shape {slot}", partial(with_source, parent, [slot], "Shape")
+            yield f"Shape {slot}", partial(parent.with_source, [slot], "Shape")
     if 0 in slots and np.dtype(np.int64) in spec.allowed_dtypes(parent.schema, parent.formal(0)):
         yield "shape arithmetic", partial(_shape_arithmetic, parent, rng)
-
-
-def with_source(parent: Variation, slots: Iterable[int], source: Source) -> Variation:
-    for slot in slots:
-        parent = parent.with_operand(slot, source=source)
-    return parent
 
 
 def could_be_a_shape(value: np.ndarray) -> bool:
@@ -97,7 +91,7 @@ def optional(parent: Variation, rng: Rng) -> Changes:
             yield f"with output {formal.name}", partial(parent.with_outputs, wanted)
     last = parent.inputs[-1] if parent.inputs else None
     if last and last.type is None and schema.inputs[-1].option == spec.VARIADIC:
-        another = replace(last, value=values.draw(rng, last.value.shape, last.value.dtype))
+        another = replace(last, value=arrays.draw(rng, last.value.shape, last.value.dtype))
         yield "one more input", partial(parent.with_input, len(parent.inputs), another)
     if schema.outputs[-1].option == spec.VARIADIC:
         yield "one more output", partial(_with_output_count, parent, len(parent.outputs) + 1)
@@ -179,11 +173,7 @@ def usual_dtypes(schema: OpSchema, formal: OpSchema.FormalParameter) -> list[np.
 def usual_dtypes_of(variation: Variation, slot: int) -> list[np.dtype]:
     """From the plainest on. What indexes or counts is plainest as an integer."""
     usual = usual_dtypes(variation.schema, variation.formal(slot))
-    return (
-        usual
-        if slot in dict(variation.tensors("data"))
-        else sorted(usual, key=lambda dtype: dtype.kind != "i")
-    )
+    return usual if slot in variation.slots("data") else sorted(usual, key=lambda dtype: dtype.kind != "i")
 
 
 def _with_new_operand(parent: Variation, rng: Rng, slot: int) -> Variation:
@@ -198,20 +188,20 @@ def _with_new_operand(parent: Variation, rng: Rng, slot: int) -> Variation:
     known = [operand.value.shape for _, operand in parent.tensors()]
     shapes = [(), *known, *[(size,) for shape in known for size in shape[:2] + shape[-1:]]]
     shapes += [np.shape(value) for value in tested[:3]]
-    return parent.with_input(slot, Operand(values.draw(rng, shapes[rng.integers(len(shapes))], dtype)))
+    return parent.with_input(slot, Operand(arrays.draw(rng, shapes[rng.integers(len(shapes))], dtype)))
 
 
 def _shape_arithmetic(parent: Variation, rng: Rng) -> Variation:
     """The first operand is a shape, as in the code that exporters write around Reshape."""
     constraint = parent.formal(0).type_str
-    child = with_source(parent, [slot for slot, _ in parent.tensors()], "initializer")
+    child = parent.with_source(parent.slots(), "initializer")
     for slot, operand in parent.tensors():
         if parent.formal(slot).type_str == constraint:
             shape = (3,) if slot == 0 or operand.value.size > 1 else operand.value.shape[:1]
             child = child.with_operand(slot, value=np.array(rng.integers(2, 7, shape), np.int64))
         elif operand.role == "index" or parent.formal(slot).name == "axes":
             child = child.with_operand(
-                slot, value=values.wrapped(operand.value, 3 if operand.role == "index" else 1)
+                slot, value=arrays.wrapped(operand.value, 3 if operand.role == "index" else 1)
             )
     if "axis" in child.attributes:
         child = child.with_attribute("axis", 0)

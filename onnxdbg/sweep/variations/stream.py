@@ -10,31 +10,31 @@ from functools import partial
 
 import numpy as np
 
-from onnxdbg.sweep.variations import data, parameters, seeds, shapes, signature
+from onnxdbg.sweep.variations import seeds, shapes, signature, values
 from onnxdbg.sweep.variations.shapes import Changes, Rng
+from onnxdbg.sweep.variations.validation import Validator, ValidVariation, well_formed
 from onnxdbg.sweep.variations.variation import Variation
-from onnxdbg.sweep.variations.vetting import Vetted, Vetter, well_formed
 
 Kind = Callable[[Variation, Rng], Changes]
 # Attributes, sizes and numbers have the most to vary, and get two turns.
 KINDS: list[Kind] = [
-    parameters.negative,
+    values.negative,
     signature.sources,
     shapes.sizes,
-    parameters.attributes,
+    values.attributes,
     signature.dtypes,
-    data.numbers,
+    values.numbers,
     shapes.ranks,
     shapes.broadcasts,
-    parameters.operands,
+    values.operands,
     signature.optional,
     signature.opsets,
     shapes.empty,
     signature.symbolic,
     shapes.zero_rank,
-    parameters.attributes,
+    values.attributes,
     shapes.sizes,
-    data.numbers,
+    values.numbers,
 ]
 ATTEMPTS_IN_A_TURN = 8
 MOST_IDLE_ROUNDS = 3
@@ -45,18 +45,18 @@ COMMON_DTYPES = ("float32", "int64", "int32", "bool")
 class Stream:
     """The same seed gives the same variations in the same order, whatever the targets make of them."""
 
-    def __init__(self, op_type: str, nodes: Sequence[Variation], vetter: Vetter, seed: int) -> None:
-        """`nodes` are the user's own; without any, the operator's node tests stand in."""
-        self.op_type, self.nodes, self.vetter = op_type, nodes, vetter
+    def __init__(self, op_type: str, nodes: Sequence[Variation], validator: Validator, seed: int) -> None:
+        """`nodes` are the user's own; without any, it starts from the operator's node tests."""
+        self.op_type, self.nodes, self.validator = op_type, nodes, validator
         self.rng = np.random.default_rng([seed, zlib.crc32(op_type.encode())])
         self.roots: list[Variation] = []
         self.parents: list[Variation] = []
-        self.given: set[Vetted] = set()
+        self.given: set[ValidVariation] = set()
         self.tried: Counter[tuple[Kind, str]] = Counter()
         self.misses: Counter[Kind] = Counter()
         self.exhausted = False
 
-    def __iter__(self) -> Iterator[Vetted]:
+    def __iter__(self) -> Iterator[ValidVariation]:
         fresh, idle = self._seeds(), 0
         for round_number in itertools.count():
             before = len(self.given)
@@ -70,7 +70,7 @@ class Stream:
                 self.exhausted = True
                 return
 
-    def _seeds(self) -> Iterator[Vetted]:
+    def _seeds(self) -> Iterator[ValidVariation]:
         groups = (
             (self.nodes, True),
             (seeds.from_node_tests(self.op_type), False),
@@ -78,9 +78,11 @@ class Stream:
         )
         for group, is_users in groups:
             for seed in _most_different_first(list(group)):
-                small = usual = seeds.prepared(seed, self.vetter, self.rng, keep_opset=is_users)
+                small = usual = seeds.prepared(seed, self.validator, self.rng, keep_opset=is_users)
                 for change in (seeds.widened,) if is_users else (seeds.widened, seeds.as_exported):
-                    usual = usual and (self.vetter.vet(partial(change, usual.variation, self.rng)) or usual)
+                    usual = usual and (
+                        self.validator.validate(partial(change, usual.variation, self.rng)) or usual
+                    )
                 for found in (small, usual):
                     if found and found not in self.given:
                         self.given.add(found)
@@ -89,7 +91,7 @@ class Stream:
             if self.roots:
                 return
 
-    def _turn(self, kind: Kind) -> Vetted | None:
+    def _turn(self, kind: Kind) -> ValidVariation | None:
         for _ in range(ATTEMPTS_IN_A_TURN):
             parent = self._parent()
             changes = list(well_formed(kind(parent, self.rng)))
@@ -97,7 +99,7 @@ class Stream:
                 continue
             rank = [self.tried[kind, label] + self.rng.random() for label, _ in changes]
             label, change = changes[int(np.argmin(rank))]
-            child = self.vetter.vet(change)
+            child = self.validator.validate(change)
             if child is None or child in self.given:
                 self.tried[kind, label] += 1
                 continue
@@ -105,7 +107,7 @@ class Stream:
             self.misses[kind] = 0
             if _is_ordinary(child.variation):
                 self.parents.append(child.variation)
-            child = self._seasoned(child, kind)
+            child = self._with_second_change(child, kind)
             self.given.add(child)
             return child
         self.misses[kind] += 1
@@ -116,20 +118,18 @@ class Stream:
         first, second = (pool[index] for index in self.rng.integers(len(pool), size=2))
         return first if _is_ordinary(first) else second
 
-    def _seasoned(self, child: Vetted, kind: Kind) -> Vetted:
+    def _with_second_change(self, child: ValidVariation, kind: Kind) -> ValidVariation:
         """Many faults need two things at once, and the second is mostly signed data or constants."""
-        if kind is not data.numbers and self.rng.random() < 0.5:
-            child = self._if_valid(partial(data.redrawn, child.variation, self.rng), child)
-        slots, luck = [slot for slot, _ in child.variation.tensors()], self.rng.random()
-        if kind not in (signature.sources, signature.symbolic) and luck < 0.35:
-            constant = slots if luck < 0.17 else slots[1:]
-            child = self._if_valid(
-                partial(signature.with_source, child.variation, constant, "initializer"), child
-            )
+        if kind is not values.numbers and self.rng.random() < 0.5:
+            child = self._if_valid(partial(values.redrawn, child.variation, self.rng), child)
+        slots, chance = child.variation.slots(), self.rng.random()
+        if kind not in (signature.sources, signature.symbolic) and chance < 0.35:
+            constant = slots if chance < 0.17 else slots[1:]
+            child = self._if_valid(partial(child.variation.with_source, constant, "initializer"), child)
         return child
 
-    def _if_valid(self, change: Callable[[], Variation], otherwise: Vetted) -> Vetted:
-        found = self.vetter.vet(change)
+    def _if_valid(self, change: Callable[[], Variation], otherwise: ValidVariation) -> ValidVariation:
+        found = self.validator.validate(change)
         return found if found and found not in self.given else otherwise
 
 

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from onnxdbg.sweep.variations import signature, spec, values
-from onnxdbg.sweep.variations.variation import Operand, Variation, dtype_name, names_a_dtype, setting_text
+from onnxdbg.inputs.signature import type_text
+from onnxdbg.sweep.variations import arrays, signature, spec
+from onnxdbg.sweep.variations.variation import Operand, Variation, names_a_dtype, setting_text
 
 NARROWER = ": "  # joins a wide trait to a narrow one
 
@@ -61,9 +62,9 @@ def _of_dtypes(variation: Variation) -> Iterator[str]:
         name = formal.name
         if dtype == usual:
             continue
-        if not values.is_integer(dtype):
-            yield f"{dtype_name(operand.value)} {name}"
-        elif dtype in (np.int32, np.int64) and not values.is_integer(usual):
+        if not arrays.is_integer(dtype):
+            yield f"{type_text(dtype, None)} {name}"
+        elif dtype in (np.int32, np.int64) and not arrays.is_integer(usual):
             yield f"integer {name}"
         else:
             width = "unsigned" if dtype.name.startswith("u") else "narrow"
@@ -87,11 +88,11 @@ def _of_operand(variation: Variation, slot: int, operand: Operand) -> Iterator[s
         yield f"empty {name}" if operand.role == "shape" else "an empty tensor"
     if slot == 0 and value.ndim == 0 and operand.role != "shape":
         yield f"zero-rank {name}"
-    if values.has_negative(value):
+    if arrays.has_negative(value):
         yield f"negative {name}"
-    if slot == 0 and operand.role == "data" and values.has_ties(value):
+    if slot == 0 and operand.role == "data" and arrays.has_ties(value):
         yield f"equal values in {name}"
-    if values.is_float(value.dtype) and not np.isfinite(value.astype(np.float64)).all():
+    if arrays.is_float(value.dtype) and not np.isfinite(value.astype(np.float64)).all():
         yield f"non-finite {name}"
     if (
         value.dtype.kind in "iu"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
 
-from onnxdbg.base.phrases import type_text
+from onnxdbg.inputs.signature import type_text
 
 USUAL_OPSET = 18  # what exporters write, and so what converters know best
 MOST_SHOWN_VALUES = 8
@@ -52,13 +52,16 @@ class Variation:
 
     @property
     def schema(self) -> OpSchema:
-        return schema_at(self.op_type, self.opset, self.domain)
+        return _schema_at(self.op_type, self.opset, self.domain)
 
     def tensors(self, *roles: Role) -> Iterator[tuple[int, Operand]]:
         """The operands that are plain tensors, with their positions."""
         for slot, operand in enumerate(self.inputs):
             if operand and operand.type is None and (not roles or operand.role in roles):
                 yield slot, operand
+
+    def slots(self, *roles: Role) -> list[int]:
+        return [slot for slot, _ in self.tensors(*roles)]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -94,6 +97,18 @@ class Variation:
         operand = self.inputs[slot]
         assert operand
         return self.with_input(slot, replace(operand, **changes))
+
+    def with_source(self, slots: Iterable[int], source: Source) -> Variation:
+        child = self
+        for slot in slots:
+            child = child.with_operand(slot, source=source)
+        return child
+
+    def with_usual_sources(self) -> Variation:
+        child = self
+        for slot, operand in self.tensors():
+            child = child.with_operand(slot, source=operand.usual_source)
+        return child
 
     def with_attribute(self, name: str, value: Any) -> Variation:
         """None removes it."""
@@ -151,12 +166,8 @@ class Variation:
 
 
 @functools.cache
-def schema_at(op_type: str, opset: int, domain: str) -> OpSchema:
+def _schema_at(op_type: str, opset: int, domain: str) -> OpSchema:
     return onnx.defs.get_schema(op_type, opset, domain)
-
-
-def dtype_name(value: np.ndarray) -> str:
-    return "string" if value.dtype == object else value.dtype.name
 
 
 def names_a_dtype(name: str) -> bool:
@@ -190,7 +201,7 @@ def _operand_text(operand: Operand) -> str:
         operand.source, "constant "
     )
     shown = f" = {attribute_text(value.ravel().tolist())}" if 0 < value.size <= MOST_SHOWN_VALUES else ""
-    return f"{source}{type_text(dtype_name(value), value.shape)}{shown}"
+    return f"{source}{type_text(value.dtype, value.shape)}{shown}"
 
 
 def _name(formals: Sequence[OpSchema.FormalParameter], slot: int) -> str:

@@ -5,27 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets as widgets
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.present.ui.stored import display_with_stored_form
-from onnxdbg.sweep.cases import OUTCOMES, Case
-from onnxdbg.sweep.views import grid, html
-
-if TYPE_CHECKING:
-    from onnxdbg.sweep.result import Sweep
+from onnxdbg.sweep import views
+from onnxdbg.sweep.cases import OUTCOMES, SweepCase, SweepRecord
 
 
-class Table(widgets.VBox):
-    def __init__(self, sweep: Sweep) -> None:
+class SweepExplorer(widgets.VBox):
+    def __init__(self, sweep: SweepRecord) -> None:
         self._sweep = sweep
-        self._cases: Sequence[Case] = ()
         self._picker = widgets.Dropdown(description="Case", layout={"width": "auto"})
         self._about = widgets.HTML()
         self._explorer = widgets.VBox()
-        rows = grid.rows(sweep)
+        rows = views.rows(sweep)
         cells = [
             widgets.HTML(f"<b>{escape(text)}</b>") for text in ("Operator", *(t.label for t in sweep.targets))
         ]
@@ -40,24 +36,24 @@ class Table(widgets.VBox):
         }
         table = widgets.GridBox(cells, layout=layout)
         super().__init__(
-            [widgets.HTML(html.headlines(sweep)), table, self._picker, self._about, self._explorer]
+            [widgets.HTML(views.headlines(sweep)), table, self._picker, self._about, self._explorer]
         )
         self._picker.observe(self._show, "value")
         if rows:
-            self._open(min(next(iter(rows.values())), key=grid.severity))
+            self._open(min(next(iter(rows.values())), key=views.severity))
 
     def _ipython_display_(self) -> None:
-        display_with_stored_form(self, html.table(self._sweep))
+        display_with_stored_form(self, views.table(self._sweep))
 
-    def _button(self, cases: Sequence[Case]) -> widgets.Button:
-        style = {"button_color": grid.TINTS[OUTCOMES[grid.severity(cases)]]}
+    def _button(self, cases: Sequence[SweepCase]) -> widgets.Button:
+        style = {"button_color": views.TINTS[OUTCOMES[views.severity(cases)]]}
         button = widgets.Button(
-            description=grid.tally(cases), disabled=not cases, style=style, layout={"width": "auto"}
+            description=views.tally(cases), disabled=not cases, style=style, layout={"width": "auto"}
         )
         button.on_click(partial(self._open, cases))
         return button
 
-    def _open(self, cases: Sequence[Case], *_: Any) -> None:
+    def _open(self, cases: Sequence[SweepCase], *_: Any) -> None:
         self._picker.options = [
             (f"{case.name} on {case.target.label}: {case.outcome}", case) for case in cases
         ]
@@ -72,10 +68,6 @@ class Table(widgets.VBox):
             self._explorer.children = [case.report.explore()]
         except OnnxdbgError as error:
             self._explorer.children, about = [], str(error)
-        self._about.value = f'<pre style="{html.PRE}">{escape(about)}</pre>' if about else ""
+        self._about.value = f'<pre style="{views.PRE}">{escape(about)}</pre>' if about else ""
         for explorer in previous:
             explorer.close()  # which frees its report's files
-
-
-def explore(sweep: Sweep) -> Table:
-    return Table(sweep)

@@ -15,7 +15,7 @@ from typing import Any
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import TargetInfo
 from onnxdbg.sweep import trial
-from onnxdbg.sweep.cases import Case, Column, Specimen
+from onnxdbg.sweep.cases import CaseRequest, Column, SweepCase
 from onnxdbg.targets.resolve import default_reference, resolve
 from onnxdbg.worker import process as worker
 from onnxdbg.worker.target import Target
@@ -23,10 +23,10 @@ from onnxdbg.worker.target import Target
 CLUSTER_WIDTH = 256  # cases in flight; an executor does not tell how many it runs at once
 GRACE_SECONDS = 5
 # Yields a model and the position of a target, and is sent the case that came of them.
-Task = Generator[tuple[Specimen, int], Case, None]
+Task = Generator[tuple[CaseRequest, int], SweepCase, None]
 
 
-class Bench:
+class Scheduler:
     def __init__(self, target: Any, reference: Any, timeout: float, executor: Executor | None) -> None:
         if executor is not None and not isinstance(executor, Executor):
             raise OnnxdbgError(
@@ -38,8 +38,10 @@ class Bench:
             raise OnnxdbgError('The list of targets is empty. Give at least one, such as "tvm".')
         self.timeout = seconds("timeout", timeout)
         self.columns: list[Column] = []
-        self._parcels = [trial.Parcel.of(each) for each in self.targets]
-        self._reference = trial.Parcel.of(default_reference() if reference is None else resolve(reference))
+        self._pickled = [trial.PickledTarget.of(each) for each in self.targets]
+        self._reference = trial.PickledTarget.of(
+            default_reference() if reference is None else resolve(reference)
+        )
         self.is_local = executor is None
         # More threads than the pool can keep warm would spend their time loading converters.
         self._threads = min(_cores(), max(2, worker.MOST_IDLE // len(self.targets)))
@@ -47,11 +49,11 @@ class Bench:
         self._width = 2 * self._threads if self.is_local else CLUSTER_WIDTH
         self._pending: set[Future[Any]] = set()
 
-    def __enter__(self) -> Bench:
+    def __enter__(self) -> Scheduler:
         # Every thread will want a worker of the first target, so let them all load now.
-        spares = self._parcels[:1] * (self._threads - 1 if self.is_local else 0)
-        parcels = (*spares, *self._parcels, self._reference)
-        self._loading = [self._submit(trial.identify, parcel) for parcel in parcels]
+        extra = self._pickled[:1] * (self._threads - 1 if self.is_local else 0)
+        to_load = (*extra, *self._pickled, self._reference)
+        self._loading = [self._submit(trial.identify, target) for target in to_load]
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -79,15 +81,15 @@ class Bench:
     def drive(self, tasks: Iterable[Task], deadline: Callable[[], float] = lambda: math.inf) -> None:
         """Run tasks side by side until they end. At the deadline, cases that have not begun are dropped."""
         waiting = iter(tasks)
-        active: dict[Future[Case], tuple[Task, Specimen, int]] = {}
+        active: dict[Future[SweepCase], tuple[Task, CaseRequest, int]] = {}
 
-        def advance(task: Task, case: Case | None) -> None:
+        def advance(task: Task, case: SweepCase | None) -> None:
             try:
-                specimen, column = task.send(case)  # type: ignore[arg-type]
+                request, column = task.send(case)  # type: ignore[arg-type]
             except StopIteration:
                 return
             if (left := deadline() - time.monotonic()) > 0:
-                active[self._start(specimen, column, left)] = task, specimen, column
+                active[self._start(request, column, left)] = task, request, column
 
         while True:
             finished = [future for future in active if future.done()]
@@ -104,19 +106,19 @@ class Bench:
                 return
             for future in finished or _next_done(active):
                 self._pending.discard(future)
-                task, specimen, column = active.pop(future)
+                task, request, column = active.pop(future)
                 if future.cancelled():
                     continue
-                case = self._case(future, specimen, column)
+                case = self._case(future, request, column)
                 if late <= 0 or case.status != "inconclusive":  # else it merely ran out of time
                     advance(task, case)
 
-    def _start(self, specimen: Specimen, column: int, time_left: float) -> Future[Case]:
+    def _start(self, request: CaseRequest, column: int, time_left: float) -> Future[SweepCase]:
         limits = {"timeout": self.timeout}
         if math.isfinite(time_left):
             limits["budget"] = time_left + GRACE_SECONDS
         return self._submit(
-            trial.compare, specimen, self._parcels[column], self.columns[column], self._reference, limits
+            trial.compare, request, self._pickled[column], self.columns[column], self._reference, limits
         )
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
@@ -129,12 +131,14 @@ class Bench:
         self._pending.add(future)
         return future
 
-    def _case(self, future: Future[Case], specimen: Specimen, column: int) -> Case:
+    def _case(self, future: Future[SweepCase], request: CaseRequest, column: int) -> SweepCase:
         target = self.columns[column]
         if (error := future.exception()) is None:
             return replace(future.result(), target=target)
         reason = f"The comparison itself failed with {type(error).__name__}: {error}"
-        return Case(specimen.name, specimen.op_type, target, "inconclusive", [], reason, specimen.description)
+        return SweepCase(
+            request.name, request.op_type, target, "inconclusive", [], reason, request.description
+        )
 
 
 def seconds(name: str, value: Any) -> float:
@@ -143,7 +147,7 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
-def _next_done(futures: Collection[Future[Case]]) -> list[Future[Case]]:
+def _next_done(futures: Collection[Future[SweepCase]]) -> list[Future[SweepCase]]:
     return list(wait(futures, worker.POLL_SECONDS, FIRST_COMPLETED).done)
 
 
@@ -160,8 +164,8 @@ def _columns(targets: Sequence[Target], infos: Sequence[TargetInfo]) -> list[Col
     repeats = Counter(labels)
     for at, (label, target) in enumerate(zip(list(labels), targets, strict=True)):
         if repeats[label] > 1:
-            twins = [other for other, info in zip(targets, infos, strict=True) if info == infos[at]]
-            own = {k: v for k, v in vars(target).items() if any(vars(twin).get(k) != v for twin in twins)}
+            alike = [other for other, info in zip(targets, infos, strict=True) if info == infos[at]]
+            own = {k: v for k, v in vars(target).items() if any(vars(other).get(k) != v for other in alike)}
             options = [f"{k}={v}" for k, v in own.items() if k != "python" and not callable(v)]
             labels[at] = f"{label} ({', '.join(options) or at + 1})"
     if len(set(labels)) < len(labels):

@@ -1,1 +1,0 @@
-"""A sweep as text, as an HTML table and as a widget."""
