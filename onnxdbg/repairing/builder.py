@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -12,12 +13,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxdbg.graph.model import walk
+from onnxdbg.graph.model import reads, walk
 from onnxdbg.graph.opset import STANDARD
 from onnxdbg.repairing.facts import NOTHING, Facts, Needs
 from onnxdbg.repairing.patch import Patch
 
-Operand = Any  # a tensor's name, "" for none, an array, or a number that takes the type of the other operands
+Operand = Any  # a tensor's name, "" for none, an array, a Size, or a number in the type of the other operands
+Size = Any  # an int, or a RunTimeSize
 
 MOST_TABLE_ITEMS = 1 << 24  # of a constant or a result that a rule makes up
 GIVE_BOOL = frozenset("Equal Less Greater LessOrEqual GreaterOrEqual IsNaN IsInf".split())
@@ -41,14 +43,61 @@ def schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
         return None
 
 
+@dataclass(frozen=True)
+class Place:
+    """The nodes of a minimal case, in order, and those of them that are blamed."""
+
+    facts: Facts
+    nodes: Sequence[onnx.NodeProto]
+    culprits: Sequence[onnx.NodeProto]
+    kind: str
+    alike: bool = False  # the culprits have one fault each, not one together, so a form is for all of them
+
+
+@dataclass(frozen=True, eq=False)
+class RunTimeSize:
+    """A size that the model computes, as an int64 scalar. Arithmetic on it adds nodes, so it can stand for an int."""
+
+    builder: Builder
+    name: str
+
+    def _combined(self, op_type: str, other: Size, neutral: int) -> RunTimeSize:
+        if other == neutral:
+            return self
+        return RunTimeSize(self.builder, self.builder.emit(op_type, [self, other], {})[0])
+
+    def __add__(self, other: Size) -> RunTimeSize:
+        return self._combined("Add", other, 0)
+
+    def __sub__(self, other: Size) -> RunTimeSize:
+        return self._combined("Sub", other, 0)
+
+    def __mul__(self, other: Size) -> RunTimeSize:
+        return self._combined("Mul", other, 1)
+
+    def __floordiv__(self, other: Size) -> RunTimeSize:
+        """Of a size that is not negative."""
+        return self._combined("Div", other, 1)
+
+    def __mod__(self, other: Size) -> RunTimeSize:
+        return self - self // other * other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
 class Builder:
     """`b.Add(x, 1)` adds a node and returns the name of its result.
 
     A keyword, as in `b.ReduceSum(x, axes=[1])`, becomes an attribute or an input, whichever the model's opset has.
-    Asking for a size or a value that the data decides raises NotApplicableError.
+
+    `dim` and `dims` give sizes that hold for every input, computed at run time where need be, unless `fix_sizes` is
+    set. `size`, `shape` and `value` give the sample's, and record that as an assumption. They raise
+    NotApplicableError if the data decides it.
     """
 
-    def __init__(self, facts: Facts, node: onnx.NodeProto) -> None:
+    def __init__(self, facts: Facts, node: onnx.NodeProto, *, fix_sizes: bool = False) -> None:
+        self.fix_sizes = fix_sizes
+        self.computes_sizes = False
         self.facts = facts
         self.node = node
         self.op = node.op_type
@@ -57,6 +106,7 @@ class Builder:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, onnx.TensorProto] = {}
         self.assumptions = NOTHING
+        self.ranges: set[str] = set()
         self._dtypes: dict[str, np.dtype] = {}
         self._stem = next((name for name in node.output if name), node.name)
 
@@ -115,6 +165,17 @@ class Builder:
     def shape(self, name: str) -> list[int]:
         return [self.size(name, axis) for axis in range(self.rank(name))]
 
+    def dim(self, name: str, axis: int) -> Size:
+        require(-self.rank(name) <= axis < self.rank(name))
+        needs = self.facts.size_needs(name, axis)
+        if needs == NOTHING or (self.fix_sizes and needs is not None):
+            return self.size(name, axis)
+        self.computes_sizes = True
+        return RunTimeSize(self, self.Gather(self.Shape(name), axis % self.rank(name)))
+
+    def dims(self, name: str) -> list[Size]:
+        return [self.dim(name, axis) for axis in range(self.rank(name))]
+
     def value(self, name: str) -> np.ndarray:
         require(self.facts.knows(name))
         self.assume(self.facts.value_needs[name])
@@ -133,6 +194,7 @@ class Builder:
         known = schema(op_type, self.opset)
         if known is None or known.deprecated:
             raise NotApplicableError
+        operands = [one.name if isinstance(one, RunTimeSize) else one for one in operands]
         typed = operands[1:] if op_type == "Where" else operands
         dtype = next((self.dtype(one) for one in typed if isinstance(one, str) and self._has_type(one)), None)
         inputs = [
@@ -142,6 +204,9 @@ class Builder:
         for name, value in keywords.items():
             if value is None:
                 continue
+            if isinstance(value, list) and any(isinstance(one, RunTimeSize) for one in value):
+                require(name in slots)
+                value = self.vector(value)
             if name in known.attributes:
                 attributes[name] = _attribute(name, value, known.attributes[name].type)
                 continue
@@ -196,9 +261,40 @@ class Builder:
         self._dtypes[result] = np.dtype(dtype)
         return result
 
-    def reshape(self, name: str, shape: Sequence[int]) -> str:
-        require(math.prod(shape) <= MOST_TABLE_ITEMS * 16)
-        return self.Reshape(name, shape=list(shape), allowzero=1 if 0 in shape else None)
+    def scalar(self, size: Size) -> str:
+        return size.name if isinstance(size, RunTimeSize) else self.constant(size, np.int64)
+
+    def vector(self, sizes: Sequence[Size]) -> str:
+        if not any(isinstance(size, RunTimeSize) for size in sizes):
+            return self.constant(list(sizes), np.int64)
+        return self.concat([self.unsqueeze(self.scalar(size), [0]) for size in sizes], 0)
+
+    def steps(self, count: Size) -> str:
+        """0, 1, 2 and so on."""
+        if isinstance(count, RunTimeSize):
+            return self.Range(np.int64(0), count, np.int64(1))
+        require(count <= MOST_TABLE_ITEMS)
+        return self.constant(np.arange(count, dtype=np.int64))
+
+    def reshape(self, name: str, shape: Sequence[Size]) -> str:
+        """A 0 means 0. A single size that is only known at run time is left to Reshape to work out."""
+        unknown = [size for size in shape if isinstance(size, RunTimeSize) or size == -1]
+        if len(unknown) == 1 and 0 not in shape:
+            return self.Reshape(name, shape=[-1 if size is unknown[0] else size for size in shape])
+        may_be_empty = 0 in shape or (unknown and -1 not in shape and self.opset >= 14)
+        return self.Reshape(name, shape=list(shape), allowzero=1 if may_be_empty else None)
+
+    def select(self, condition: str, x: Operand, y: Operand, dtype: np.dtype) -> str:
+        """Where, which few runtimes have for booleans."""
+        if dtype != "bool":
+            return self.Where(condition, x, y)
+        return self.Or(self.And(condition, x), self.And(self.Not(condition), y))
+
+    def within(self, x: str, bound: float, result: str) -> str:
+        """`result` where the size of the node's input `x` is at most `bound`, and NaN beyond. The edit says so."""
+        name = self.node.name.replace("; ", ";")
+        self.ranges.add(f'the input of {self.op} "{name}" is within ±{bound:g}')
+        return self.Where(self.Greater(self.Abs(x), bound), math.nan, result)
 
     def transpose(self, name: str, order: Sequence[int]) -> str:
         return name if list(order) == sorted(order) else self.Transpose(name, perm=list(order))
@@ -206,18 +302,11 @@ class Builder:
     def unsqueeze(self, name: str, axes: Sequence[int]) -> str:
         return self.Unsqueeze(name, axes=list(axes)) if axes else name
 
-    def slice(self, name: str, axis: int, start: int, end: int) -> str:
+    def slice(self, name: str, axis: int, start: Size, end: Size) -> str:
         return self.Slice(name, starts=[start], ends=[end], axes=[axis])
 
     def concat(self, names: Sequence[str], axis: int) -> str:
         return names[0] if len(names) == 1 else self.Concat(*names, axis=axis)
-
-    def extent(self, name: str, axis: int) -> str:
-        """The size of an axis as an int64 scalar, computed at run time unless it is static."""
-        axis %= self.rank(name)
-        if self.facts.size_needs(name, axis) == NOTHING:
-            return self.constant(self.facts.shape(name)[axis])
-        return self.Gather(self.Shape(name), axis)
 
     def extreme(self, name: str, *, lowest: bool) -> np.ndarray:
         """The value of that tensor's type below, or above, which there is none."""
@@ -239,16 +328,29 @@ class Builder:
         for node in walk(self.nodes):
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]
-        heir = next((node for node in self.nodes if node.op_type == self.op and not node.name), None)
+        self._drop_unread()
+        same_operator = next((node for node in self.nodes if node.op_type == self.op and not node.name), None)
         for node in self.nodes:
             node.name = (
                 self.node.name
-                if node is heir
+                if node is same_operator
                 else self.facts.new_name(f"{self.node.name}_{node.name or node.op_type}")
             )
             node.metadata_props.extend(() if node.metadata_props else self.node.metadata_props)
         require(not self._changes_nothing())
-        return Patch(rule, description, {self.node.name: self.nodes}, self.constants, self.assumptions)
+        replaced = {self.node.name: self.nodes}
+        return Patch(
+            rule, description, replaced, self.constants, self.assumptions, ranges=frozenset(self.ranges)
+        )
+
+    def _drop_unread(self) -> None:
+        needed, kept = set(self.node.output) - {""}, []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.output):
+                kept.append(node)
+                needed.update(reads(node))
+        self.nodes = kept[::-1]
+        self.constants = {name: tensor for name, tensor in self.constants.items() if name in needed}
 
     def _has_type(self, name: str) -> bool:
         return name in self._dtypes or self.facts.knows(name)

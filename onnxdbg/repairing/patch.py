@@ -26,6 +26,9 @@ class Patch:
     corrects: frozenset[tuple[str, str]] = (
         frozenset()
     )  # (node, kind) of faults that stay, and are made up for
+    ranges: frozenset[str] = (
+        frozenset()
+    )  # such as `the input of Sin "n1" is within ±256`; beyond, it gives NaN
 
     @property
     def nodes(self) -> list[onnx.NodeProto]:
@@ -50,6 +53,7 @@ class Patch:
             self.constants | later.constants,
             self.assumptions | later.assumptions,
             self.corrects | later.corrects,
+            self.ranges | later.ranges,
         )
 
 

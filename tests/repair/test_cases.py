@@ -18,7 +18,7 @@ RULES = {
     "tvm-topk-then-div": "cast-result",
     "tvm-onehot-float64": "cast-result",
     "tvm-size-slice-reshape": "fold",
-    "tvm-layernorm-stat-outputs": "function-body",
+    "tvm-layernorm-stat-outputs": "expand",
     "tvm-isinf-sign-flag": "expand",
     "relay-split-uneven": "explicit-sizes",
     "relay-gather-negative": "non-negative-indices",

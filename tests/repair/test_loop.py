@@ -189,9 +189,7 @@ def test_a_float16_model_that_overflows_on_the_target_gets_a_stretch_in_float32(
 
 
 def test_a_form_that_is_right_only_on_the_sample_is_stopped_on_the_reference(monkeypatch):
-    monkeypatch.setattr(table, "RULES", [])
-    table.expansion("Abs", "wrongly")(lambda b, x: b.Relu(x))
-    monkeypatch.setattr(search, "ORDERED", table.RULES)
+    monkeypatch.setattr(search, "ORDERED", [table.expand("Abs", "wrongly", lambda b, x: b.Relu(x))])
     text = "g (float[4] x) => (float[4] y) { y = Abs(x) }"
     repair = repaired(text, {"x": np.abs(floats(4))}, Lacking("Abs"))
     assert repair.status == "failed" and "differs from the original on the reference" in str(repair)

@@ -42,6 +42,7 @@ NODES = [  # what the node tests lack
         "y = com.microsoft.SkipSimplifiedLayerNormalization(x, x, g, g)",
     ),
     ("float[3,2] x, float[3,4] w", "float y", "y = com.microsoft.FusedMatMul <transA=1, alpha=0.5> (x, w)"),
+    ("float[1,1,3] x, float[3] s", "float y", 'y = Resize <mode="linear"> (x, "", twice)'),
     ("bool[8] p", "bool y", "y = Not(p)"),
     ("bool[8] p, bool[8] q", "bool y", "y = And(p, q)"),
     ("bool[8] p, bool[8] q", "bool y", "y = Or(p, q)"),
@@ -74,7 +75,7 @@ NODES = [  # what the node tests lack
 def written_by_hand():
     for inputs, outputs, body in NODES:
         model = parse(
-            f"g ({inputs}) => ({outputs}) <int64 three = {{3}}, int64[4] crop = {{0,-1,1,2}}> {{ {body} }}"
+            f"g ({inputs}) => ({outputs}) <float[3] twice = {{1,1,2}}, int64 three = {{3}}, int64[4] crop = {{0,-1,1,2}}> {{ {body} }}"
         )
         model.opset_import.add(domain="com.microsoft", version=1)
         del model.graph.output[1:]

@@ -1,21 +1,24 @@
-"""Putting a body in the place of its node: an operator's ONNX function, a local function, a branch or a loop."""
+"""Putting a body in the place of its node: an operator's ONNX function, a local function or a branch."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
 
 from onnxdbg.graph.bodies import instantiate
-from onnxdbg.graph.model import subgraphs, walk
+from onnxdbg.graph.model import reads, subgraphs, walk
 from onnxdbg.graph.opset import STANDARD
-from onnxdbg.graph.types import element_type
+from onnxdbg.graph.types import element_type, inferred_types
 from onnxdbg.repairing.builder import Builder, require, schema
-from onnxdbg.repairing.rules.table import Level, node_rule
+from onnxdbg.repairing.facts import NOTHING
 
 MOST_UNROLLED_NODES = 4000
+MOST_SIZES = 64  # in a constant that shape inference may need to read
+MAY_FAIL = ("Gather", "Scatter", "Reshape", "Squeeze", "Div", "Mod", "Loop", "TopK")
 
 
 def splice(b: Builder, body: onnx.GraphProto, arguments: Mapping[str, str]) -> list[str]:
@@ -55,12 +58,10 @@ def _call(b: Builder, function: onnx.FunctionProto, call: onnx.NodeProto) -> lis
     return splice(b, body, dict(zip(function.input, call.input, strict=False)))
 
 
-@node_rule("inline-if", Level.FOLD, "If", "Keeps only the branch that the fixed condition takes.")
 def inline_branch(b: Builder, condition: str) -> list[str]:
     return splice(b, subgraphs(b.node)["then_branch" if b.value(condition).item() else "else_branch"], {})
 
 
-@node_rule("inline-function", Level.OPERANDS, None, "Puts the body of the function {op} in its place.")
 def inline_function(b: Builder, *_: str) -> list[str]:
     function = b.facts.graph.function(b.node)
     require(function)
@@ -68,7 +69,6 @@ def inline_function(b: Builder, *_: str) -> list[str]:
     return _call(b, function, b.node)
 
 
-@node_rule("function-body", Level.EXPAND, None, "Computes {op} by the function that defines it in ONNX.")
 def function_body(b: Builder, *inputs: str) -> list[str]:
     require(b.schema)
     known: onnx.defs.OpSchema = b.schema  # type: ignore[assignment]
@@ -94,9 +94,6 @@ def function_body(b: Builder, *inputs: str) -> list[str]:
     return _call(b, onnx.FunctionProto.FromString(data), call)
 
 
-@node_rule(
-    "scalar-condition", Level.OPERANDS, "Loop", "Makes the condition that the Loop's body returns a scalar."
-)
 def scalar_condition(b: Builder, *inputs: str) -> list[str]:
     body = copy.deepcopy(subgraphs(b.node)["body"])
     shape, scalar = b.new_tensor("no_axes"), b.new_tensor("condition")
@@ -106,83 +103,65 @@ def scalar_condition(b: Builder, *inputs: str) -> list[str]:
     return b.again(*inputs, body=body)
 
 
-@node_rule("both-branches", Level.TABULATE, "If", "Computes both branches of the If, and picks with Where.")
 def both_branches(b: Builder, condition: str) -> list[str]:
     """Only for branches that cannot fail on the data for which they were not meant."""
     branches = [subgraphs(b.node)[name] for name in ("then_branch", "else_branch")]
-    risky = ("Gather", "Scatter", "Reshape", "Squeeze", "Div", "Mod", "Loop", "TopK")
-    require(not any(node.op_type.startswith(risky) for body in branches for node in walk(body.node)))
-    for name in b.node.output:
-        b.shape(name)  # the same on both sides
+    require(not any(node.op_type.startswith(MAY_FAIL) for body in branches for node in walk(body.node)))
     flag = b.reshape(condition, [])
-    return [b.Where(flag, *pair) for pair in zip(*(splice(b, body, {}) for body in branches), strict=True)]
+    pairs = list(zip(*(splice(b, body, {}) for body in branches), strict=True))
+    shapes, results = _inferred_shapes(b), []
+    for name, (first, second) in zip(b.node.output, pairs, strict=True):
+        require(first in shapes and second in shapes and len(shapes[first]) == len(shapes[second]))
+        if shapes[first] == shapes[second] and None not in shapes[first]:
+            results.append(b.select(flag, first, second, b.dtype(name)))
+        else:
+            b.computes_sizes = True
+            results.append(_of_either_shape(b, flag, first, second))
+    return results
 
 
-@node_rule("unroll", Level.TABULATE, "Loop", "Writes out each pass of the Loop.")
-def unroll_loop(b: Builder, count: str, condition: str = "", *initial: str) -> list[str]:
-    body = subgraphs(b.node)["body"]
-    require(count and (not condition or (b.value(condition).item() and _goes_on(body))))
-    carried, stacks = list(initial), list[Sequence[str]]()
-    for number in range(b.value(count).item()):
-        given = [b.constant(number), b.constant(True), *carried]
-        results = splice(b, body, {value.name: name for value, name in zip(body.input, given, strict=True)})[
-            1:
-        ]
-        carried = results[: len(carried)]
-        stacks.append(results[len(carried) :])
-    require(stacks)
-    return [*carried, *(_stack(b, items, 0) for items in zip(*stacks, strict=True))]
+def _of_either_shape(b: Builder, flag: str, first: str, second: str) -> str:
+    """Where would broadcast the two, so the one that is picked is cut out of both laid end to end."""
+    flat = [b.reshape(name, [-1]) for name in (first, second)]
+    joined, middle = b.concat(flat, 0), b.Shape(flat[0])
+    start, end = b.Where(flag, 0, middle), b.Where(flag, middle, b.Shape(joined))
+    shape = b.Where(flag, b.Shape(first), b.Shape(second))
+    return b.Reshape(b.Slice(joined, starts=start, ends=end), shape, allowzero=1 if b.opset >= 14 else None)
 
 
-@node_rule("unroll", Level.TABULATE, "Scan", "Writes out each pass of the Scan.")
-def unroll_scan(b: Builder, *inputs: str) -> list[str]:
-    require(b.opset >= 9)
-    body, count = subgraphs(b.node)["body"], b.get("num_scan_inputs")
-    carried, scanned = list(inputs[:-count]), inputs[-count:]
-    axes, backwards = b.get("scan_input_axes", [0] * count), b.get("scan_input_directions", [0] * count)
-    length, stacks = b.size(scanned[0], axes[0]), list[Sequence[str]]()
-    require(length)
-    for number in range(length):
-        items = [
-            b.Gather(name, np.int64(length - 1 - number if back else number), axis=axis)
-            for name, axis, back in zip(scanned, axes, backwards, strict=True)
-        ]
-        results = splice(b, body, {v.name: n for v, n in zip(body.input, [*carried, *items], strict=True)})
-        carried = results[: len(carried)]
-        stacks.append(results[len(carried) :])
-    zeros = [0] * len(stacks[0])
-    columns = zip(
-        zip(*stacks, strict=True),
-        b.get("scan_output_axes", zeros),
-        b.get("scan_output_directions", zeros),
-        strict=True,
+def _inferred_shapes(b: Builder) -> dict[str, list[int | str | None]]:
+    """Of the new nodes' results. A size that may change gets a name, so that equal names mean equal sizes."""
+    made = {name for node in b.nodes for name in node.output}
+    graph = onnx.GraphProto(node=b.nodes)
+    for name in {name for node in b.nodes for name in reads(node)} - made:
+        tensor = b.constants.get(name)
+        if tensor is None and b.facts.value_needs.get(name) == NOTHING:
+            tensor = b.facts.initializers.get(name)
+        if tensor is not None:
+            graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.data_type, tensor.dims))
+            graph.initializer.extend([tensor] if math.prod(tensor.dims) <= MOST_SIZES else [])
+        else:
+            graph.input.add(name=name, type=_type(b, name))
+    model = onnx.ModelProto(
+        graph=graph, ir_version=onnx.IR_VERSION, opset_import=b.facts.graph.model.proto.opset_import
     )
-    return [*carried, *(_stack(b, items[::-1] if back else items, axis) for items, axis, back in columns)]
-
-
-def _stack(b: Builder, items: Sequence[str], axis: int) -> str:
-    return b.concat([b.unsqueeze(item, [axis]) for item in items], axis)
-
-
-def _goes_on(body: onnx.GraphProto) -> bool:
-    """Whether the body hands its condition on unchanged, or returns a constant true."""
-    name, makers = body.output[0].name, {node.output[0]: node for node in body.node}
-    while name in makers and makers[name].op_type == "Identity":
-        name = makers[name].input[0]
-    constants = {tensor.name: tensor for tensor in body.initializer}
-    constants |= {n: node.attribute[0].t for n, node in makers.items() if node.op_type == "Constant"}
-    return name == body.input[1].name or (
-        name in constants and bool(onnx.numpy_helper.to_array(constants[name]).all())
-    )
+    return {
+        name: [
+            dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in known.shape.dim
+        ]
+        for name, value in inferred_types(model).items()
+        if (known := value.type.tensor_type).HasField("shape")
+    }
 
 
 def _type(b: Builder, name: str) -> onnx.TypeProto:
     if not name:
         return onnx.TypeProto()
-    dtype, rank = b.dtype(name), b.rank(name)
-    dims = [
-        None if b.facts.size_needs(name, a) != frozenset() else b.facts.shape(name)[a] for a in range(rank)
-    ]
+    dtype, dims = b.dtype(name), list[int | str]()
+    for axis in range(b.rank(name)):
+        needs = b.facts.size_needs(name, axis)
+        is_fixed = needs == NOTHING or (b.fix_sizes and needs is not None)
+        dims.append(b.size(name, axis) if is_fixed else f"{name}[{axis}]")
     return onnx.helper.make_tensor_type_proto(
         element_type("string" if dtype.kind == "O" else dtype.name), dims
     )

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx
 from onnx import numpy_helper
 
-from onnxdbg.repairing.builder import MOST_TABLE_ITEMS, Builder, require
+from onnxdbg.repairing.builder import MOST_TABLE_ITEMS, Builder, Place, require
 from onnxdbg.repairing.facts import NOTHING, Assumption, Facts, combined, shape_slots
 from onnxdbg.repairing.patch import Patch
-from onnxdbg.repairing.rules.table import Level, Place, group_rule, node_rule
 
 SMALL_ITEMS = 4096
 FOLDED = "Replaces what does not depend on the data with its value."
@@ -50,7 +49,6 @@ def settled(
     return list(filter(is_settled, nodes))
 
 
-@group_rule("fold", Level.FOLD)
 def fold_constants(place: Place) -> Iterator[Patch]:
     """The culprits or their operands first, then all of the case."""
     facts = place.facts
@@ -70,7 +68,6 @@ def fold_constants(place: Place) -> Iterator[Patch]:
             yield fold(facts, nodes)
 
 
-@node_rule("fix-operand", Level.FOLD, None, "Gives {op} its sizes or axes as constants.")
 def fix_parameters(b: Builder, *inputs: str) -> list[str]:
     slots = [s for s in shape_slots(b.node) if b.input(s) and b.input(s) not in b.facts.graph.initializers]
     slots += [s for s in shape_slots(b.node) if b.input(s) in b.facts.graph.inputs and s not in slots]
@@ -78,7 +75,6 @@ def fix_parameters(b: Builder, *inputs: str) -> list[str]:
     return b.again(*(b.value(name) if slot in slots else name for slot, name in enumerate(inputs)))
 
 
-@group_rule("declare-sizes", Level.FOLD)
 def declare_sizes(place: Place) -> Iterator[Patch]:
     """For a converter that is only right on static shapes."""
     names = (name for node in place.nodes for name in node.input if name)
@@ -87,7 +83,6 @@ def declare_sizes(place: Place) -> Iterator[Patch]:
         yield Patch("declare-sizes", "Declares the sizes of dynamic inputs.", {}, assumptions=sizes)
 
 
-@node_rule("drop-unused", Level.FOLD, None, "Drops results of {op} that nothing reads.")
 def drop_unused(b: Builder, *inputs: str) -> list[str]:
     wanted = [slot for slot in range(len(b.node.output)) if b.wants(slot)]
     if not wanted:

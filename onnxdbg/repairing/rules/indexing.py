@@ -6,36 +6,38 @@ import math
 
 import numpy as np
 
-from onnxdbg.repairing.builder import MOST_TABLE_ITEMS, Builder, require
+from onnxdbg.repairing.builder import MOST_TABLE_ITEMS, Builder, Size, require
+from onnxdbg.repairing.rules.elementwise import is_nan
 from onnxdbg.repairing.rules.layout import positions, take
 from onnxdbg.repairing.rules.operands import from_the_start
-from onnxdbg.repairing.rules.table import Level, expansion
 
 COMBINED_BY = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
-def _strides(shape: list[int]) -> np.ndarray:
-    return np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.int64)
+def _strides(shape: list[Size]) -> list[Size]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _element_places(b: Builder, data: str, indices: str) -> str:
     """Where in the flat data each index of a GatherElements or ScatterElements points."""
-    axis, strides, shape = b.axis(data), _strides(b.shape(data)), b.shape(indices)
-    require(math.prod(shape) <= MOST_TABLE_ITEMS)
-    grids = np.indices(shape, np.int64, sparse=True)
-    base = sum((grid * strides[other] for other, grid in enumerate(grids) if other != axis), np.int64(0))
-    return b.Add(b.Mul(b.cast(from_the_start(b, data, indices), np.int64), strides[axis]), np.asarray(base))
+    axis, strides = b.axis(data), _strides(b.dims(data))
+    places = b.Mul(b.cast(from_the_start(b, data, indices), np.int64), strides[axis])
+    for other, stride in enumerate(strides):
+        if other != axis:
+            places = b.Add(places, b.Mul(positions(b, indices, other), stride))
+    return places
 
 
-def _row_places(b: Builder, data: str, indices: str) -> tuple[str, list[int]]:
+def _row_places(b: Builder, data: str, indices: str) -> tuple[str, list[Size]]:
     """For GatherND or ScatterND: the row of each index, and the shape of the data as rows."""
-    shape, batches = b.shape(data), b.get("batch_dims", 0)
+    shape, batches = b.dims(data), b.get("batch_dims", 0)
     depth = batches + b.size(indices, -1)
-    weighted = b.Mul(from_the_start(b, data, indices), _strides(shape[:depth])[batches:])
+    strides = _strides(shape[:depth])
+    weighted = b.Mul(from_the_start(b, data, indices), b.vector(strides[batches:]))
     rows = b.ReduceSum(weighted, axes=[b.rank(indices) - 1], keepdims=0)
-    if batches:
-        starts = np.arange(math.prod(shape[:batches])) * math.prod(shape[batches:depth])
-        rows = b.Add(rows, starts.reshape(shape[:batches] + [1] * (b.rank(indices) - 1 - batches)))
+    for axis in range(batches):
+        starts = b.Mul(b.steps(shape[axis]), strides[axis])
+        rows = b.Add(rows, b.unsqueeze(starts, range(1, b.rank(indices) - 1 - axis)))
     return rows, [math.prod(shape[:depth]), *shape[depth:]]
 
 
@@ -46,18 +48,15 @@ def _to_last(b: Builder, x: str, axis: int) -> list[int]:
     return order
 
 
-@expansion("GatherElements", "with a Gather from the flat data")
 def elements_by_gather(b: Builder, data: str, indices: str) -> str:
     return b.Gather(b.reshape(data, [-1]), _element_places(b, data, indices))
 
 
-@expansion("GatherND", "with a Gather of rows")
 def rows_by_gather(b: Builder, data: str, indices: str) -> str:
     rows, shape = _row_places(b, data, indices)
     return b.Gather(b.reshape(data, shape), rows)
 
 
-@expansion("Gather", "with GatherND along the first axis")
 def gather_by_rows(b: Builder, data: str, indices: str) -> str:
     axis, rank, extra = b.axis(data), b.rank(data), b.rank(indices)
     front = b.transpose(data, [axis, *range(axis), *range(axis + 1, rank)])
@@ -67,21 +66,20 @@ def gather_by_rows(b: Builder, data: str, indices: str) -> str:
     )
 
 
-@expansion("Scatter", "with ScatterElements", Level.OPERANDS)
 def scatter_renamed(b: Builder, *inputs: str) -> str:
     return b.ScatterElements(*inputs, axis=b.get("axis"))
 
 
-@expansion("ScatterElements", "with a ScatterND into the flat data")
 def elements_by_rows(b: Builder, data: str, indices: str, updates: str) -> str:
     places = b.reshape(_element_places(b, data, indices), [-1, 1])
     reduction = None if b.get("reduction", "none") == "none" else b.get("reduction")
     flat = b.ScatterND(b.reshape(data, [-1]), places, b.reshape(updates, [-1]), reduction=reduction)
-    return b.reshape(flat, b.shape(data))
+    return b.reshape(flat, b.dims(data))
 
 
-@expansion("Scatter ScatterElements ScatterND", "by comparing each index with each place", Level.TABULATE)
 def scatter_by_comparing(b: Builder, data: str, indices: str, updates: str) -> str:
+    b.fix_sizes = True  # the table grows with both sizes
+    b.shape(data)
     if b.op == "ScatterND":
         places, (rows, *rest) = _row_places(b, data, indices)
     else:
@@ -108,7 +106,6 @@ def scatter_by_comparing(b: Builder, data: str, indices: str, updates: str) -> s
     return b.reshape(b.emit(COMBINED_BY[reduction], [old, gathered], {})[0], b.shape(data))
 
 
-@expansion("OneHot", "with Equal and Where")
 def one_hot_by_equal(b: Builder, indices: str, depth: str, values: str) -> str:
     rank, size = b.rank(b.result), int(b.value(depth).item())
     axis, whole = b.get("axis") % rank, b.cast(indices, np.int64)
@@ -118,35 +115,44 @@ def one_hot_by_equal(b: Builder, indices: str, depth: str, values: str) -> str:
     return b.Where(hits, take(b, values, 0, 1), take(b, values, 0, 0))
 
 
-def _best_place(b: Builder, x: str, axis: int, *, largest: bool, last: bool, keepdims: int) -> str:
-    (best,) = b.emit("ReduceMax" if largest else "ReduceMin", [x], {"axes": [axis], "keepdims": 1})
-    places = b.Where(b.Equal(x, best), positions(b, x, axis), np.int64(0) if last else b.extent(x, axis))
-    return b.emit("ReduceMax" if last else "ReduceMin", [places], {"axes": [axis], "keepdims": keepdims})[0]
+def _best_place(b: Builder, x: str, axis: int, *, largest: bool, last: bool) -> str:
+    """With the axis kept. A NaN is passed over unless it comes first, as in a loop that compares with the best."""
+    numbers = b.Where(b.Equal(x, x), x, b.extreme(x, lowest=largest)) if b.is_float(x) else x
+    (best,) = b.emit("ReduceMax" if largest else "ReduceMin", [numbers], {"axes": [axis], "keepdims": 1})
+    places = b.Where(b.Equal(x, best), positions(b, x, axis), 0 if last else b.dim(x, axis))
+    (place,) = b.emit("ReduceMax" if last else "ReduceMin", [places], {"axes": [axis], "keepdims": 1})
+    return b.Where(is_nan(b, take(b, x, axis, [0])), 0, place) if b.is_float(x) else place
 
 
-@expansion("ArgMax ArgMin", "with Equal and a reduction")
 def argument_by_equal(b: Builder, x: str) -> str:
     last = bool(b.get("select_last_index"))
-    return _best_place(b, x, b.axis(x), largest=b.op == "ArgMax", last=last, keepdims=b.get("keepdims"))
+    place = _best_place(b, x, b.axis(x), largest=b.op == "ArgMax", last=last)
+    return place if b.get("keepdims") else b.Squeeze(place, axes=[b.axis(x)])
 
 
-@expansion("Hardmax", "with Equal and a reduction")
 def hardmax_by_equal(b: Builder, x: str) -> str:
     require(b.opset >= 13 or b.axis(x) == b.rank(x) - 1)
-    first = _best_place(b, x, b.axis(x), largest=True, last=False, keepdims=1)
+    first = _best_place(b, x, b.axis(x), largest=True, last=False)
     return b.cast(b.Equal(first, positions(b, x, b.axis(x))), b.dtype(x))
 
 
-@expansion("TopK", "along the last axis, for the largest values")
 def top_along_last(b: Builder, x: str, *k: str) -> list[str]:
     order, smallest = _to_last(b, x, b.axis(x)), not b.get("largest", 1)
     require(b.is_float(x) or not smallest)
-    moved = b.transpose(b.Neg(x) if smallest else x, order)
-    values, places = b.again(moved, *k, axis=-1, largest=1 if smallest else None)
-    return [b.transpose(b.Neg(values) if smallest else values, order), b.transpose(places, order)]
+    moved = b.transpose(x, order)
+    # A NaN counts as the largest value, so it must stay last among the smallest.
+    keys = b.Where(b.Equal(moved, moved), b.Neg(moved), -np.inf) if smallest else moved
+    values, places = b.again(keys, *k, axis=-1, largest=1 if smallest else None)
+    values = b.GatherElements(moved, places, axis=b.rank(x) - 1) if smallest else values
+    return [b.transpose(values, order), b.transpose(places, order)]
 
 
-@expansion("TopK", "by counting the values that come before each one", Level.TABULATE)
+def _above(b: Builder, x: str, y: str) -> str:
+    """x > y, where a NaN is above every number."""
+    above = b.Greater(x, y)
+    return b.Or(above, b.And(is_nan(b, x), b.Equal(y, y))) if b.is_float(x) else above
+
+
 def top_by_ranks(b: Builder, x: str, k: str = "") -> list[str]:
     """The counts are float32, which every device computes in, and which is exact at these sizes."""
     axis, rank = b.axis(x), b.rank(x)
@@ -154,8 +160,9 @@ def top_by_ranks(b: Builder, x: str, k: str = "") -> list[str]:
     require(math.prod(b.facts.shape(x)) * size <= MOST_TABLE_ITEMS)
     moved, steps = b.transpose(x, order), np.arange(size, dtype=np.float32)
     own, others = b.unsqueeze(moved, [rank]), b.unsqueeze(moved, [rank - 1])
-    better = (b.Greater if b.get("largest", 1) else b.Less)(others, own)
-    ahead = b.Or(better, b.And(b.Equal(others, own), steps < steps[:, None]))
+    high, low = (others, own) if b.get("largest", 1) else (own, others)
+    better, worse = _above(b, high, low), _above(b, low, high)
+    ahead = b.Or(better, b.And(b.Not(worse), steps < steps[:, None]))
     ranks = b.ReduceSum(b.cast(ahead, np.float32), axes=[rank], keepdims=1)
     chosen = b.cast(b.Equal(ranks, steps[:count]), np.float32)
     places = b.ReduceSum(b.Mul(chosen, steps[:, None]), axes=[rank - 1], keepdims=0)
@@ -163,7 +170,6 @@ def top_by_ranks(b: Builder, x: str, k: str = "") -> list[str]:
     return [b.transpose(name, order) for name in (b.GatherElements(moved, places, axis=rank - 1), places)]
 
 
-@expansion("CumSum CumProd", "along every axis, and picks the one that is asked for", Level.TABULATE)
 def running_along_any_axis(b: Builder, x: str, axis: str) -> str:
     require(b.facts.value_needs[axis] != frozenset())
     rank, asked = b.rank(x), b.reshape(b.cast(axis, np.int64), [])
@@ -174,7 +180,6 @@ def running_along_any_axis(b: Builder, x: str, axis: str) -> str:
     return result
 
 
-@expansion("NonMaxSuppression", "on the boxes' corners", Level.OPERANDS)
 def boxes_by_corners(b: Builder, boxes: str, *rest: str) -> list[str]:
     require(b.get("center_point_box"))
     centres, halves = take(b, boxes, 2, [1, 0]), b.Mul(take(b, boxes, 2, [3, 2]), 0.5)
@@ -183,7 +188,6 @@ def boxes_by_corners(b: Builder, boxes: str, *rest: str) -> list[str]:
     )
 
 
-@expansion("CumSum CumProd", "by combining shifted copies")
 def running_by_shifts(b: Builder, x: str, axis_input: str) -> str:
     axis = b.value(axis_input).item() % b.rank(x)
     size, step = b.size(x, axis), -1 if b.get("reverse") else 1

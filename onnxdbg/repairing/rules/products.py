@@ -9,7 +9,6 @@ import numpy as np
 
 from onnxdbg.repairing.builder import MOST_TABLE_ITEMS, Builder, require
 from onnxdbg.repairing.rules.layout import take
-from onnxdbg.repairing.rules.table import Level, expansion
 
 
 def _flipped(b: Builder, x: str, flag: str) -> str:
@@ -17,7 +16,6 @@ def _flipped(b: Builder, x: str, flag: str) -> str:
     return b.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if b.get(flag) and rank > 1 else x
 
 
-@expansion("Gemm com.microsoft:FusedMatMul", "with MatMul")
 def gemm_by_matmul(b: Builder, left: str, right: str, bias: str = "") -> str:
     require(not b.get("transBatchA") and not b.get("transBatchB"))
     product = b.MatMul(_flipped(b, left, "transA"), _flipped(b, right, "transB"))
@@ -36,13 +34,11 @@ def _as_matrices(b: Builder, left: str, right: str) -> tuple[str, str, int, list
     return b.unsqueeze(left, range(rank - ranks[0])), right, rank, added
 
 
-@expansion("MatMul", "on operands of one rank", Level.OPERANDS)
 def matmul_of_matrices(b: Builder, left: str, right: str) -> str:
     left, right, _, added = _as_matrices(b, left, right)
     return b.Squeeze(b.MatMul(left, right), axes=added) if added else b.MatMul(left, right)
 
 
-@expansion("MatMul", "with Einsum")
 def matmul_by_einsum(b: Builder, left: str, right: str) -> str:
     left, right, rank, added = _as_matrices(b, left, right)
     batch = string.ascii_lowercase[: rank - 2]
@@ -50,7 +46,6 @@ def matmul_by_einsum(b: Builder, left: str, right: str) -> str:
     return b.Squeeze(product, axes=added) if added else product
 
 
-@expansion("MatMul", "with Mul and ReduceSum", Level.TABULATE)
 def matmul_by_sum(b: Builder, left: str, right: str) -> str:
     require(b.rank(left) and math.prod(b.facts.shape(b.result)) * b.facts.shape(left)[-1] <= MOST_TABLE_ITEMS)
     left, right, rank, added = _as_matrices(b, left, right)
@@ -59,7 +54,6 @@ def matmul_by_sum(b: Builder, left: str, right: str) -> str:
     return b.Squeeze(product, axes=added) if added else product
 
 
-@expansion("Einsum", "with Mul and ReduceSum", Level.TABULATE)
 def einsum_by_sum(b: Builder, *inputs: str) -> str:
     equation = b.get("equation").replace(" ", "")
     given, arrow, wanted = equation.partition("->")
@@ -105,7 +99,6 @@ def _fourier(length: int, given: int, parts: int, *, onesided: bool, inverse: bo
     return np.stack([both.real, both.imag], -1).reshape(given * parts, bins * 2)
 
 
-@expansion("DFT", "with MatMul", Level.TABULATE)
 def dft_by_matmul(b: Builder, x: str, *_: str) -> str:
     require(not (b.get("inverse") and b.get("onesided")))
     rank = b.rank(x)
@@ -120,7 +113,6 @@ def dft_by_matmul(b: Builder, x: str, *_: str) -> str:
     return b.transpose(b.Reshape(b.MatMul(rows, matrix.astype(b.dtype(x))), shape=[*leading, -1, 2]), order)
 
 
-@expansion("STFT", "with Conv", Level.TABULATE)
 def stft_by_conv(b: Builder, signal: str, step: str, window: str = "", length: str = "") -> str:
     size = b.value(length).item() if length else b.size(window, 0)
     parts = b.size(signal, 2) if b.rank(signal) == 3 else 1
