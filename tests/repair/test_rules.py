@@ -43,6 +43,7 @@ NODES = [  # what the node tests lack
     ),
     ("float[3,2] x, float[3,4] w", "float y", "y = com.microsoft.FusedMatMul <transA=1, alpha=0.5> (x, w)"),
     ("float[1,1,3] x, float[3] s", "float y", 'y = Resize <mode="linear"> (x, "", twice)'),
+    ("float[2,2,3,1] x", "float y", "y = MeanVarianceNormalization <axes=[0,2,3]> (x)"),
     ("bool[8] p", "bool y", "y = Not(p)"),
     ("bool[8] p, bool[8] q", "bool y", "y = And(p, q)"),
     ("bool[8] p, bool[8] q", "bool y", "y = Or(p, q)"),

@@ -173,8 +173,7 @@ def leaky_by_relu(b: Builder, x: str, slope: str = "") -> str:
 def elu(b: Builder, x: str) -> str:
     """Also Celu and Selu."""
     alpha = b.get("alpha")
-    below = b.Neg(b.Relu(b.Neg(x)))
-    result = b.Add(b.Relu(x), b.Mul(_expm1(b, b.Div(below, alpha) if b.op == "Celu" else below), alpha))
+    result = b.Where(b.Greater(x, 0), x, b.Mul(_expm1(b, b.Div(x, alpha) if b.op == "Celu" else x), alpha))
     return b.Mul(result, b.get("gamma")) if b.op == "Selu" else result
 
 
@@ -251,7 +250,7 @@ def asinh(b: Builder, x: str) -> str:
     square = b.Mul(ratio, ratio)
     rest = b.Add(small, b.Div(square, b.Add(b.Sqrt(b.Add(square, 1)), 1)))
     result = b.Add(b.Log(large), _log1p(b, rest))
-    return b.Where(b.Less(x, 0), b.Neg(result), result)
+    return b.Where(b.Greater(x, 0), result, b.Where(b.Less(x, 0), b.Neg(result), x))
 
 
 def acosh(b: Builder, x: str) -> str:

@@ -258,6 +258,7 @@ TABLE: dict[Level, list[Rule]] = {
     Level.EXPAND: [
         # Elementwise
         expand("Abs", "with Max and Min", elementwise.absolute),
+        expand("Abs", "with Where", lambda b, x: b.Where(b.Greater(x, 0), x, b.Sub(0, x))),
         expand("Neg", "with Mul", lambda b, x: b.Mul(x, -1)),
         expand("Add", "with Sub", lambda b, x, y: b.Sub(x, b.Neg(y))),
         expand("Sub", "with Add", lambda b, x, y: b.Add(x, b.Neg(y))),

@@ -325,6 +325,8 @@ def _filter(b: Builder, sources: np.ndarray, before: int, scale: float) -> tuple
     if b.get("exclude_outside"):
         weights = np.where((taps >= 0) & (taps < before), weights, 0)
     total = weights.sum(1, keepdims=True)
+    # A tap without weight must not bring in a pixel that is not finite.
+    taps = np.where(weights == 0, np.take_along_axis(taps, weights.argmax(1)[:, None], 1), taps)
     return taps.clip(0, before - 1), weights / np.where(total, total, 1)
 
 
