@@ -1,16 +1,34 @@
-"""Checks an edit against the original nodes on the reference, before the target sees it."""
+"""Checks an edit against the original nodes on the reference, and then on the target at the edges of its values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from onnxdbg.graph.cut import Cutter
-from onnxdbg.graph.model import Model
+import numpy as np
+import onnx
+
+from onnxdbg.base.store import numpy_dtype
+from onnxdbg.graph import ops
+from onnxdbg.graph.cut import Cutter, Subgraph
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model, walk
+from onnxdbg.graph.types import is_array, value_info
+from onnxdbg.measure.precision import coarsest, is_real_float
 from onnxdbg.repairing import fresh
-from onnxdbg.repairing.facts import Facts
+from onnxdbg.repairing.edges import Edges, Example, arrays_of
+from onnxdbg.repairing.facts import Facts, Needs
 from onnxdbg.repairing.patch import Patch, patched
+from onnxdbg.repairing.problems import Case
 from onnxdbg.repairing.runs import Runs, Values
+
+MOST_FAILURES = 2  # on the target, after which it is taken to refuse these nodes alone
+MOST_ATTRIBUTE_ITEMS = (
+    16  # of a constant that may act like an attribute, as an exponent or a list of pads does
+)
 
 
 class _Example(NamedTuple):
@@ -29,6 +47,8 @@ class Prover:
         self.facts = facts
         self._cutters = [Cutter(facts.graph, trace) for trace in facts.traces]
         self._examples: dict[tuple[int, ...], list[_Example]] = {}
+        self._verdicts: dict[Hashable, str | None] = {}
+        self._reaches: dict[Hashable, fresh.Reach] = {}
 
     def objection(self, patch: Patch) -> str | None:
         """Why the patch is not shown to be equivalent, or None if it is."""
@@ -55,6 +75,155 @@ class Prover:
                 return found
         return None
 
+    def objection_at_edges(self, patch: Patch, case: Case, facts: Facts) -> str | None:
+        """The same for extreme values and for other sizes, fed to the replaced nodes themselves.
+
+        `case` holds those nodes, and `facts` are of their own graph, which may be a body.
+        """
+        return self._at_edges(patch, case, facts, on_target=False)
+
+    def objection_on_target(self, patch: Patch, case: Case, facts: Facts) -> str | None:
+        """Where the target gets the form silently wrong, among the values that it can hold at all."""
+        return self._at_edges(patch, case, facts, on_target=True)
+
+    def _at_edges(self, patch: Patch, case: Case, facts: Facts, *, on_target: bool) -> str | None:
+        original = _replaced_nodes(patch, case, facts)
+        if original is None:
+            return None
+        feeds = {name: value for name, value in original.feeds.items() if is_array(value)}
+
+        def is_free(needs: Needs) -> bool:
+            return needs is None or not needs <= patch.assumptions
+
+        free = [name for name in feeds if is_free(facts.value_needs.get(name))]
+        axes = [
+            (name, axis)
+            for name, value in feeds.items()
+            for axis in range(len(value.shape))
+            if name in facts.shape_needs and is_free(facts.size_needs(name, axis))
+        ]
+        form = patched(original.model, [patch])[0]
+        places = {name: place for place, name in enumerate(feeds)}
+        varied = (*map(places.get, free), *((places[name], axis) for name, axis in axes))
+        key = (on_target and id(self.runs.target), varied, _outline(original.model), _outline(form))
+        if key not in self._verdicts:  # a model repeats its layers, and so their faults
+            runtime = self.runs.runner(self.runs.target if on_target else self.runs.reference).info.precision
+            results = (facts.values[value.name].dtype for value in original.model.proto.graph.output)
+            precision = coarsest([runtime, *(value.dtype for value in feeds.values()), *results])
+            if on_target and self.runs.tolerance is not None:
+                precision = replace(precision, l2=max(precision.l2, self.runs.tolerance))
+            edges = Edges(self.runs, original, free, axes, precision)
+            check = self._wrong_on_target if on_target else self._wrong_on_reference
+            self._verdicts[key] = check(edges, form, patch)
+        return self._verdicts[key]
+
+    def _wrong_on_reference(self, edges: Edges, form: Model, patch: Patch) -> str | None:
+        for example, actual in _results(edges, form, fresh.Reach.of, on_target=False):
+            if actual is None and not example.is_empty:  # to refuse an empty tensor is to fail loudly
+                return f"the reference cannot run it on {example.label}"
+            if actual is not None and (found := _difference(example, actual, patch, example.wrong)):
+                return f"it differs from the original on the reference, {found}"
+        return None
+
+    def _wrong_on_target(self, edges: Edges, form: Model, patch: Patch) -> str | None:
+        """A failure is no objection here: it is loud."""
+        failures = 0
+        approximates = any(node.op_type in ops.APPROXIMATED | {"Exp", "Pow"} for node in walk(patch.nodes))
+        least = 4 * edges.precision.rounding if approximates else 0  # such kernels are accurate next to 1
+
+        def reach(dtype: np.dtype) -> fresh.Reach:
+            held = self._reach(dtype)
+            asks = is_real_float(dtype) and edges.ops & {"IsInf", "IsNaN"}
+            return replace(held, special=fresh.Reach.of(dtype).special) if asks else held
+
+        for example, actual in _results(edges, form, reach, on_target=True):
+            if actual is None:
+                if (failures := failures + 1) == MOST_FAILURES:
+                    break
+                continue
+
+            def wrong(name: str, got: np.ndarray, example: Example = example) -> np.ndarray:
+                mask = example.wrong(name, got, least, on_target=True)
+                if mask.any() and got.dtype.kind not in "OUS":
+                    mask = mask & self._can_hold(example.expected[name])
+                return mask & ~self._kept_nodes_fail(example, form, mask.shape) if mask.any() else mask
+
+            if found := _difference(example, actual, patch, wrong):
+                return f"it is wrong on the target, {found}"
+        return None
+
+    def _can_hold(self, expected: np.ndarray) -> np.ndarray:
+        if expected.dtype.kind not in "iu" and not is_real_float(expected.dtype):
+            return np.ones((), bool)
+        reach = self._reach(expected.dtype)
+        if not is_real_float(expected.dtype):
+            return (expected >= reach.lowest) & (expected <= reach.highest)
+        values = expected.astype(np.float64)
+        special = np.isin(values, reach.special) | (np.isnan(values) & bool(np.isnan(reach.special).any()))
+        return special | (np.abs(values) <= reach.highest / 2)
+
+    def _kept_nodes_fail(self, example: Example, form: Model, shape: tuple[int, ...]) -> np.ndarray:
+        """Where the operators that the model had anyway are themselves wrong, which the edit has not caused."""
+        runs, edges = self.runs, example.edges
+        feeds = {**edges.feeds, **runs.workspace.store(example.arrays)}
+        form = edges.declared(form, example.arrays, feeds)
+        graph, found = Graph(form, feeds), np.zeros(shape, bool)
+        kept = [at for at, op in enumerate(graph.ops) if op in edges.ops]
+        if not kept:
+            return found
+        values = {**feeds, **runs.trace(form, feeds)}
+        alone = Cutter(graph, values).cut(kept, graph.boundary(kept), static=True)
+        actual = arrays_of(runs.on_target(alone.model, alone.feeds).values)
+        for name, expected in arrays_of({name: values[name] for name in actual if name in values}).items():
+            if actual[name].shape == expected.shape:
+                with np.errstate(all="ignore"):
+                    differs = ~example.close(actual[name], expected, example.cancellation(expected))
+                found |= differs if edges.is_elementwise and differs.shape == shape else differs.any()
+        return found
+
+    def _reach(self, dtype: np.dtype) -> fresh.Reach:
+        """What the target's precision holds, and of that what comes unchanged through adding 0.
+
+        No form can be right on other values, as on an int64 that the target cuts to 32 bits.
+        """
+        key = (id(self.runs.target), dtype)
+        if key not in self._reaches:
+            reach = fresh.Reach.of(dtype)
+            if is_real_float(dtype):
+                runtime = self.runs.runner(self.runs.target).info.precision
+                narrow = fresh.Reach.of(numpy_dtype(coarsest([runtime]).name))
+                highest, smallest = min(reach.highest, narrow.highest), max(reach.smallest, narrow.smallest)
+                rounding = max(reach.rounding, narrow.rounding)
+                special = self._carried([1, *reach.special], dtype)[1:]
+                reach = fresh.Reach(-highest, highest, smallest, rounding, tuple(special))
+            elif dtype.itemsize > 1:
+                carried = self._carried(reach.edges, dtype)
+                lost = min((abs(one) for one in reach.edges if one not in carried), default=math.inf)
+                held = [one for one in carried if abs(one) < lost]
+                reach = fresh.Reach(min(held), max(held))
+            self._reaches[key] = reach
+        return self._reaches[key]
+
+    def _carried(self, values: list[float], dtype: np.dtype) -> list[float]:
+        """All of them, if the target cannot add at all."""
+        row = np.array([values], dtype)
+        feeds = self.runs.workspace.store({"x": row, "zero": np.zeros_like(row)})
+        declared = [value_info(name, feeds["x"]) for name in ("x", "zero", "y")]
+        add = onnx.helper.make_node("Add", ["x", "zero"], ["y"], "add")
+        source = self.facts.graph.model.proto
+        proto = onnx.ModelProto(
+            ir_version=source.ir_version,
+            opset_import=source.opset_import,
+            graph=onnx.helper.make_graph([add], "add", declared[:2], declared[2:]),
+        )
+        got = arrays_of(self.runs.on_target(Model(proto), feeds).values).get("y")
+        if got is None or got.shape != row.shape:
+            return values
+        same = ((got == row) | ((got != got) & (row != row)))[0]
+        return (
+            [one for one, kept in zip(values, same, strict=True) if kept] if same[values.index(1)] else values
+        )
+
     def _differs(self, model: Model, feeds: Values, expected: Values) -> str | None:
         outcome = self.runs.on_reference(model, feeds)
         if outcome.failure:
@@ -77,3 +246,82 @@ class Prover:
             outcome = self.runs.on_reference(model, feeds)
             if not outcome.failure:  # else these values are not valid for the nodes
                 yield _Example(model, feeds, outcome.values)
+
+
+def _replaced_nodes(patch: Patch, case: Case, facts: Facts) -> Subgraph | None:
+    """As a model of their own. None if the patch computes nothing from data, or draws random numbers."""
+    graph = Graph(case.model, case.feeds)
+    nodes = sorted(graph.position[name] for name in patch.replaced)
+    computed = {name for node in patch.nodes for name in node.output}
+    read_inside = {name for at in nodes for name in graph.reads[at]} - set(graph.boundary(nodes))
+    outputs = [name for name in graph.all_writes(nodes) if name in computed & facts.used - read_inside]
+    values = {name: facts.values[name] for name in graph.origin if name in facts.values}
+    values = {
+        **case.feeds,
+        **{name: value for name, value in values.items() if name not in graph.initializers},
+    }
+    needed = [*outputs, *(name for at in nodes for name in graph.reads[at] if name not in graph.initializers)]
+    if not outputs or not set(needed) <= values.keys() or any(at in graph.random for at in nodes):
+        return None
+    original = Cutter(graph, values).cut(nodes, outputs, static=True)
+    return original if original.feeds else None
+
+
+def _results(
+    edges: Edges, form: Model, reach: Callable[[np.dtype], fresh.Reach], *, on_target: bool
+) -> Iterator[tuple[Example, dict[str, np.ndarray] | None]]:
+    """Each example, with the form's outputs or None for a failure."""
+    table = edges.table(reach)
+    actual = table and edges.run(form, table.arrays, on_target=on_target)
+    examples: Iterable[Example] = ()
+    if table and actual and all(actual[name].shape == one.shape for name, one in table.expected.items()):
+        yield table, actual
+    else:  # the form may have the static sizes written into it
+        examples = edges.values(reach)
+    for example in itertools.chain(examples, edges.sizes(few=on_target)):
+        yield example, edges.run(form, example.arrays, on_target=on_target)
+
+
+def _difference(
+    example: Example,
+    actual: dict[str, np.ndarray],
+    patch: Patch,
+    wrong: Callable[[str, np.ndarray], np.ndarray],
+) -> str | None:
+    for name, expected in example.expected.items():
+        got = actual.get(name)
+        if got is not None and got.size == expected.size == 1:
+            got = got.reshape(expected.shape)  # some targets have no scalars
+        if got is None or got.shape != expected.shape:
+            shape = "nothing" if got is None else list(got.shape)
+            return f"on {example.label}: expected the shape {list(expected.shape)}, got {shape}"
+        mask = wrong(name, got) & ~((got != got) & bool(patch.ranges))
+        if mask.any():
+            at, where = int(np.argmax(mask)), example.label
+            operands = [one for one in example.arrays.values() if one.shape == mask.shape]
+            if operands and example.edges.is_elementwise:
+                where = ", ".join(str(one.flat[at]) for one in operands)
+            return f"on {where}: expected {expected.flat[at]!s}, got {got.flat[at]!s}"
+    return None
+
+
+def _outline(model: Model) -> Hashable:
+    """Equal for models that differ only in their names and weights."""
+    graph, numbers = model.proto.graph, dict[str, int]()
+    inputs = [value.type.SerializeToString() for value in graph.input]
+    constants = [
+        (tensor.data_type, *tensor.dims, onnx.numpy_helper.to_array(tensor).tobytes())
+        if math.prod(tensor.dims) <= MOST_ATTRIBUTE_ITEMS and not tensor.external_data
+        else (tensor.data_type, *tensor.dims)
+        for tensor in graph.initializer
+    ]
+    nodes = [
+        (node.domain, node.op_type, *(one.SerializeToString() for one in node.attribute))
+        for node in graph.node
+    ]
+    wires = [
+        numbers.setdefault(name, len(numbers))
+        for node in graph.node
+        for name in (*node.input, "", *node.output)
+    ]
+    return (*inputs, *constants, *nodes, *wires)

@@ -13,16 +13,24 @@ from onnxdbg.repairing.patch import patched
 from onnxdbg.repairing.rules import ORDERED, Place
 
 
-def run(model, feeds):
-    """On onnxruntime with its optimiser off."""
+def runner(model):
+    """A function of the feeds, on onnxruntime with its optimiser off."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return session.run(None, feeds)
+    return lambda feeds: session.run(None, feeds)
 
 
-def facts_of(model, *samples):
+def run(model, feeds):
+    return runner(model)(feeds)
+
+
+def lacks_kernel(error):
+    return "NOT_IMPLEMENTED" in str(error) or "Type Error: Type 'tensor" in str(error)
+
+
+def facts_of(model, *samples, run=run):
     sort_and_name(model)
     exposed = onnx.ModelProto.FromString(model.SerializeToString())
     names = [name for node in model.graph.node for name in node.output if name]
@@ -45,8 +53,7 @@ def forms(model, feeds):
             try:
                 actual = run(patched(facts.graph.model, [patch])[0].proto, feeds)
             except Exception as error:
-                lacking = "NOT_IMPLEMENTED" in str(error) or "Type Error: Type 'tensor" in str(error)
-                yield rule, patch, None if lacking else str(error)
+                yield rule, patch, None if lacks_kernel(error) else str(error)
             else:
                 yield rule, patch, all(map(agree, expected, actual)) or "differs"
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx
 from onnx import numpy_helper
 
+from onnxdbg.graph.model import reads
 from onnxdbg.repairing.builder import MOST_TABLE_ITEMS, Builder, Place, require
 from onnxdbg.repairing.facts import NOTHING, Assumption, Facts, combined, shape_slots
 from onnxdbg.repairing.patch import Patch
@@ -73,6 +74,15 @@ def fix_parameters(b: Builder, *inputs: str) -> list[str]:
     slots += [s for s in shape_slots(b.node) if b.input(s) in b.facts.graph.inputs and s not in slots]
     require(any(inputs[slot] in b.facts.graph.inputs for slot in slots))  # what a node computes, `fold` fixes
     return b.again(*(b.value(name) if slot in slots else name for slot, name in enumerate(inputs)))
+
+
+def freeze_inputs(place: Place) -> Iterator[Patch]:
+    """For a converter that is only right where an operand is a constant."""
+    needs = [place.facts.value_needs[name] for node in place.nodes for name in reads(node)]
+    frozen = [some for some in needs if some and any(one.kind == "value" for one in some)]
+    if frozen:
+        description = "Stores the value of an input that fix= names."
+        yield Patch("freeze-input", description, {}, assumptions=NOTHING.union(*frozen))
 
 
 def declare_sizes(place: Place) -> Iterator[Patch]:

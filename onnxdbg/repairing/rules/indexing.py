@@ -66,10 +66,6 @@ def gather_by_rows(b: Builder, data: str, indices: str) -> str:
     )
 
 
-def scatter_renamed(b: Builder, *inputs: str) -> str:
-    return b.ScatterElements(*inputs, axis=b.get("axis"))
-
-
 def elements_by_rows(b: Builder, data: str, indices: str, updates: str) -> str:
     places = b.reshape(_element_places(b, data, indices), [-1, 1])
     reduction = None if b.get("reduction", "none") == "none" else b.get("reduction")

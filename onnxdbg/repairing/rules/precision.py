@@ -33,7 +33,7 @@ def in_type(b: Builder, inputs: Sequence[str], wider: dict[str, str]) -> list[st
     formals = [b.schema.inputs[min(slot, len(b.schema.inputs) - 1)].type_str for slot in range(len(inputs))]
     main = int(b.op == "Where")
     narrow = b.dtype(inputs[main])
-    require(narrow.name in wider)
+    require(narrow.name in wider and (b.op != "ReduceL2" or narrow.name in HALVES))  # that may saturate
     chosen = [
         name and (formal == formals[main] or (narrow.name in HALVES and b.dtype(name) == narrow))
         for name, formal in zip(inputs, formals, strict=True)

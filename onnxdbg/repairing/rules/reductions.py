@@ -65,7 +65,8 @@ def norm(b: Builder, x: str, *_: str) -> str:
         result = b.Mul(*_scaled_norm(b, _at_least_float32(b, x), b.get("p", 2), _axes(b)))
         return b.cast(_like_result(b, result), b.dtype(x))
     wide = b.cast(x, np.float64)
-    return b.cast(b.Sqrt(over(b, "ReduceSum", b.Mul(wide, wide))), b.dtype(x))
+    root = b.Sqrt(over(b, "ReduceSum", b.Mul(wide, wide)))
+    return b.cast(b.Min(root, np.nextafter(np.iinfo(b.dtype(x)).max + 1.0, 0)), b.dtype(x))
 
 
 def mean_by_sum(b: Builder, x: str, *_: str) -> str:
@@ -189,8 +190,8 @@ def group_norm(b: Builder, x: str, scale: str, bias: str) -> str:
 
 
 def mean_variance_norm(b: Builder, x: str) -> str:
-    """ONNX adds 1e-9 to the deviation."""
-    return _normalised(b, x, _axes(b), 1e-18)[0]
+    """The epsilon only keeps a constant row from 0 / 0."""
+    return _normalised(b, x, _axes(b), 1e-36)[0]
 
 
 def batch_norm(b: Builder, x: str, *parameters: str) -> list[str]:

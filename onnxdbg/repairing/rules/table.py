@@ -123,6 +123,7 @@ TABLE: dict[Level, list[Rule]] = {
         Rule("fold", folding.fold_constants),
         expand("Dropout", "as the identity that it is outside training", elementwise.dropout),
         node("fix-operand", None, "Gives {op} its sizes or axes as constants.", folding.fix_parameters),
+        Rule("freeze-input", folding.freeze_inputs),
         Rule("declare-sizes", folding.declare_sizes),
         node("drop-unused", None, "Drops results of {op} that nothing reads.", folding.drop_unused),
     ],
@@ -213,7 +214,6 @@ TABLE: dict[Level, list[Rule]] = {
         expand(
             "Pad", "with pads for every axis, and a Slice for those that are negative", layout.pad_and_crop
         ),
-        expand("Scatter", "with ScatterElements", indexing.scatter_renamed),
         expand("NonMaxSuppression", "on the boxes' corners", indexing.boxes_by_corners),
         expand("MatMul", "on operands of one rank", products.matmul_of_matrices),
         node(
