@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import onnx
@@ -43,7 +43,7 @@ MOST_VARIED_SIZES = 3
 # Of a model for onnx.reference, which has Python loops for most operators that numpy lacks.
 MOST_SLOW_ITEMS, MOST_FAST_ITEMS = 1 << 13, 1 << 22
 FAST_IN_NUMPY = ELEMENTWISE | ops.NORMALIZATIONS | ops.EXPONENTIALS | ops.SUMMING - {"AveragePool"}
-EDGE_VALUES = "edge values"
+EDGE_VALUES, SIZES = "edge values", "the sizes "
 
 
 class Edges:
@@ -120,7 +120,8 @@ class Edges:
         changes = [{size: size + 1 for size in sizes}]
         if not few:
             changes += [dict.fromkeys(sizes, 1), {size: size + 2 for size in sizes}]
-            changes += [{size: new} for size in sizes[-MOST_VARIED_SIZES:] for new in (0, 1, size + 1)]
+            least = int(bool(self.ops & {"RNN", "GRU", "LSTM"}))  # onnxruntime aborts on an empty batch
+            changes += [{size: new} for size in sizes[-MOST_VARIED_SIZES:] for new in (least, 1, size + 1)]
         random, drawn = np.random.default_rng(0), {}
         for change in changes:
             arrays = {}
@@ -128,7 +129,7 @@ class Edges:
                 shape = [change.get(n, n) if (name, a) in self.axes else n for a, n in enumerate(array.shape)]
                 if tuple(shape) != array.shape:
                     arrays[name] = self._held(name, fresh.resized(array, shape, random))
-            drawn["the sizes " + ", ".join(str(list(one.shape)) for one in arrays.values())] = arrays
+            drawn[SIZES + ", ".join(str(list(one.shape)) for one in arrays.values())] = arrays
         return self._examples(drawn.items())
 
     def _examples(self, drawn: Iterable[tuple[str, Arrays]]) -> Iterator[Example]:
@@ -179,7 +180,9 @@ class Edges:
                 {name: self._held(name, drawn[name][label]) for name in first if label in drawn[name]},
             )
         if floats[1:] and first != floats:
-            yield "huge values", {floats[1]: self._held(floats[1], drawn[floats[1]]["huge values"])}
+            # Such as coordinates, which must still fit an integer.
+            far = drawn[floats[1]]["huge values"].clip(-1e9, 1e9) * random.random(arrays[floats[1]].shape)
+            yield "huge values", {floats[1]: self._held(floats[1], far)}
         counted = [name for name in data if arrays[name].dtype.kind in "iu"]
         extreme = [name for name in counted if name == data[0] or arrays[name].itemsize == 1]
         for label, part in (("extreme integers", slice(None)), ("large integers", slice(-2, None))):
@@ -201,6 +204,10 @@ class Example:
         self._floats = {name: inputs[name] for name in edges.free if is_real_float(inputs[name].dtype)}
 
     @property
+    def is_resized(self) -> bool:
+        return self.label.startswith(SIZES)
+
+    @property
     def is_empty(self) -> bool:
         return any(not array.size for array in self.arrays.values())
 
@@ -217,8 +224,7 @@ class Example:
                 if not (wrong := wrong & ~excuse).any():
                     break
             if self.edges.is_elementwise and not on_target and is_real_float(expected.dtype):
-                # 1/x tells them apart. The reverse is let pass, since onnxruntime's own Where loses a -0.
-                wrong |= (actual == 0) & (expected == 0) & np.signbit(actual) & ~np.signbit(expected)
+                wrong |= self._makes_negative_zero(actual, expected)
         return wrong
 
     def close(self, actual: np.ndarray, wanted: np.ndarray, slack: float | np.ndarray = 0) -> np.ndarray:
@@ -237,13 +243,17 @@ class Example:
         ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
         if used & ops.REQUANTIZING and expected.dtype.kind in "iu":
             yield np.abs(ours - theirs) <= 1  # scales may be multiplied in any order
+        if self.is_empty and not all(op.startswith("Reduce") for op in used):
+            yield np.ones((), bool)  # the reference may not even write a sum of no products
+        if "MaxPool" in used:  # a window of -inf may give the lowest number that a kernel starts from
+            yield np.isneginf(ours) & (theirs <= fresh.Reach.of(expected.dtype).lowest)
         if self._adds_products:  # whether inf - inf arises depends on the order of a sum
             yield ~np.isfinite(ours) & ~np.isfinite(theirs)
         if any(not np.isfinite(array).all() for array in self._floats.values()):
             yield from self._not_finite(name, actual, on_target=on_target)
         if not used <= UNROUNDED:
             yield self._ill_conditioned(name, ours, on_target=on_target)
-        yield self._by_second_opinion(name, actual)
+        yield from self._by_second_opinion(name, actual)
 
     @property
     def _adds_products(self) -> bool:
@@ -269,7 +279,8 @@ class Example:
             low = self._changed(name, lambda one: np.where(np.isnan(one), -np.inf, one))
             high = self._changed(name, lambda one: np.where(np.isnan(one), np.inf, one))
             yield self.close(actual, low) | self.close(actual, high)
-            yield (actual != actual) & ((low != high) | (low != expected))
+            if is_real_float(expected.dtype):  # an index must still be one of those
+                yield (low != high) | (low != expected)
         if self._adds_products:
             # A runtime may skip a term whose weight is 0, or multiply it and get NaN.
             low = self._changed(name, lambda one: np.where(np.isfinite(one), one, -9))
@@ -293,25 +304,37 @@ class Example:
             )  # nothing need round a lone operand, so sin(1e20) has one answer
         return np.asarray(overflows | (np.isfinite(theirs) & (np.abs(ours - theirs) <= moved)))
 
-    def _by_second_opinion(self, name: str, actual: np.ndarray) -> np.ndarray:
+    def _by_second_opinion(self, name: str, actual: np.ndarray) -> Iterator[np.ndarray]:
         """Where the result has no defined value, or the reference is itself off by as much."""
-        expected, exact = self.expected[name], self._exact.get(name)
+        expected, known = self.expected[name], False
         ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
-        if exact is None or exact.shape != expected.shape:
-            if not is_real_float(expected.dtype):
-                return np.zeros((), bool)
-            if self.edges.is_elementwise:
-                return self.close(actual, expected, 16 * self.precision.rounding)
+        for exact in (one[name] for one in self._second_opinions() if name in one):
+            if exact.shape != expected.shape:
+                continue
+            known = True
+            if expected.dtype.kind in "iu" and exact.dtype.kind == "f":
+                yield outside_range(exact, expected.dtype) | (ours == np.trunc(exact))
+            elif not is_real_float(expected.dtype):
+                yield np.asarray(actual == exact)
+            else:
+                rounded, slack = exact.astype(expected.dtype), self.cancellation(exact)
+                overflowed = ~self.close(expected, rounded, slack) & ~np.isfinite(theirs)
+                as_far = np.abs(ours - exact) <= 4 * np.abs(theirs - exact)
+                yield np.isfinite(exact) & (self.close(actual, rounded, slack) | as_far | overflowed)
+        if not known and is_real_float(expected.dtype):
             # With nothing to tell whether the reference overflowed or cancelled, a number is given the benefit.
-            return np.isfinite(ours) & (self.label in fresh.STRAINING)
-        if expected.dtype.kind in "iu" and exact.dtype.kind == "f":
-            return outside_range(exact, expected.dtype) | (ours == np.trunc(exact))
-        if not is_real_float(expected.dtype):
-            return np.asarray(actual == exact)
-        rounded, slack = exact.astype(expected.dtype), self.cancellation(exact)
-        is_off = ~self.close(expected, rounded, slack)
-        as_far = (np.abs(ours - exact) <= 4 * np.abs(theirs - exact)) | (is_off & ~np.isfinite(theirs))
-        return np.asarray(np.isfinite(exact) & (self.close(actual, rounded, slack) | as_far))
+            if self.edges.is_elementwise:
+                yield self.close(actual, expected, 16 * self.precision.rounding)
+            elif self.label in fresh.STRAINING:
+                yield np.isfinite(ours)
+
+    def _makes_negative_zero(self, actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """1/x would tell. Runtimes disagree on what becomes of a -0 that is given, so that is left open."""
+        made = (actual == 0) & (expected == 0) & np.signbit(actual) & ~np.signbit(expected)
+        for array in self._floats.values() if made.any() else ():
+            given = (array == 0) & np.signbit(array)
+            made = made & ~(given if given.shape == made.shape else given.any())
+        return np.asarray(made)
 
     def _changed(self, name: str, change: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """The original's output with every float input changed."""
@@ -327,13 +350,12 @@ class Example:
             else self.expected[name]
         )
 
-    @cached_property
-    def _exact(self) -> Arrays:
-        """The outputs in float64, where integers too can be seen to overflow. What the reference lacks, onnx has."""
+    def _second_opinions(self) -> Iterator[Arrays]:
+        """The outputs in float64, where integers too can be seen to overflow: by the reference, then by onnx."""
         edges, runs, arrays = self.edges, self.edges.runs, self.edges.arrays | self.arrays
         size = sum(one.size for one in (*arrays.values(), *self.expected.values()))
         if len(arrays) < len(edges.feeds) or size > MOST_FAST_ITEMS:
-            return {}
+            return
         counted = set[np.dtype]()
         if edges.ops & (ops.MAY_OVERFLOW | ops.SUMMING | ops.CASTS):
             counted = {one.dtype for one in self.expected.values() if one.dtype.kind in "iu"}
@@ -347,12 +369,12 @@ class Example:
         feeds = runs.workspace.store(arrays | widened)
         _in_float64(proto.graph, feeds, counted)
         is_new = any(arrays[key].dtype != np.float64 for key in widened)
-        if is_new and (values := runs.on_reference(Model(proto), feeds).values):
-            return arrays_of(values)
-        if size <= MOST_SLOW_ITEMS or edges.ops <= FAST_IN_NUMPY:
+        values = runs.on_reference(Model(proto), feeds).values if is_new else {}
+        yield arrays_of(values)
+        # The reference's kernels for elementwise functions are no better in float64.
+        if (not values or edges.is_elementwise) and (size <= MOST_SLOW_ITEMS or edges.ops <= FAST_IN_NUMPY):
             with contextlib.suppress(OnnxdbgError):
-                return arrays_of(runs.session.evaluator.run(Model(proto), feeds).values)
-        return {}
+                yield arrays_of(runs.session.evaluator.run(Model(proto), feeds).values)
 
 
 def _in_float64(graph: onnx.GraphProto, feeds: Values, integers: Collection[np.dtype]) -> None:

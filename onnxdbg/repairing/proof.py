@@ -119,7 +119,8 @@ class Prover:
 
     def _wrong_on_reference(self, edges: Edges, form: Model, patch: Patch) -> str | None:
         for example, actual in _results(edges, form, fresh.Reach.of, on_target=False):
-            if actual is None and not example.is_empty:  # to refuse an empty tensor is to fail loudly
+            # To fail is loud. It is allowed on an empty tensor, and where a size may be tied to a fixed one.
+            if actual is None and not example.is_empty and not (example.is_resized and patch.assumptions):
                 return f"the reference cannot run it on {example.label}"
             if actual is not None and (found := _difference(example, actual, patch, example.wrong)):
                 return f"it differs from the original on the reference, {found}"

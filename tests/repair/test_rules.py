@@ -133,7 +133,7 @@ def elements(example, name, dtype):
 def rows(draw, shape, name):
     """Values of one magnitude, perhaps on an offset, perhaps with a few that are not finite."""
     if name != "x":
-        places = st.sampled_from([0, 0.3, -0.7, 1, -1, 1.2, -2.6] + [1e9, -1e30] * (name == "grid"))
+        places = st.sampled_from([0, 0.3, -0.7, 1, -1, 1.2, -2.6] + [1e9, -1e12] * (name == "grid"))
         return draw(arrays(np.float32, shape, elements=places.map(np.float32)))
     scale, offset = draw(st.sampled_from([(1, 0), (1e-10, 0), (100, 0), (1e22, 0), (1, 1024), (0, 1000.1)]))
     special = draw(st.sampled_from([0, 0, 0, math.inf, -math.inf, math.nan]))

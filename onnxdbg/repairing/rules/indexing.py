@@ -178,7 +178,8 @@ def running_along_any_axis(b: Builder, x: str, axis: str) -> str:
 
 def boxes_by_corners(b: Builder, boxes: str, *rest: str) -> list[str]:
     require(b.get("center_point_box"))
-    centres, halves = take(b, boxes, 2, [1, 0]), b.Mul(take(b, boxes, 2, [3, 2]), 0.5)
+    # A box of negative size overlaps nothing, whereas its corners would be sorted.
+    centres, halves = take(b, boxes, 2, [1, 0]), b.Mul(b.Relu(take(b, boxes, 2, [3, 2])), 0.5)
     return b.again(
         b.Concat(b.Sub(centres, halves), b.Add(centres, halves), axis=2), *rest, center_point_box=None
     )
