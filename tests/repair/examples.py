@@ -179,7 +179,8 @@ SUMS = [
 EXAMPLES = [*ELEMENTWISE, *EXACT, *WITHOUT_NAN, *SUMS]
 
 # ONNX's function for these overflows or cancels. The proof turns it down, as test_proof.py shows.
-NAIVE_BODIES = "Softplus Mish ReduceLogSumExp ReduceL2 LayerNormalization GroupNormalization MeanVarianceNormalization".split()
+NAIVE_BODIES = """Softplus ReduceLogSumExp ReduceL2 LayerNormalization GroupNormalization
+    MeanVarianceNormalization""".split()
 # Near a zero of these, terms of the size of 1 cancel, in the original as in any form.
 ACCURATE_NEXT_TO_ONE = re.compile(r"Gelu|Hard|Cos\(|Sigmoid")
 # In other sums, whether an infinity ends as NaN depends on the order of the terms.
