@@ -35,7 +35,7 @@ def script(imports: str, helpers: list[Callable[..., Any] | str], body: list[str
 
 
 def with_widening(code: str, model: onnx.ModelProto | None, narrows: Mapping[str, str]) -> str:
-    """`code`, whose `run` then returns the declared dtypes, so that a reproducer shows the fault and not the habit."""
+    """`code`, whose `run` then returns the declared dtypes, so that a reproducer shows only the fault."""
     if model is not None:
         narrows = {wide: narrow for wide, narrow in narrows.items() if wide in output_dtypes(model)}
     if not narrows or plain_source(widen) in code:

@@ -91,7 +91,7 @@ class Runner:
         return self._worker is not None and self._worker.warm
 
     @property
-    def has_idle_twin(self) -> bool:
+    def has_idle_worker(self) -> bool:
         """Whether a second runner of this target would get a warm worker."""
         return pool.has_idle(self.target.python, self._family)
 

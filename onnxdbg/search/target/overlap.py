@@ -104,5 +104,5 @@ def _is_worthwhile(runner: SubgraphRunner, nodes: Sequence[int]) -> bool:
 def _costs_no_wait(session: Session) -> bool:
     # A diff in another thread is one of several, as in a sweep, and they keep the cores busy already.
     return threading.current_thread() is threading.main_thread() and (
-        not session.target.is_warm or session.has_second_target or session.target.has_idle_twin
+        not session.target.is_warm or session.has_second_target or session.target.has_idle_worker
     )

@@ -50,8 +50,8 @@ def replacements(source: GraphProto, optimised: GraphProto) -> dict[str, list[No
     same = {(node.name, node.op_type): node for node in optimised.node}
     found = {node.name: [same[key]] for node in source.node if (key := (node.name, node.op_type)) in same}
     for node in reversed(source.node):  # of two equal nodes one is dropped, and its readers read the other
-        for twin in found.get(node.name, ()):
-            for before, after in zip(node.input, twin.input, strict=False):
+        for counterpart in found.get(node.name, ()):
+            for before, after in zip(node.input, counterpart.input, strict=False):
                 dropped = before in varying and before in old and before not in kept and after in kept
                 if dropped and after in new and new[after].op_type == old[before].op_type:
                     found.setdefault(old[before].name, [new[after]])

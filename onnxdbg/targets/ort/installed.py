@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from onnxdbg.base.bisection import first_true
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.targets.log import captured_log, one_line
 from onnxdbg.targets.prepare import tiny_model
@@ -49,16 +50,9 @@ def limits() -> dict[str, int]:
         return True
 
     return {
-        "max_opset": _last(lambda opset: loads(opset, 7), 13),
-        "max_ir_version": _last(lambda ir_version: loads(13, ir_version), 7),
+        "max_opset": 12 + first_true(52, lambda more: not loads(13 + more, 7)),
+        "max_ir_version": 6 + first_true(58, lambda more: not loads(13, 7 + more)),
     }
-
-
-def _last(holds: Callable[[int], bool], low: int, high: int = 64) -> int:
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle - 1)
-    return low
 
 
 def unheard_of(options: Iterable[str], libraries: Iterable[Path]) -> list[str]:

@@ -72,9 +72,9 @@ def round_after_each_node(model: onnx.ModelProto, feeds: Any) -> None:
     def rewrite(graph, typed, values):  # type: ignore[no-untyped-def]
         known = {v.name: v.type for v in values if v.type.WhichOneof("value")}
         for at, node in reversed(list(enumerate(graph.node))):
-            for attribute, twin in zip(node.attribute, typed.node[at].attribute, strict=True):
+            for attribute, inferred in zip(node.attribute, typed.node[at].attribute, strict=True):
                 if attribute.HasField("g"):
-                    rewrite(attribute.g, twin.g, [*twin.g.value_info, *twin.g.output])
+                    rewrite(attribute.g, inferred.g, [*inferred.g.value_info, *inferred.g.output])
             for slot, name in enumerate(node.output):
                 unknown = name not in known and not any(
                     word in node.op_type for word in ("Sequence", "Optional")
@@ -131,9 +131,9 @@ def make_products_unsigned(model: onnx.ModelProto, feeds: Any) -> None:
         signed = signed | {v.name for v in values if v.type.tensor_type.elem_type == TensorProto.INT8}
         signed |= {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
         for at, node in reversed(list(enumerate(graph.node))):
-            for attribute, twin in zip(node.attribute, typed.node[at].attribute, strict=True):
+            for attribute, inferred in zip(node.attribute, typed.node[at].attribute, strict=True):
                 if attribute.HasField("g"):
-                    rewrite(attribute.g, twin.g, signed)
+                    rewrite(attribute.g, inferred.g, signed)
             for operand, zero, *other in slots.get(node.op_type, ()):
                 names = dict(enumerate(node.input))
                 if signed.isdisjoint(map(names.get, (operand, zero))) or signed & set(map(names.get, other)):
