@@ -60,7 +60,7 @@ def diff(
         inputs: A mapping of names to arrays or paths, arrays in graph order, a file (.npz, .npy, .pb, .raw, .json,
             input_list.txt) or a folder. A list of mappings or files is several samples. None generates inputs.
         target: A name, one of `onnxdbg.targets`, an onnx.backend or a function `(ModelProto, dict) -> arrays`.
-            None means "tvm" if it is installed, else "ort".
+            None means "tvm" if it is installed, else "ort". A reproducer needs a target.
         converted: A rewritten copy of the model, to compare with it. Without a target it runs on the reference.
         reference: The target that is taken to be right. None means onnxruntime with its optimiser off.
             Given the torch.nn.Module that was exported, the export is judged too, and no target means none.
@@ -87,7 +87,9 @@ def diff(
     if metric is not None and not callable(metric):
         raise OnnxdbgError("metric must be a function (expected, actual) -> float of two dicts of outputs.")
     limit = math.inf if max_error is None else checked_amount("max_error", max_error)
-    in_pytorch = "torch" in sys.modules and isinstance(reference, sys.modules["torch"].nn.Module)
+    in_pytorch = is_module(reference)
+    if target is None and converted is None and not in_pytorch:
+        refuse_reproducer(model, inputs)
     trusted = default_reference() if reference is None or in_pytorch else resolve(reference)
     no_target = target is None and (converted is not None or in_pytorch)
     tested = trusted if no_target else copy.copy(resolve(target))
@@ -154,6 +156,22 @@ def trace(
                 raise exhausted("disk", session.workspace.path) from None
             raise
     return Report.of(conclude(found, model_name=_file_name(model), reads=paths_in(model, inputs)))
+
+
+def is_module(reference: Any) -> bool:
+    return "torch" in sys.modules and isinstance(reference, sys.modules["torch"].nn.Module)
+
+
+def refuse_reproducer(model: Any, inputs: Any) -> None:
+    """On the default target a reproducer of another converter's fault would pass, as if that were fixed."""
+    parts = ("model.onnx", "test_data_set_0", "reproduce.py")
+    for path in map(Path, paths_in(model, inputs)):
+        folder = path.parent if path.name in parts else path
+        if all((folder / name).exists() for name in parts):
+            raise OnnxdbgError(
+                f"{folder} is a reproducer, so name the converter to check it on: target= in Python, --target in "
+                f"a shell. Or run it exactly as it was found: python {folder / 'reproduce.py'}"
+            )
 
 
 def _file_name(model: Any) -> str:

@@ -256,8 +256,10 @@ class Result:
     outputs_warning: str = field(default="", metadata=saved_as("_outputs_warning"))
     # Of the worst sample. Where it is not known it is None, or NaN under a limit that the user gave.
     final_error: float | None = None
-    output_errors: dict[str, float] = field(default_factory=dict)  # the same by output; NaN where not known
+    # The error of each output on each sample, or NaN. There are none where the user's metric judges.
+    output_errors: dict[str, list[float]] = field(default_factory=dict)
     max_error: float = math.inf
+    max_error_given: bool = False  # by the user, rather than by default
     all_nan: list[str] = field(default_factory=list)  # outputs that prove nothing, being NaN on the reference
     help: list[str] = field(default_factory=list)  # what the adapter had to do for the model to run at all
     sample_outputs: list[list[Tensor]] = field(default_factory=list, metadata=saved_as(None))

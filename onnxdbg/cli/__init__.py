@@ -15,6 +15,7 @@ from importlib import import_module
 from onnxdbg import __version__
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.interrupts import endings_as_interrupts
+from onnxdbg.cli.gating import outdating_junit
 
 COMMANDS = (
     "diff",
@@ -29,9 +30,10 @@ INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        with endings_as_interrupts():
+        with endings_as_interrupts(), outdating_junit(arguments):
+            options = _parser().parse_args(arguments)
             return options.run(options)
     except OnnxdbgError as error:
         print(f"onnxdbg: {error}", file=sys.stderr)

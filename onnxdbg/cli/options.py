@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +19,28 @@ STATUSES = "Exit status: 0 match, 1 diverged, 2 refused, 3 inconclusive."
 TARGETS = "a name that `onnxdbg targets` lists, such as tvm, openvino or ort, or module:function"
 
 
+class _Once(Action):
+    """Stores an option's value. argparse itself would silently keep only the last of several."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, value: Any, name: str | None = None
+    ) -> None:
+        given = vars(namespace).setdefault("_given", {})
+        if self.dest in given:
+            parser.error(
+                f"{name} is given twice, as {given[self.dest]} and as {value}. "
+                "This command takes one, so run it once for each."
+            )
+        given[self.dest] = value
+        setattr(namespace, self.dest, value)
+
+
 def add_command(
     commands: Any, name: str, summary: str, run: Callable[[Namespace], int], epilog: str | None = STATUSES
 ) -> ArgumentParser:
     """A subcommand that takes --json. `run` returns the exit status."""
     parser = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+    parser.register("action", None, _Once)
     parser.add_argument(
         "--json", action="store_true", help="print JSON, and nothing else, on standard output"
     )
@@ -66,6 +83,8 @@ def target(options: Namespace, default: str | None = None) -> Target | None:
     """None if no option speaks of a target. `default` is the name for --python or --option alone."""
     from onnxdbg.targets.resolve import default_name
 
+    if options.target == "":  # as from a variable of the shell that is not set
+        raise OnnxdbgError("--target is empty. Give a name that `onnxdbg targets` lists.")
     if not (options.target or options.python or options.option):
         return None
     return _build_target(options.target or default or default_name(), options.python, options)
@@ -118,6 +137,10 @@ def add_comparison(parser: ArgumentParser) -> None:
 
 def comparison_keywords(options: Namespace) -> dict[str, Any]:
     """For `onnxdbg.diff(options.model, **keywords)`."""
+    from onnxdbg.api.diff import refuse_reproducer
+
+    if not (options.target or options.converted):  # here too, since --python alone picks the default target
+        refuse_reproducer(options.model, _read_inputs(options))
     return given(
         **input_keywords(options),
         target=target(options, "ort" if options.converted else None),
@@ -189,6 +212,8 @@ def _build_target(name: str, python: str | None, options: Namespace) -> Target:
         key, equals, text = option.partition("=")
         if not key or not equals or key == "python":
             raise OnnxdbgError(f"--option takes one of the target's options as KEY=VALUE, not {option!r}.")
+        if key in settings:
+            raise OnnxdbgError(f"--option gives {key!r} twice. Keep one of them.")
         if text.startswith(("~/", "~\\")):
             text = str(expand(text))
         settings[key] = {"True": True, "False": False}.get(text, text)

@@ -56,6 +56,7 @@ def conclude(
             final_error=None if found.traced else final.final_error,
             output_errors=final.output_errors,
             max_error=accuracy.max_error,
+            max_error_given=not accuracy.is_default,
             all_nan=final.all_nan,
             help=list(dict.fromkeys(phrase for one in found.each for phrase in one.help)),
             sample_outputs=found.sample_outputs,

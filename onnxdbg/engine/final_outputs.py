@@ -66,11 +66,10 @@ class FinalOutputs:
         return math.nan if self._is_demanded else None
 
     @property
-    def output_errors(self) -> dict[str, float]:
-        """By output, of its worst sample; NaN if a sample gave none. The user's metric leaves no such errors."""
+    def output_errors(self) -> dict[str, list[float]]:
         names = [] if self._accuracy.metric or not self._measured else self._measured[0]
         each = {name: [sample.get(name) for sample in self._measured] for name in names}
-        return {name: float(np.max([one.error if one else math.nan for one in each[name]])) for name in each}
+        return {name: [one.error if one else math.nan for one in each[name]] for name in each}
 
     @functools.cached_property
     def all_nan(self) -> list[str]:

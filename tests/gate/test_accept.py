@@ -72,7 +72,7 @@ def test_every_form_of_the_earlier_report_is_accepted(earlier, tmp_path):
 )
 def test_a_finding_is_known_again_after_the_nodes_are_renumbered(earlier, ops, faults, new):
     decision = decide(onnxdbg.diff(exported(*ops), X, Planted(faults)), earlier.to_dict())
-    assert [check.name.split()[0] for check in decision.checks if check.fails] == new
+    assert [remark.split()[1] for remark in decision.remarks if remark.startswith("New")] == new
 
 
 def test_an_unnamed_node_is_not_known_by_its_position():
@@ -102,7 +102,7 @@ def test_only_the_nodes_that_were_unchecked_are_excused():
     assert decide(fallen_back(report, "n1", "n4"), accepted, 0.9).status == "inconclusive"
     wrong = [dataclasses.replace(report.outputs[0], error=0.5)]
     worse = dataclasses.replace(fallen_back(report, "n1"), outputs=wrong, unexplained=True)
-    assert decide(worse, accepted).status == "inconclusive"
+    assert decide(dataclasses.replace(worse, output_errors={}), accepted).status == "diverged"
 
 
 def test_a_run_that_compared_nothing_never_passes():
@@ -131,6 +131,7 @@ def test_a_bad_accepted_report_is_refused_before_the_search(tmp_path, content, c
 def outcomes(path):
     root = ElementTree.parse(path).getroot()
     assert int(root.get("failures")) == len(root.findall(".//failure"))
+    assert set(root.attrib) == {"name", "tests", "failures", "errors"}  # as in the schema
     return {case.get("name"): [child.tag for child in case] for case in root.iter("testcase")}
 
 
@@ -195,6 +196,8 @@ def moved(model, feeds):
     status, printed, _ = command(*sweep, "gated_converter:run", "--json")
     (tmp_path / "known.json").write_text(printed, "utf-8")
     assert (status, outcomes("r.xml")["test_neg"]) == (1, ["failure"])
+    assert command(*sweep, "gated_converter:run", "--accept", "known.json")[0] == 0
+    assert command(*sweep, "gated_converter:run", "--write-accepted", "known.json")[0] == 0
     assert command(*sweep, "gated_converter:run", "--accept", "known.json")[0] == 0
     status, printed, _ = command(*sweep, "gated_converter:moved", "--accept", "known.json")
     assert status == 1 and "New on moved: test_sign" in printed and "now gone on moved: test_neg" in printed
