@@ -5,11 +5,12 @@ from __future__ import annotations
 import difflib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onnxdbg.base.errors import NotFoundError, OnnxdbgError, checked_amount
@@ -74,8 +75,19 @@ class Report(Result):
         request = self.live.request and self.live.request.with_budget(seconds)
         return Report.of(compared.result, Live(compared, request, self.live.progress))
 
-    def repair(self, *, progress: bool | None = None) -> Repair:
-        """Work around each fault, and check the result. `progress` is as in the `diff`, unless it is given."""
+    def repair(
+        self,
+        *,
+        fix: Iterable[str] = (),
+        max_error: float | EllipsisType | None = ...,
+        budget: float | EllipsisType | None = ...,
+        progress: bool | None = None,
+    ) -> Repair:
+        """Work around each fault, and check the result.
+
+        `fix` names the inputs that may be frozen at the samples' value. The others are as in the `diff` unless they
+        are given, and `budget` starts anew.
+        """
         from onnxdbg.repairing.loop import repair
 
         live = self.live
@@ -88,8 +100,17 @@ class Report(Result):
         def as_report(check: Compared) -> Report:
             return self if check is live.compared else Report.of(check.result, Live(check, None, False))
 
+        request, first = live.request, live.compared
+        if not isinstance(budget, EllipsisType):
+            request = request.with_budget(math.inf if budget is None else checked_amount("budget", budget))
+        request = request.started(fix)
         with closing(Progress(live.progress if progress is None else progress)) as bar:
-            return repair(live.request, live.compared, bar.show, as_report)
+            if not isinstance(max_error, EllipsisType):
+                request = request.with_limit(
+                    None if max_error is None else checked_amount("max_error", max_error)
+                )
+                first = request.compare(bar.show)
+            return repair(request, first, bar.show, as_report)
 
     @property
     def resumable(self) -> bool:

@@ -18,16 +18,27 @@ def add_parser(commands: Any) -> None:
     parser = options.add_command(commands, "repair", summary, run, STATUSES)
     options.add_comparison(parser)
     parser.add_argument("--output", metavar="PATH", required=True, help="where to write the repaired model")
+    parser.add_argument(
+        "--fix",
+        action="append",
+        default=[],
+        metavar="INPUT",
+        help="an input that may be frozen at the samples' value, and then removed from the model; repeat it",
+    )
     output.add_files(parser)
 
 
 def run(arguments: Namespace) -> int:
+    from onnxdbg.repairing.display import as_text
     from onnxdbg.repairing.saving import check_model_destination
 
     output.check_files(arguments)
     check_model_destination(arguments.output, options.files_read(arguments))
-    repair = onnxdbg.repair(arguments.model, **options.comparison_keywords(arguments))
-    output.print_result(repair, arguments)
+    repair = onnxdbg.repair(arguments.model, fix=arguments.fix, **options.comparison_keywords(arguments))
+    if arguments.json:
+        output.print_result(repair, arguments)
+    else:
+        output.print_text(as_text(repair, shell=True))
     writers = [partial(output.write_files, repair.report, arguments)]
     if repair.status == "failed":
         print("onnxdbg: no edit helped, so no model was written", file=sys.stderr)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.writing import expand
 from onnxdbg.graph.model import Model
+from onnxdbg.inputs.assumptions import assumed, check_sample
 from onnxdbg.inputs.cast import fit_value
 from onnxdbg.inputs.files import read_samples
 from onnxdbg.inputs.given_shapes import GivenShapes, read_shapes
@@ -34,7 +35,7 @@ def prepare_samples(model: Model, inputs: Any, notes: list[str], shapes: Any = N
     given = _split_samples(inputs, declared, remarks)
     for index, sample in enumerate(given):
         try:
-            samples.append(_fit_sample(_by_name(sample, declared), declared, sizes, remarks))
+            samples.append(_fit_sample(model, _by_name(sample, declared), declared, sizes, remarks))
         except OnnxdbgError as error:
             raise OnnxdbgError(f"Sample {index}: {error}" if len(given) > 1 else str(error)) from None
     notes += dict.fromkeys(remarks)
@@ -71,7 +72,7 @@ def _by_name(sample: Any, declared: Sequence[Input]) -> Mapping[Any, Any]:
 
 
 def _fit_sample(
-    given: Mapping[Any, Any], declared: Sequence[Input], sizes: GivenShapes, notes: list[str]
+    model: Model, given: Mapping[Any, Any], declared: Sequence[Input], sizes: GivenShapes, notes: list[str]
 ) -> dict[str, Any]:
     missing = [v for v in declared if v.name not in given and not v.has_default and not v.optional]
     if missing:
@@ -88,11 +89,25 @@ def _fit_sample(
             raise OnnxdbgError(f"Cannot read the input {value.name!r}: {error}") from None
         if isinstance(item, os.PathLike) or (isinstance(item, str) and value.dtype != object):
             item = read_tensor(expand(item), sizes.applied(value), notes)
+        check_sample(model.proto, {value.name: item})
         if item is not None or not value.has_default:
             sample[value.name] = fit_value(item, value, notes)
             sizes.check(value, sample[value.name])
+    check_sample(model.proto, _for_removed_inputs(given, {name for _, name in assumed(model.proto)} - names))
     _note_conflicts(sample, declared, notes)
     return sample
+
+
+def _for_removed_inputs(given: Mapping[Any, Any], removed: Collection[str]) -> dict[str, Any]:
+    """What is still given for inputs that a repair has frozen. A folder gives it under its file's name."""
+    values = {}
+    for name in removed:
+        item = given.get(name, given.get(f"{name}.npy"))
+        is_file = isinstance(item, (str, os.PathLike))
+        values[name] = (
+            read_tensor(expand(item), Input(name, np.dtype(np.float32), None), []) if is_file else item
+        )
+    return values
 
 
 def _note_conflicts(sample: Mapping[str, Any], declared: Sequence[Input], notes: list[str]) -> None:

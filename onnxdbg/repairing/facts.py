@@ -9,18 +9,20 @@ from __future__ import annotations
 import copy
 import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxdbg.base.store import Stored, numpy_dtype
 from onnxdbg.graph import ops
+from onnxdbg.graph.edit import keep_only
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.model import Model, read_weights, reads, subgraphs, walk
 from onnxdbg.graph.opset import STANDARD
 from onnxdbg.graph.types import is_array, static_dims
+from onnxdbg.inputs.assumptions import SEPARATOR, Assumption, has_shape, has_value, keeps_default
 
 MOST_STEERING_ITEMS = 16
 # Operator -> the inputs whose values decide the shape of its result. A Reduce operator has its axes at 1.
@@ -38,13 +40,6 @@ SHAPE_SLOTS: dict[str, Sequence[int]] = {
 }
 BRANCH_SLOTS = {"If": (0,), "Loop": (0, 1)}
 SIZED_BY_DATA = ops.SIZED_BY_DATA | {"StringSplit", "StringNormalizer", "ImageDecoder"}
-
-
-class Assumption(NamedTuple):
-    """An input keeps the shape or the value that it has in the samples, or the default that the model gives it."""
-
-    kind: Literal["shape", "value", "default"]
-    input: str
 
 
 Needs = frozenset[Assumption] | None  # None: it depends on the data, whatever is assumed
@@ -65,9 +60,15 @@ def shape_slots(node: onnx.NodeProto) -> Sequence[int]:
 
 
 class Facts:
-    """What must be assumed to know each tensor's value, shape or rank. `traces` holds every tensor, by sample."""
+    """What must be assumed to know each tensor's value, shape or rank.
 
-    def __init__(self, graph: Graph, traces: Sequence[Mapping[str, Stored]]) -> None:
+    `traces` holds every tensor, by sample. Only the inputs in `fix` may be assumed to keep their value.
+    """
+
+    def __init__(
+        self, graph: Graph, traces: Sequence[Mapping[str, Stored]], fix: Collection[str] = ()
+    ) -> None:
+        self.fix = fix
         self.graph = graph
         self.traces = traces
         self.opset = graph.opset
@@ -83,7 +84,9 @@ class Facts:
         self._add_initializers(graph.initializers.values())
         if graph.model.proto.ir_version >= 4:  # before that, every initializer had to be listed as an input
             for name in graph.initializers.keys() & graph.inputs.keys():
-                self.value_needs[name] = frozenset([Assumption("default", name)])
+                default, dims = frozenset([Assumption("default", name)]), static_dims(graph.inputs[name])
+                shape = default if dims is None or None in dims else NOTHING
+                self._set(name, default, shape, default if dims is None else NOTHING)
         for name in graph.inputs.keys() - graph.initializers.keys():
             self._add_input(name)
         self._add_nodes(graph.nodes)
@@ -163,12 +166,12 @@ class Facts:
         parts = []
         for kind, name in sorted(assumptions, key=lambda one: (order[one.input], one.kind)):
             if kind == "shape":
-                parts.append(f"{name} is [{','.join(map(str, self.shape(name)))}]")
+                parts.append(has_shape(name, self.shape(name)))
             elif kind == "value":
-                parts.append(f"{name} has the value {self.array(name).tolist()}")
+                parts.append(has_value(name, self.array(name)))
             else:
-                parts.append(f"{name} keeps its default value")
-        return "; ".join(parts) or None
+                parts.append(keeps_default(name))
+        return SEPARATOR.join(parts) or None
 
     def _set(self, name: str, value: Needs, shape: Needs, rank: Needs) -> None:
         self.value_needs[name], self.shape_needs[name], self.rank_needs[name] = value, shape, rank
@@ -188,34 +191,32 @@ class Facts:
         if len({value.shape for value in seen}) > 1:
             shape = None
         value = shape if not seen[0].size else None
-        if self._only_steers(name) and all(np.array_equal(seen[0].read(), one.read()) for one in seen):
+        if name in self.fix:
             value = combined([shape, frozenset([Assumption("value", name)])])
         self._set(name, value, shape, shape if dims is None else NOTHING)
 
-    def _only_steers(self, name: str) -> bool:
-        """Whether a small integer input ends up only in shapes and in the choice of branches."""
-        graph, steering = self.graph, {name}
-        if not self._is_small_integer(name):
-            return False
+    def steers(self, name: str) -> bool:
+        """Whether a small input decides shapes or branches. A float one must do so directly, as a scale does."""
+        graph, reached = self.graph, {name}
         for at, node in enumerate(graph.nodes):
-            if steering.isdisjoint(graph.reads[at]) or node.op_type in ("Shape", "Size"):
+            if reached.isdisjoint(graph.reads[at]) or node.op_type in ("Shape", "Size"):
                 continue
-            slots = {*shape_slots(node), *BRANCH_SLOTS.get(node.op_type, ())}
-            as_data = [n for slot, n in enumerate(node.input) if n and slot not in slots]
-            if steering.isdisjoint(as_data) and not steering.isdisjoint(node.input):
-                continue
-            others = (n for n in graph.reads[at] if n not in steering and graph.origin[n] == Origin.DATA)
-            small = all(self.values[n].size <= MOST_STEERING_ITEMS for n in graph.writes[at])
-            if not small or not all(map(self._is_small_integer, others)):
-                return False
-            steering.update(graph.writes[at])
-        return steering.isdisjoint(graph.outputs)
+            for inner in walk([node]):
+                slots = (*shape_slots(inner), *BRANCH_SLOTS.get(inner.op_type, ()))
+                if any(inner.input[slot] in reached for slot in slots if slot < len(inner.input)):
+                    return self._is_small(name)
+            others = (n for n in graph.reads[at] if n not in reached and graph.origin[n] == Origin.DATA)
+            if all(map(self._is_small_integer, (name, *others))) and all(
+                map(self._is_small, graph.writes[at])
+            ):
+                reached.update(graph.writes[at])
+        return False
+
+    def _is_small(self, name: str) -> bool:
+        return self.knows(name) and len(self.shape(name)) < 2 and sum(self.shape(name)) <= MOST_STEERING_ITEMS
 
     def _is_small_integer(self, name: str) -> bool:
-        small = (
-            self.knows(name) and len(self.shape(name)) < 2 and sum(self.shape(name)) <= MOST_STEERING_ITEMS
-        )
-        return small and self.dtype(name).kind in "iub"
+        return self._is_small(name) and self.dtype(name).kind in "iub"
 
     def _add_nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
         for node in nodes:
@@ -253,6 +254,12 @@ class Facts:
 
     def _shaped_by(self, node: onnx.NodeProto, value: Needs) -> Needs:
         """What the shape of a node's results needs beyond the shapes of its operands."""
+        if node.op_type == "If" and self.value_needs[node.input[0]] is not None:
+            parts = [self.value_needs[node.input[0]]]
+            for branch in subgraphs(node).values():
+                (inner := copy.copy(self)).enter(branch, {})
+                parts += (inner.shape_needs[result.name] for result in branch.output)
+            return combined(parts)
         if node.op_type in SIZED_BY_DATA or node.domain not in STANDARD or subgraphs(node):
             return value
         given = (node.input[slot] for slot in shape_slots(node) if slot < len(node.input))
@@ -270,6 +277,9 @@ class Facts:
 def _inferred(proto: onnx.ModelProto) -> onnx.GraphProto:
     """From the inputs alone, since the shapes that a model declares for other tensors may be stale."""
     bare = Model(proto).with_weights()
+    if bare.ir_version >= 4:  # a default value may be overridden, so no shape follows from it
+        listed = {value.name for value in bare.graph.input}
+        keep_only(bare.graph.initializer, lambda tensor: tensor.name not in listed)
     for graph in (bare.graph, *(body for node in walk(bare.graph.node) for body in subgraphs(node).values())):
         del graph.value_info[:]
         for value in (*graph.output, *(() if graph is bare.graph else graph.input)):

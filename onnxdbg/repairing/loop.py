@@ -2,37 +2,40 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
-from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError, is_full
 from onnxdbg.base.phrases import some
 from onnxdbg.base.records import Result, Tensor
-from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
+from onnxdbg.inputs import assumptions
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.present.summary import unchecked
-from onnxdbg.repairing import fresh
-from onnxdbg.repairing.check import check
+from onnxdbg.repairing.advice import what_to_fix, where_to_cut
 from onnxdbg.repairing.facts import Facts
-from onnxdbg.repairing.problems import Problem, problems_in
+from onnxdbg.repairing.interface import Guards
+from onnxdbg.repairing.problems import Problem, locate, problems_in
 from onnxdbg.repairing.request import Request
 from onnxdbg.repairing.restoring import Restoration
 from onnxdbg.repairing.result import Repair, Status
 from onnxdbg.repairing.rounds import History, Round
-from onnxdbg.repairing.runs import Runs, Values
-from onnxdbg.repairing.tail import where_to_cut
+from onnxdbg.repairing.runs import Runs, Values, graph_of
+from onnxdbg.repairing.unseen import Example, UnseenInputs
 from onnxdbg.search.comparison import Compared
 from onnxdbg.search.rewrite import Mixer
 from onnxdbg.worker.outcome import Outcome
-from onnxdbg.worker.runner import exhausted
+from onnxdbg.worker.runner import OutOfTimeError, exhausted
 
 MOST_ROUNDS = 12
 # Rounding adds up along a model. On correct conversions it reached 3 times a node's limit in float32, and 8 times
 # in bfloat16. Outputs that differ by more are not called repaired, whatever explains it.
 ADDED_UP = 10
-ASSUMES = "onnxdbg.assumes"
+OUT_OF_TIME = (
+    "The time budget ran out before the repair was over. A larger budget= (--budget) tries the rest."
+)
 
 
 def repair(
@@ -46,7 +49,7 @@ def repair(
         try:
             return _Loop(request, first, runs, as_report).run()
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if is_full(error):
                 raise exhausted("disk", runs.workspace.path) from None
             raise
 
@@ -64,10 +67,11 @@ class _Loop:
         self.model = self.start = self.unchanged  # `start` is what the edits must be equivalent to
         self.samples: list[Values] = list(first.mixer.feeds if first.mixer else request.loaded.samples)
         self._as_report = as_report
-        self.history = History()
+        self.history = History(assumptions.assumed(self.unchanged.proto))  # by an earlier repair
+        self.fix = {*request.fix, *(name for kind, name in self.history.assumed if kind == "value")}
         self.notes: list[str] = []
-        self._fresh_fault: str | None = None
-        self._fresh_run: tuple[Model, object, Outcome] | None = None
+        self._unseen_fault: str | None = None
+        self._last_run: tuple[Model, object, Outcome] | None = None
 
     def run(self) -> Repair:
         if self.first.result.ok:
@@ -79,16 +83,24 @@ class _Loop:
                 f"The target {self.runs.target.name!r} runs only the model as it is, so no repair can be tried on it. "
                 "Give a target that converts any model."
             )
+        try:
+            self._edit_and_check()
+            status = self._conclude()
+        except OutOfTimeError:
+            self.notes.append(OUT_OF_TIME)
+            status = "partial" if self._has_changed else "failed"
+        if status != "repaired":
+            with contextlib.suppress(OutOfTimeError):
+                self._advise()
+        return self._result(status)
+
+    def _edit_and_check(self) -> None:
         if self.first.mixer:
             self._restore(self.first.mixer)
         for _ in range(MOST_ROUNDS):
-            if problems := self._problems():
-                if not self._improve(problems):
-                    break
-            elif self.report.findings or not self._has_changed or not self._fails_on_fresh_values():
+            if not (self._improve() or self._adds_a_sample()):
                 break
             self._check()
-        return self._conclude()
 
     @property
     def report(self) -> Result:
@@ -108,10 +120,10 @@ class _Loop:
             if len(restoration.edits) == count:
                 break
             self.model = self.start = restoration.model
+            self.history.edits = list(restoration.edits)
             self._check()
             if not self.report.findings:
                 break
-        self.history.edits += restoration.edits
         self.notes += dict.fromkeys(restoration.notes)
 
     def _problems(self) -> list[Problem]:
@@ -119,112 +131,155 @@ class _Loop:
         mixer = self.checked.mixer
         if self.runs.target is self.runs.reference or (mixer and not mixer.runs):
             return []
-        return problems_in(self.checked, Graph(self.model, self.samples[0]), self.history.left_to_cpu)
-
-    def _facts(self) -> Facts:
-        samples = [
-            *self.samples,
-            *([self._fresh[0]] if self._fresh and self._fresh[0] not in self.samples else []),
-        ]
-        return Facts(Graph(self.model, samples[0]), [self.runs.trace(self.model, feeds) for feeds in samples])
+        return problems_in(self.checked, graph_of(self.model, self.samples[0]), self.history.left_to_cpu)
 
     @cached_property
-    def _fresh(self) -> tuple[Values, Values] | None:
-        """Inputs that no edit was made for, and the reference's outputs for them."""
-        feeds = self.samples[0]
-        graph = Graph(self.start, feeds)
-        facts = Facts(graph, [self.runs.trace(self.start, feeds)])
-        for draw in (fresh.similar, fresh.rescaled):
-            values = fresh.varied(feeds, facts.is_data, draw, self.runs.workspace)
-            outcome = self.runs.on_reference(self.start, values)
-            if not outcome.failure:
-                return values, {} if graph.random else outcome.values
-        self.notes.append(
-            "The model takes no other values that could be drawn, so only your samples were checked."
-        )
-        return None
+    def _unseen(self) -> UnseenInputs:
+        return UnseenInputs(self.runs, self.start, self.samples[0], self.fix)
 
-    def _improve(self, problems: list[Problem]) -> bool:
-        if all((one.key, one.nodes) in self.history.hopeless for one in problems) or self.runs.out_of_time:
+    @cached_property
+    def _guards(self) -> Guards:
+        return Guards(self.runs, self._unseen.dynamic_axes)
+
+    @property
+    def _fixed_sizes(self) -> set[str]:
+        listed = {value.name for value in self.model.proto.graph.input}
+        return {name for kind, name in self.history.assumed if kind == "shape" and name in listed}
+
+    def _facts(self) -> Facts:
+        similar = self._unseen.similar
+        more = [similar.feeds] if similar and similar.feeds not in self.samples else []
+        return self.runs.facts(self.model, [*self.samples, *more], self.fix)
+
+    def _unexamined(self) -> list[str]:
+        """Nodes like cured ones that still need a look."""
+        found = self.history.unexamined(graph_of(self.model, self.samples[0]))
+        return [name for _, site in found for name in site.steps]
+
+    def _improve(self) -> bool:
+        """One round of edits. Whether it changed anything."""
+        problems = [one for one in self._problems() if (one.key, one.nodes) not in self.history.hopeless]
+        if self.runs.out_of_time or not (problems or self._unexamined()):
             return False
         work = Round(self.runs, self._facts(), self.history)
         for number, problem in enumerate(problems, 1):
             self.runs.tell(f"repairing {some(problem.nodes, 1) or 'the model'} ({number} of {len(problems)})")
             work.solve(problem)
+        work.repair_repeats()
         if not work.has_changes:
             return False
-        model, edits = work.result()
+        model, edits = work.result(self._guards)
         # A search cuts a graph, which hides some of what computed sizes do to it. Folding all saves a round for each.
         folds = any(edit.rule == "fold" and edit.assumes for edit in edits)
-        if folds and self._run_fresh(model).failure and work.fold_everything():
-            model, edits = work.result()
+        if folds and self._run_whole(model).failure and work.fold_everything():
+            model, edits = work.result(self._guards)
         self.model = model if edits else self.model
         self.history.edits += edits
         return True
 
-    def _run_fresh(self, model: Model) -> Outcome:
+    def _run_whole(self, model: Model) -> Outcome:
         """The model on the target exactly as the user would run it, on inputs that are not the user's."""
         if (
-            self._fresh_run is None
-            or self._fresh_run[0] is not model
-            or self._fresh_run[1] is not self.runs.target
+            self._last_run is None
+            or self._last_run[0] is not model
+            or self._last_run[1] is not self.runs.target
         ):
             self.runs.tell("running the repaired model")
-            feeds = self._fresh[0] if self._fresh else self.samples[0]
-            self._fresh_run = model, self.runs.target, self.runs.on_target(model, feeds)
-        return self._fresh_run[2]
+            feeds = self._unseen.similar.feeds if self._unseen.similar else self.samples[0]
+            self._last_run = model, self.runs.target, self.runs.on_target(model, feeds)
+        return self._last_run[2]
 
-    def _fails_on_fresh_values(self) -> bool:
-        """If so they become a sample, so that the next check finds the node."""
-        outcome = self._run_fresh(self.model)
-        if self._fresh is None or self._fresh[0] in self.samples:
+    def _adds_a_sample(self) -> bool:
+        """Unseen inputs on which a finished model goes wrong become a sample, so that a check finds the node."""
+        if self.report.findings or self._problems() or not self._has_changed:
             return False
-        feeds, expected = self._fresh
-        actual = {name: value for name, value in outcome.values.items() if name in expected}
-        limit = self.runs.limit(expected.values(), on_target=True)
-        if not outcome.failure and not self.runs.difference(expected, actual, limit):
+        if not (example := self._wrong_example()):
             return False
-        if not outcome.failure and all(
-            self._is_close(one) for one in self.runs.compared(expected, actual, limit)
-        ):
-            return False
-        if _types(feeds) != _types(
-            self.request.loaded.samples[0]
-        ):  # the original does not take a rewrite's inputs
-            self._fresh_fault = (
-                "On other input values, the target and the reference disagree on the repaired model."
+        # The original does not take the inputs of a rewrite that changed their types.
+        if _types(example.feeds) != _types(self.request.loaded.samples[0]):
+            self._unseen_fault = (
+                "On other inputs, the target and the reference disagree on the repaired model."
             )
             return False
-        self.samples.append(feeds)
-        self.notes.append(f"Sample {len(self.samples) - 1} of the check holds values that the repair drew.")
+        self.samples.append(example.feeds)
+        self.notes.append(f"Sample {len(self.samples) - 1} of the check holds inputs that the repair drew.")
         return True
 
-    def _check(self) -> None:
-        samples = [*self.request.loaded.samples, *self.samples[len(self.request.loaded.samples) :]]
-        self.checked = check(self.runs, self.request.comparison, self.model, samples, self.history.corrected)
+    def _wrong_example(self) -> Example | None:
+        """Similar values must work. Other integers and sizes may also fail, since that is loud."""
+        unseen, outcome = self._unseen, self._run_whole(self.model)
+        similar = unseen.similar
+        if (
+            similar
+            and similar.feeds not in self.samples
+            and (outcome.failure or self._is_wrong(similar, outcome))
+        ):
+            return similar
+        for example in (*unseen.other_integers, *unseen.other_sizes(self._fixed_sizes)):
+            if example.feeds not in self.samples:
+                outcome = self.runs.on_target(self.model, example.feeds)
+                if outcome.failure:
+                    self.notes.append(f"Where {example.change}, the target fails: {outcome.failure.message}")
+                elif self._is_wrong(example, outcome):
+                    return example
+        return None
 
-    def _conclude(self) -> Repair:
+    def _is_wrong(self, example: Example, outcome: Outcome) -> bool:
+        actual = {name: value for name, value in outcome.values.items() if name in example.expected}
+        limit = self.runs.limit(example.expected.values(), on_target=True)
+        return not all(map(self._is_close, self.runs.compared(example.expected, actual, limit)))
+
+    def _check(self) -> None:
+        """The original on the reference against the repaired model on the target, in the time that is left."""
+        self.runs.release()
+        first, graph = self.request.comparison, self.model.proto.graph
+        kept = {value.name for value in graph.input} | {name for node in graph.node for name in node.output}
+        self.checked = self.request.compare(
+            lambda *_: self.runs.show("checking the repaired model"),
+            self.samples[len(self.request.loaded.samples) :],
+            target=self.runs.target,
+            converted=None if self.model is first.model else self.model,
+            # A restored tensor has its old name again.
+            names=first.names and {old: new for old, new in first.names.items() if new in kept},
+            corrected=frozenset(self.history.corrected),
+        )
+
+    def _conclude(self) -> Status:
+        if self.report.out_of_time:
+            raise OutOfTimeError
         problems = self._problems()
         doubt = None if problems or self.report.findings else self._doubt()
         if self._has_changed and not (problems or self.report.findings or doubt):
-            return self._result("repaired")
-        if doubt:
-            self.notes.append(doubt)
-        if self.runs.out_of_time:
-            self.notes.append(
-                "The time budget ran out before the repair was over. A larger budget= tries the rest."
-            )
+            return "repaired"
+        self.notes += filter(None, [doubt, OUT_OF_TIME if self.runs.out_of_time else None])
         if fallen := [name for one in problems if one.kind == "fallback" for name in one.nodes]:
             self.notes.append(f"The target still leaves {some(self.history.original(fallen))} to the CPU.")
-        if problems:
-            self.notes += where_to_cut(self.runs, self._facts(), problems, self.history)
         if self._has_changed and not self._has_cured_any():
             self.notes.append(
                 "The edits that worked on a minimal case did not cure the model, and were dropped."
             )
             self.history.edits, self.history.settings = [], []
             self.model, self.checked = self.unchanged, self.first
-        return self._result("partial" if self._has_changed else "failed")
+        return "partial" if self._has_changed else "failed"
+
+    def _advise(self) -> None:
+        """Each piece of advice has been tried."""
+        if self.runs.out_of_time or not (problems := self._problems()):
+            return
+        samples = self.request.loaded.samples
+        steering = [
+            name for name in self._unseen.steering if name in samples[0] and self.request.agrees_on(name)
+        ]
+        if steering:
+            request = replace(self.request, fix=(*self.request.fix, *steering))
+            target, self.runs.target = self.runs.target, request.comparison.target
+            trial = _Loop(request, self.first, self.runs, self._as_report).run()
+            self.runs.target = target
+            if trial.ok or len(trial.remaining) < len(self.report.findings):
+                self.notes += what_to_fix(trial, self.request.fix)
+            if trial.ok:
+                return
+        self.notes += where_to_cut(self.runs, self._facts(), problems, self.history)
 
     def _has_cured_any(self) -> bool:
         def blamed(report: Result) -> set[tuple[str, ...]]:
@@ -240,18 +295,22 @@ class _Loop:
         if not self._has_changed:
             reasons = some(list(unchecked(report)), 2) or "see the notes of the check"
             return f"No fault was found, but not everything was compared: {reasons}."
-        if failure := self._run_fresh(self.model).failure:
+        if failure := self._run_whole(self.model).failure:
             return f"The repaired model fails as a whole on the target: {failure.message}"
-        if self._fresh_fault:
-            return self._fresh_fault
+        if limit := self._unseen_fault or self._unenforced_size() or self._unproven_repeats():
+            return limit
+        if self._unseen.similar is None:
+            self.notes.append(
+                "The model takes no other values that could be drawn, so only your samples were checked."
+            )
         if report.unexplained:
             return "The check could not account for the final outputs. Its notes say why."
-        if Graph(self.model, self.samples[0]).random:
+        if graph_of(self.model, self.samples[0]).random:
             self.notes.append(
                 "The model draws random numbers, so it was compared with those of the reference in place."
             )
             return None if report.ok else "Not every node was compared, and the outputs are random."
-        for outputs in report.sample_outputs[: len(self.request.loaded.samples)]:
+        for outputs in report.sample_outputs:
             for tensor in outputs:
                 if tensor.actual_dtype is None:
                     return f'The target gave no "{tensor.name}" for the repaired model.'
@@ -262,6 +321,25 @@ class _Loop:
                     )
         return None
 
+    def _unenforced_size(self) -> str | None:
+        for feeds, change in self._unseen.breaking(self._fixed_sizes):
+            if not self.runs.on_target(self.model, feeds).failure:
+                return (
+                    f"The edits fix an input's size, yet the target runs the model where {change}, and no guard "
+                    "stopped that. Check the size yourself, or give samples of two sizes to keep it dynamic."
+                )
+        return None
+
+    def _unproven_repeats(self) -> str | None:
+        graph = self.model.proto.graph
+        left = [name for name in sorted({*self.history.unproven, *self._unexamined()}) if locate(graph, name)]
+        if not left:
+            return None
+        return (
+            f"A fault that was cured may also be at {some(self.history.original(left))}, where your samples do not "
+            "show it and no edit could be proved. Add a sample that reaches those nodes."
+        )
+
     def _is_close(self, tensor: Tensor) -> bool:
         found, difference = mismatch(tensor), tensor.difference
         if found is None or found.kind != "values" or difference is None or difference.unequal:
@@ -271,19 +349,17 @@ class _Loop:
 
     def _result(self, status: Status) -> Repair:
         history = self.history
-        assumed = dict.fromkeys(
-            part for edit in history.edits if edit.assumes for part in edit.assumes.split("; ")
-        )
-        if assumed:
-            self.model.proto.metadata_props.add(key=ASSUMES, value="; ".join(assumed))
+        if history.edits:
+            sentences = (part for edit in history.edits for part in assumptions.split(edit.assumes))
+            assumptions.state(self.model.proto, sentences)
         return Repair(
             status,
             history.edits,
             {key: value for setting in history.settings for key, value in setting.options.items()},
             self._as_report(self.checked),
-            self.notes,
+            list(dict.fromkeys(self.notes)),
             self.model,
-            history.attempts,
+            history.efforts,
             self.first.result.reads,
             (self.request.loaded.workspace, self.runs.workspace),
         )

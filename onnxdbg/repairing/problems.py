@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import onnx
 
@@ -14,7 +15,6 @@ from onnxdbg.base.status import KINDS
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model, subgraphs
-from onnxdbg.repairing.facts import Facts
 from onnxdbg.repairing.patch import Patch, apply
 from onnxdbg.repairing.runs import Runs, Values
 from onnxdbg.search.comparison import Compared
@@ -50,6 +50,22 @@ class Case:
     @property
     def names(self) -> set[str]:
         return {node.name for node in self.model.proto.graph.node}
+
+
+class Site(NamedTuple):
+    """Some nodes of one graph, which may be a body."""
+
+    path: Path
+    body: onnx.GraphProto
+    names: Sequence[str]  # as they are in that graph
+
+    @property
+    def nodes(self) -> list[onnx.NodeProto]:
+        return [node for node in self.body.node if node.name in self.names]
+
+    @property
+    def steps(self) -> list[str]:
+        return [step_name(self.path, name) for name in self.names]
 
 
 def problems_in(check: Compared, graph: Graph, left_to_cpu: Collection[str]) -> list[Problem]:
@@ -90,8 +106,7 @@ def finding_case(runs: Runs, finding: Finding | None) -> Case | None:
     )
 
 
-def cut_case(runs: Runs, facts: Facts, names: Collection[str], sample: int) -> Case:
-    graph, trace = facts.graph, facts.traces[sample]
+def cut_case(runs: Runs, graph: Graph, trace: Values, names: Collection[str]) -> Case:
     nodes = sorted(graph.position[name] for name in names if name in graph.position)
     outputs = graph.boundary(nodes)
     subgraph = Cutter(graph, trace).cut(nodes, outputs)
@@ -102,6 +117,10 @@ def cut_case(runs: Runs, facts: Facts, names: Collection[str], sample: int) -> C
         expected,
         runs.limit([*subgraph.feeds.values(), *expected.values()], on_target=True),
     )
+
+
+def step_name(path: Path, name: str) -> str:
+    return "".join(f"{node}/{attribute}/" for node, attribute in path) + name
 
 
 def locate(graph: onnx.GraphProto, name: str) -> tuple[Path, onnx.GraphProto, str] | None:

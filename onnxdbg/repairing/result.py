@@ -38,6 +38,14 @@ class Attempt:
     outcome: str
 
 
+@dataclass
+class Effort:
+    """What was tried for a fault that is left."""
+
+    attempts: list[Attempt] = field(default_factory=list)
+    finished: bool = False  # whether every form was tried
+
+
 @dataclass(eq=False, repr=False)
 class Repair:
     """A repaired model, what was done to it, and the check. Print it, or leave it last in a notebook cell."""
@@ -48,7 +56,7 @@ class Repair:
     report: Any  # a Report: the repaired model on the target, against the original on the reference
     notes: list[str]
     _model: Model
-    attempts: dict[tuple[str, ...], list[Attempt]] = field(default_factory=dict)  # by the nodes at fault
+    efforts: dict[tuple[str, ...], Effort] = field(default_factory=dict)  # by the nodes at fault
     _reads: list[str] = field(default_factory=list)
     _keeps: Any = None  # the workspaces that hold the weights
 
@@ -60,9 +68,16 @@ class Repair:
     def remaining(self) -> list[Finding]:
         return list(self.report.findings)
 
+    @property
+    def assumes(self) -> list[str]:
+        """All that the model needs of its inputs, with what an earlier repair of it assumed."""
+        from onnxdbg.inputs.assumptions import stated
+
+        return stated(self._model.proto)
+
     @cached_property
     def model(self) -> onnx.ModelProto:
-        """With the same inputs and outputs as the original, and with its weights in memory."""
+        """With the original's outputs, its inputs but for frozen ones, and its weights in memory."""
         return self._model.with_weights()
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -76,10 +91,13 @@ class Repair:
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON data, without the model and the report."""
         members = {
-            name: plain(getattr(self, name)) for name in ("status", "edits", "options", "remaining", "notes")
+            name: plain(getattr(self, name))
+            for name in ("status", "edits", "assumes", "options", "remaining", "notes")
         }
         tried = [
-            {"nodes": list(nodes), **plain(one)} for nodes, some in self.attempts.items() for one in some
+            {"nodes": list(nodes), **plain(one)}
+            for nodes, effort in self.efforts.items()
+            for one in effort.attempts
         ]
         return {"format": FORMAT, **members, "tried": tried}
 

@@ -4,45 +4,59 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-import onnx
-
-from onnxdbg.graph.model import Model
-from onnxdbg.graph.types import is_array, value_info
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model, subgraphs
+from onnxdbg.inputs.assumptions import SEPARATOR, Assumption
 from onnxdbg.repairing.builder import NotApplicableError
-from onnxdbg.repairing.facts import NOTHING, Assumption, Facts
-from onnxdbg.repairing.options import Setting, settings
+from onnxdbg.repairing.facts import NOTHING, Facts
+from onnxdbg.repairing.interface import GUARD, GUARDED, Guards, declare, unlist
 from onnxdbg.repairing.patch import Patch, patched
-from onnxdbg.repairing.problems import Case, Path, Problem, cut_case, finding_case, lifted, locate
+from onnxdbg.repairing.problems import (
+    Case,
+    Path,
+    Problem,
+    Site,
+    cut_case,
+    finding_case,
+    lifted,
+    locate,
+    step_name,
+)
 from onnxdbg.repairing.proof import Prover
-from onnxdbg.repairing.result import Attempt, Edit
+from onnxdbg.repairing.repeats import SILENT, Cure, Repeats, needs_values, provoked, sites_like
+from onnxdbg.repairing.result import Attempt, Edit, Effort
 from onnxdbg.repairing.rules.folding import fold, settled
 from onnxdbg.repairing.rules.whole_model import DROP_VALUE_INFO, ModelRule, other_opsets
 from onnxdbg.repairing.runs import Runs
-from onnxdbg.repairing.search import Search, symptom_of
+from onnxdbg.repairing.search import OPENING_RULES, FormSearch, Limitation, limitation, symptom_of
+from onnxdbg.worker.target import Setting, Symptom
 
 MOST_EDITS = 4  # of one of the user's nodes
-OPENING_RULES = ("inline-function", "inline-if", "unroll")
 FOLDED_ALL = "Replaces all arithmetic on the fixed sizes with its values."
+# These make up for the target's precision, which is no fault of an operator and so has no repeats.
+PRECISION_RULES = {"float32", "widen"}
 
 
 @dataclass
 class History:
-    """What the rounds so far have done and learnt."""
+    """What the rounds so far have done and learnt. Nodes go by their steps' names."""
 
+    assumed: frozenset[Assumption] = NOTHING
     edits: list[Edit] = field(default_factory=list)
     settings: list[Setting] = field(default_factory=list)
-    assumed: frozenset[Assumption] = NOTHING
-    attempts: dict[tuple[str, ...], list[Attempt]] = field(
-        default_factory=dict
-    )  # for problems without a cure
+    cures: dict[str, Cure] = field(default_factory=dict)  # by the key of the problem
+    efforts: dict[tuple[str, ...], Effort] = field(default_factory=dict)  # for problems without a cure
     hopeless: set[tuple[str, tuple[str, ...]]] = field(default_factory=set)
-    applied: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # descriptions, by node
+    # The descriptions of the edits that led to each node.
+    applied: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    examined: set[tuple[str, ...]] = field(default_factory=set)  # a cure's key, and nodes like its own
+    unproven: set[str] = field(default_factory=set)  # nodes that may have a cured fault, and got no edit
     corrected: set[tuple[str, str]] = field(
         default_factory=set
-    )  # (node, kind) of faults that an edit makes up for
+    )  # each (node, kind) that an edit makes up for
     origin: dict[str, str] = field(default_factory=dict)  # the user's node that a new one stands for
 
     @property
@@ -52,9 +66,17 @@ class History:
     def original(self, names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(self.origin.get(name, name) for name in names))
 
+    def unexamined(self, graph: Graph) -> Iterator[tuple[Cure, Site]]:
+        """The nodes that are like cured ones, and that no round has looked at yet."""
+        for key, cure in list(self.cures.items()):
+            for site in sites_like(graph, cure) if cure.nodes else ():
+                is_edited = any(cure.description in self.applied[name] for name in site.steps)
+                if not is_edited and (key, *site.steps) not in self.examined:
+                    yield cure, site
+
 
 class Round:
-    """`solve` each problem, then take the `result`."""
+    """`solve` each problem, `repair_repeats`, then take the `result`."""
 
     def __init__(self, runs: Runs, facts: Facts, history: History) -> None:
         self.runs = runs
@@ -65,28 +87,37 @@ class Round:
         self.patches: list[tuple[Path, Patch]] = []
         self.model_rules: list[tuple[ModelRule, list[str]]] = []
         self.has_option = False
-        self._cures: dict[str, str] = {}  # descriptions, by the key of the problem
-        self._failed: set[str] = set()
+        self._failed: dict[str, Effort] = {}  # by the key of the problem
 
     @property
     def has_changes(self) -> bool:
         return bool(self.patches or self.model_rules or self.has_option)
 
     def solve(self, problem: Problem) -> None:
-        if (problem.key, problem.nodes) in self.history.hopeless:
+        if (problem.key, problem.nodes) in self.history.hopeless or self.runs.out_of_time:
             return
         places = [place for name in problem.nodes if (place := locate(self.graph.model.proto.graph, name))]
         path, body = places[0][:2] if places else ((), self.graph.model.proto.graph)
-        culprits = [name for _, _, name in places]
+        site = Site(path, body, [name for _, _, name in places])
         # What a change of the whole model or of these nodes leaves of the problem, the next check tells.
-        if self.model_rules or self.has_option or self._is_taken(path, culprits):
+        if self.model_rules or self.has_option or self._is_taken(path, site.names):
             return
-        attempts: list[Attempt] = []
-        if problem.key in self._failed or not self._cure(problem, path, body, culprits, attempts):
-            if problem.key not in self._failed:
-                self.history.attempts[tuple(self.history.original(problem.nodes))] = attempts
-            self._failed.add(problem.key)
+        effort = self._failed.get(problem.key) or Effort()
+        if problem.key in self._failed or not self._cure(problem, site, effort):
+            self._failed[problem.key] = self.history.efforts[tuple(self.history.original(problem.nodes))] = (
+                effort
+            )
             self.history.hopeless.add((problem.key, problem.nodes))
+
+    def repair_repeats(self) -> None:
+        """Give each cure to the nodes like its own, where the samples cannot show that they are right."""
+        repeats = Repeats(self.runs, self.facts, self.history.assumed)
+        for cure, site in self.history.unexamined(self.graph):
+            if self.model_rules or self.runs.out_of_time or self._is_taken(site.path, site.names):
+                continue
+            self.history.examined.add((cure.problem.key, *site.steps))
+            if repeats.is_at_risk(site, cure) and not self._repeat(cure, site, repeats.case(site)):
+                self.history.unproven.update(site.steps if cure.problem.kind in SILENT else ())
 
     def fold_everything(self) -> bool:
         """Fold all that the assumptions so far fix, in place of the round's single folds. Whether that is more."""
@@ -108,17 +139,26 @@ class Round:
         self.patches = [((), patch), *others]
         return True
 
-    def result(self) -> tuple[Model, list[Edit]]:
+    def result(self, guards: Guards) -> tuple[Model, list[Edit]]:
         inner = sorted((item for item in self.patches if item[0]), key=lambda item: item[0][0][0])
-        source = self.graph.model.proto.graph
+        source = self.graph.model.proto
         whole = [
-            lifted(source, list(group)) for _, group in itertools.groupby(inner, lambda item: item[0][0][0])
+            lifted(source.graph, list(group))
+            for _, group in itertools.groupby(inner, lambda item: item[0][0][0])
         ]
         model, dropped = patched(
             self.graph.model, [*whole, *(patch for path, patch in self.patches if not path)]
         )
-        _declare_sizes(model.proto.graph, self.facts, self.history.assumed)
+        graph = model.proto.graph
+        if model.proto.ir_version > source.ir_version:  # which would make every weight an input to override
+            unlist(graph, set(self.graph.initializers))
+        declare(graph, self.facts, self.history.assumed)
         edits = [self._edit(path, patch, dropped) for path, patch in self.patches]
+        for size in (Assumption("shape", value.name) for value in graph.input):
+            if size in self.history.assumed and (changed := guards.add(graph, self.facts, size.input)):
+                edits.append(
+                    Edit(self.history.original(changed), GUARD, GUARDED, self.facts.describe([size]))
+                )
         for rule, culprits in self.model_rules:
             before, model = model, rule.change(model)
             after = {node.name: node for node in model.proto.graph.node}
@@ -130,82 +170,89 @@ class Round:
             edits.append(Edit(self.history.original([*culprits, *changed]), rule.name, rule.description))
         return model, edits
 
-    def _cure(
-        self,
-        problem: Problem,
-        path: Path,
-        body: onnx.GraphProto,
-        culprits: list[str],
-        attempts: list[Attempt],
-    ) -> bool:
-        case = self._case(problem, path, culprits)
+    def _cure(self, problem: Problem, site: Site, effort: Effort) -> bool:
+        """Every way that assumes nothing comes before any that does, and an option of the target comes last."""
         if problem.kind == "accuracy":
-            return self._try_options(problem, None, [], attempts)
-        edits = [self.history.applied[name] for name in self.history.original(problem.nodes)]
-        if case is None or any(len(earlier) >= MOST_EDITS for earlier in edits):
+            return self._try_options(problem, None, [], effort.attempts)
+        case = self._case(problem, site)
+        earlier = [self.history.applied[name] for name in site.steps]
+        if case is None or any(len(edits) >= MOST_EDITS for edits in earlier):
             return False
         # Any form passes on a case that does not show the fault. The case of a new finding has just shown it.
-        is_new = problem.finding and problem.finding.make_case and not any(edits)
+        is_new = problem.finding and problem.finding.make_case and not any(earlier)
         if not is_new and not symptom_of(self.runs, case, case.model):
             return False
-        ops = list(dict.fromkeys(node.op_type for node in body.node if node.name in culprits))
+        search = FormSearch(self.prover, problem, case, site, self.history.assumed, set().union(*earlier))
+        known = self.history.cures.get(problem.key)
+        if known and site.names and (patch := search.replay(known.description, known.limitation)):
+            return self._take(site, patch)
         is_refusal = problem.kind in ("error", "unsupported", "shape", "dtype")
         if (
             is_refusal
-            and problem.key not in self._cures
-            and self._try_model_rules([DROP_VALUE_INFO], problem, case, attempts)
+            and not known
+            and self._try_model_rules([DROP_VALUE_INFO], problem, case, effort.attempts)
         ):
             return True
-        if culprits and self._try_forms(problem, case, (path, body), culprits, attempts):
-            return True
-        if path and self._open(problem, path[0][0]):
-            return True
+        ops = list(dict.fromkeys(node.op_type for node in site.nodes))
         newest = self.runs.runner(self.runs.reference).facts.get("max_opset") or self.graph.opset
-        return self._try_model_rules(other_opsets(self.graph, ops, newest), problem, case, attempts) or (
-            self._try_options(problem, case, ops, attempts)
+        for allowed in Limitation:
+            if site.names and (patch := search.run(allowed)):
+                self._remember(problem, site, case, patch)
+                return self._take(site, patch)
+            if self._open(problem, site, allowed):
+                return True
+            opsets = other_opsets(self.graph, ops, newest) if allowed == Limitation.NONE else ()
+            if self._try_model_rules(opsets, problem, case, effort.attempts):
+                return True
+        effort.attempts[:0] = [Attempt(one.rule, one.description, outcome) for one, outcome in search.tried]
+        found = self._try_options(problem, case, ops, effort.attempts)
+        effort.finished = search.finished and not self.runs.out_of_time
+        return found
+
+    def _case(self, problem: Problem, site: Site) -> Case | None:
+        in_function = not site.path and site.names != list(problem.nodes)
+        case = None if in_function else finding_case(self.runs, problem.finding)
+        if case or site.path:
+            return case
+        return cut_case(
+            self.runs, self.graph, self.facts.traces[problem.sample], site.names or self.graph.names
         )
 
-    def _case(self, problem: Problem, path: Path, culprits: list[str]) -> Case | None:
-        in_function = not path and culprits != list(problem.nodes)
-        case = None if in_function else finding_case(self.runs, problem.finding)
-        if case or path or problem.kind == "accuracy":
-            return case
-        return cut_case(self.runs, self.facts, culprits or self.graph.names, problem.sample)
+    def _remember(self, problem: Problem, site: Site, case: Case, patch: Patch) -> None:
+        has_repeats = PRECISION_RULES.isdisjoint(patch.rule.split("+")) and patch.rule not in OPENING_RULES
+        cure = Cure(problem, site.nodes if has_repeats else [], patch.description, limitation(patch, NOTHING))
+        if has_repeats and problem.kind not in ("unsupported", "dtype", "fallback"):
+            cure = replace(cure, needs_values=needs_values(self.runs, self.facts, case))
+        self.history.cures[problem.key] = cure
 
-    def _try_forms(
-        self,
-        problem: Problem,
-        case: Case,
-        scope: tuple[Path, onnx.GraphProto],
-        culprits: list[str],
-        attempts: list[Attempt],
-    ) -> bool:
-        search = Search(self.prover, problem, case, scope, self.history.assumed)
-        banned = {one for name in self.history.original(problem.nodes) for one in self.history.applied[name]}
-        patch = search.run(culprits, banned, self._cures.get(problem.key))
-        attempts += [Attempt(tried.rule, tried.description, outcome) for tried, outcome in search.tried]
-        if (
-            patch is None
-            and self.graph.function(self.graph.nodes[self.graph.position.get(culprits[0], 0)])
-            and not scope[0]
-        ):
-            return self._open(problem, culprits[0])
-        if patch is not None:
-            self._cures[problem.key] = patch.description
-            self._take(scope[0], patch, problem)
-        return patch is not None
+    def _repeat(self, cure: Cure, site: Site, case: Case | None) -> bool:
+        """Whether the nodes got an edit, or are right on all values that were tried."""
+        if case is None:
+            return False
+        problem = replace(cure.problem, nodes=tuple(site.steps), sample=0, finding=None)
+        search = FormSearch(self.prover, problem, case, site, self.history.assumed)
+        if any(map(self.graph.function, site.nodes)):
+            patch = search.opened(Limitation.NONE)
+        elif not (patch := search.replay(cure.description, cure.limitation)):
+            if not (wrong := provoked(self.runs, self.facts, case)):
+                return True
+            search = FormSearch(self.prover, problem, wrong, site, self.history.assumed)
+            patch = next(filter(None, map(search.run, Limitation)), None)
+        return patch is not None and self._take(site, patch)
 
-    def _open(self, problem: Problem, container: str) -> bool:
+    def _open(self, problem: Problem, site: Site, allowed: Limitation) -> bool:
         """Put a body in its node's place, so that the next round can work on its nodes with all that is known."""
-        case = cut_case(self.runs, self.facts, [container], problem.sample)
-        search = Search(self.prover, problem, case, ((), self.graph.model.proto.graph), self.history.assumed)
-        patch = next(search.proved_forms([container], OPENING_RULES), None)
-        if patch is not None:
-            self.patches = [
-                (path, other) for path, other in self.patches if not path or path[0][0] != container
-            ]
-            self._take((), patch, problem)
-        return patch is not None
+        containers = (node.name for node in site.nodes if subgraphs(node) or self.graph.function(node))
+        container = site.path[0][0] if site.path else next(containers, None)
+        if container is None:
+            return False
+        case = cut_case(self.runs, self.graph, self.facts.traces[problem.sample], [container])
+        outer = Site((), self.graph.model.proto.graph, [container])
+        patch = FormSearch(self.prover, problem, case, outer, self.history.assumed).opened(allowed)
+        if patch is None:
+            return False
+        self.patches = [(path, other) for path, other in self.patches if not path or path[0][0] != container]
+        return self._take(outer, patch)
 
     def _try_model_rules(
         self, rules: Iterable[ModelRule], problem: Problem, case: Case, attempts: list[Attempt]
@@ -233,7 +280,8 @@ class Round:
         """Without a case, only the next check can tell."""
         runs = self.runs
         precision = runs.runner(runs.target).info.precision
-        for setting in settings(runs.target, precision, problem, ops, self.history.left_to_cpu):
+        seen = Symptom(problem.kind, problem.cause, precision, ops, self.history.left_to_cpu)
+        for setting in runs.target.options_to_try(seen):
             if runs.out_of_time or setting.options in (earlier.options for earlier in self.history.settings):
                 continue
             symptom = symptom_of(runs, case, case.model, setting.target) if case else None
@@ -255,47 +303,39 @@ class Round:
                 return True
         return False
 
-    def _take(self, path: Path, patch: Patch, problem: Problem) -> None:
+    def _take(self, site: Site, patch: Patch) -> bool:
+        """Always true: where another patch of the round has these nodes, the next check tells what is left."""
+        path, applied = site.path, self.history.applied
         if not patch.nodes:  # two folds may share nodes
             free = {name: nodes for name, nodes in patch.replaced.items() if not self._is_taken(path, [name])}
             outputs = {name for node in self.graph.nodes if node.name in free for name in node.output}
             constants = {name: value for name, value in patch.constants.items() if path or name in outputs}
             if patch.replaced and not free:
-                return
+                return True
             patch = replace(patch, replaced=free, constants=constants)
         elif self._is_taken(path, list(patch.replaced)):
-            return
+            return True
         self.patches.append((path, patch))
         self.history.assumed |= patch.assumptions
-        self.history.corrected |= {(_prefix(path) + name, kind) for name, kind in patch.corrects}
-        for name in self.history.original(problem.nodes):
-            self.history.applied[name].add(patch.description)
+        self.history.corrected |= {(step_name(path, name), kind) for name, kind in patch.corrects}
+        if patch.rule not in OPENING_RULES:  # the nodes of a body are the user's, and have had no edit yet
+            edits = {patch.description}.union(*(applied[name] for name in site.steps))
+            for name in (*site.names, *(node.name for node in patch.nodes)):
+                applied[step_name(path, name)] |= edits
+        return True
 
     def _edit(self, path: Path, patch: Patch, dropped: dict[str, str]) -> Edit:
-        prefix = _prefix(path)
         names = {
             *patch.replaced,
             *(name for name, root in dropped.items() if root in patch.replaced and not path),
         }
         ordered = sorted(names, key=lambda name: (self.graph.position.get(name, 0), name))
         for name, nodes in patch.replaced.items():
+            (original,) = self.history.original([step_name(path, name)])
             for node in nodes:
-                self.history.origin.setdefault(
-                    prefix + node.name, self.history.origin.get(prefix + name, prefix + name)
-                )
-        nodes_ = self.history.original(prefix + name for name in ordered)
-        return Edit(nodes_, patch.rule, patch.description, self.facts.describe(patch.assumptions))
-
-
-def _prefix(path: Path) -> str:
-    return "".join(f"{node}/{attribute}/" for node, attribute in path)
-
-
-def _declare_sizes(graph: onnx.GraphProto, facts: Facts, assumed: frozenset[Assumption]) -> None:
-    """So that a runtime refuses inputs for which the edits do not hold."""
-    if not any(one.kind == "shape" for one in assumed):
-        return
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        needs, seen = facts.shape_needs.get(value.name), facts.traces[0].get(value.name)
-        if needs and needs <= assumed and seen and is_array(seen) and value.type.HasField("tensor_type"):
-            value.type.CopyFrom(value_info(value.name, seen).type)
+                self.history.origin.setdefault(step_name(path, node.name), original)
+        assumes = SEPARATOR.join(
+            filter(None, [self.facts.describe(patch.assumptions), *sorted(patch.ranges)])
+        )
+        changed = self.history.original(step_name(path, name) for name in ordered)
+        return Edit(changed, patch.rule, patch.description, assumes or None)

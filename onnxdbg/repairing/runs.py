@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -16,16 +15,19 @@ from onnxdbg.base.store import Stored, numpy_dtype
 from onnxdbg.base.workspace import Workspace
 from onnxdbg.engine.reference_run import run_reference
 from onnxdbg.engine.session import Session
+from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import is_array
 from onnxdbg.measure.compare import Mismatch, compare, mismatch
 from onnxdbg.measure.precision import coarsest
+from onnxdbg.repairing.facts import Facts
 from onnxdbg.repairing.request import Request
 from onnxdbg.worker.outcome import Outcome
 from onnxdbg.worker.runner import Runner
 from onnxdbg.worker.target import Target
 
 Values = Mapping[str, Stored]
+SEARCH_SHARE = 0.75  # of the budget
 
 
 class Runs:
@@ -36,7 +38,9 @@ class Runs:
         given = request.comparison
         self.target, self.reference = given.target, given.reference
         self.tolerance, self.timeout = given.tolerance, given.timeout
-        self.deadline = time.monotonic() + given.budget
+        self.deadline = request.deadline
+        # The search for edits ends early enough for them to be checked.
+        self._search_deadline = time.monotonic() + SEARCH_SHARE * self.seconds_left
         self._show = show
         self._conversions = 0
         self._open = ExitStack()
@@ -44,20 +48,27 @@ class Runs:
         self._runners: dict[int, Runner] = {}
 
     @property
+    def seconds_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 0.0)
+
+    @property
     def out_of_time(self) -> bool:
-        return time.monotonic() > self.deadline
+        """Whether nothing new should be tried. At the deadline itself, a run raises OutOfTimeError."""
+        return time.monotonic() >= self._search_deadline
 
     @property
     def session(self) -> Session:
         if self._session is None:
-            # Without a budget of its own: a run that has begun is let finish, and no other begins after the deadline.
             session = Session(
-                self.tolerance, self.timeout, math.inf, lambda text, _: self._show(text, self._conversions)
+                self.tolerance, self.timeout, self.seconds_left, lambda text, _: self.show(text)
             )
             self._session, session.workspace = self._open.enter_context(session), self.workspace
             session.start(self.target, self.reference)
             self._runners = {id(runner.target): runner for runner in (session.target, session.reference)}
         return self._session
+
+    def show(self, activity: str) -> None:
+        self._show(activity, self._conversions)
 
     def tell(self, activity: str) -> None:
         self.session.tell(activity)
@@ -66,18 +77,26 @@ class Runs:
         session = self.session
         if id(target) not in self._runners:
             self._runners[id(target)] = session.runner(target, self.timeout)
+        self._runners[id(target)].deadline = self.deadline
         return self._runners[id(target)]
 
     def trace(self, model: Model, feeds: Values) -> Values:
         """Every tensor of the model on the reference."""
-        return run_reference(self.session, model, feeds).expected
+        return run_reference(self.session, model, _fed(model, feeds)).expected
+
+    def facts(self, model: Model, samples: Sequence[Values], fix: Collection[str]) -> Facts:
+        return Facts(graph_of(model, samples[0]), [self.trace(model, feeds) for feeds in samples], fix)
 
     def on_reference(self, model: Model, feeds: Values) -> Outcome:
         return self.runner(self.reference).run(model, _fed(model, feeds))
 
     def on_target(self, model: Model, feeds: Values, target: Target | None = None) -> Outcome:
-        self._conversions += 1
-        return self.runner(target or self.target).run(model, _fed(model, feeds))
+        runner = self.runner(target or self.target)
+        self._conversions -= runner.runs
+        try:
+            return runner.run(model, _fed(model, feeds))
+        finally:
+            self._conversions += runner.runs
 
     def limit(self, values: Iterable[Stored], *, on_target: bool) -> Limit:
         """The user's `tolerance` is for the target. On the reference an edit gets no more than rounding."""
@@ -122,6 +141,11 @@ class Runs:
             if value.untyped and value.size == expected.size == 1
             else typed
         )
+
+
+def graph_of(model: Model, feeds: Values) -> Graph:
+    """`feeds` may hold inputs that the repair has frozen."""
+    return Graph(model, _fed(model, feeds))
 
 
 def _fed(model: Model, feeds: Values) -> dict[str, Stored]:

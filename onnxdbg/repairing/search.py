@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import IntEnum
+from typing import NamedTuple
 
 import onnx
 
+from onnxdbg.graph.edit import keep_only
 from onnxdbg.graph.model import Model, reads
 from onnxdbg.graph.types import is_array, value_info
+from onnxdbg.inputs.assumptions import Assumption
 from onnxdbg.repairing import fresh
-from onnxdbg.repairing.facts import Assumption
+from onnxdbg.repairing.interface import freeze
 from onnxdbg.repairing.patch import Patch, patched
-from onnxdbg.repairing.problems import Case, Path, Problem, cut_case, lifted
+from onnxdbg.repairing.problems import Case, Problem, Site, cut_case, lifted
 from onnxdbg.repairing.proof import Prover
 from onnxdbg.repairing.rules import ORDERED, Place, Rule
 from onnxdbg.repairing.rules.folding import fold, settled
@@ -24,7 +26,8 @@ from onnxdbg.repairing.runs import Runs, Values
 from onnxdbg.worker.outcome import WORD
 from onnxdbg.worker.target import Target
 
-MOST_TRIALS = 40  # on the target, for one problem
+OPENING_RULES = ("inline-function", "inline-if", "unroll")
+MOST_TRIALS = 40  # on the target, for one problem and one Limitation
 MOST_FOLLOW_UPS = 6  # for one form that failed in a new way
 MOST_STEPS = 4  # rules in one edit
 
@@ -50,8 +53,34 @@ def symptom_of(runs: Runs, case: Case, model: Model, target: Target | None = Non
     return None
 
 
+class Limitation(IntEnum):
+    """How much an edit narrows the inputs for which the model works. Each is tried in full before the next."""
+
+    NONE = 0
+    RANGE = 1  # or a weight that can no longer be overridden
+    SIZE = 2
+    VALUE = 3
+
+
+_LIMITATIONS = {"default": Limitation.RANGE, "shape": Limitation.SIZE, "value": Limitation.VALUE}
+
+
+def limitation(patch: Patch, assumed: frozenset[Assumption]) -> Limitation:
+    """What is `assumed` already costs nothing more."""
+    least = Limitation.RANGE if patch.ranges else Limitation.NONE
+    return max([least, *(_LIMITATIONS[one.kind] for one in patch.assumptions - assumed)])
+
+
+class _Candidate(NamedTuple):
+    """A form to try."""
+
+    patch: Patch
+    before: Symptom  # of the form that it goes on from
+    steps: int
+
+
 @dataclass(frozen=True)
-class _Draft:
+class _FailedForm:
     """A form that was tried and failed, from which another rule may go on."""
 
     patch: Patch
@@ -62,7 +91,7 @@ class _Draft:
     steps: int
 
 
-class Search:
+class FormSearch:
     """Tries one rule at a time first. A form that fails in a new way then gets the rules in its turn."""
 
     def __init__(
@@ -70,85 +99,99 @@ class Search:
         prover: Prover,
         problem: Problem,
         case: Case,
-        scope: tuple[Path, onnx.GraphProto],
+        site: Site,
         assumed: frozenset[Assumption],
+        banned: Collection[str] = (),
     ) -> None:
+        """`banned` describes edits that did not help these nodes before."""
         self.runs = prover.runs
         self.prover = prover
         self.problem = problem
         self.case = case
-        self.path, self.body = scope
+        self.path, self.body = site.path, site.body
         self.assumed = assumed
         self.tried: list[tuple[Patch, str]] = []  # each with what went wrong
+        self.finished = True  # whether no form was left out for lack of time or trials
         self.facts = prover.facts
         if self.path:
             values = {**case.feeds, **self._all_values(case, case.model, case.model.proto.graph.node)}
             for container, attribute in self.path:
                 self.facts = self.facts.inside(container, attribute, values)
-        self._drafts: deque[_Draft] = deque()
-        self._trials = 0
-
-    def run(self, culprits: Collection[str], banned: Collection[str], known: str | None) -> Patch | None:
-        """`banned` describes edits that did not help before. `known` cured a repeat, so it needs no trial."""
-        symptom = Symptom(self.problem.kind, self.problem.message)
-        place = self._place(self.case.model, {node.name for node in self.body.node}, culprits, symptom.kind)
-        if known and known not in banned:
-            repeat = next((patch for patch in self._forms(place) if patch.description == known), None)
-            if repeat and (proved := self._prove(repeat)):
-                return proved[0]
-        forms = (patch for patch in self._forms(place) if patch.description not in banned)
-        found = self._first_right(forms, symptom, 1)
-        while not found and self._drafts and self._may_go_on:
-            draft = self._drafts.popleft()
-            longer = (patch for patch in self._follow_ups(draft) if patch.description not in banned)
-            found = self._first_right(
-                itertools.islice(longer, MOST_FOLLOW_UPS), draft.symptom, draft.steps + 1
-            )
-        return found
-
-    def proved_forms(self, culprits: Collection[str], rules: Collection[str]) -> Iterator[Patch]:
-        """The forms by these rules that hold on the reference. They are not tried on the target."""
-        place = self._place(
-            self.case.model, {node.name for node in self.body.node}, culprits, self.problem.kind
+        self._banned = banned
+        self._start = self._place(
+            case.model, {node.name for node in self.body.node}, site.names, problem.kind
         )
-        results = (self._prove(patch) for patch in self._forms(place) if patch.rule in rules)
-        return (proved[0] for proved in results if proved)
+        symptom = Symptom(problem.kind, problem.message)
+        self._queue: deque[Iterator[_Candidate]] = deque(
+            [(_Candidate(patch, symptom, 1) for patch in self._forms(self._start))]
+        )
+        self._postponed: list[_Candidate] = []  # they limit the model more than was allowed so far
 
-    @property
-    def _may_go_on(self) -> bool:
-        return self._trials < MOST_TRIALS and not self.runs.out_of_time
-
-    def _first_right(self, patches: Iterator[Patch], before: Symptom, steps: int) -> Patch | None:
-        for candidate in patches:
-            if not self._may_go_on:
-                break
-            if not (proved := self._prove(candidate)):
-                continue
-            patch, case, model = proved
-            self._trials += 1
-            symptom = self._on_target(case, model)
-            if symptom is None:
-                return patch
-            self.tried.append((patch, symptom.text))
-            is_stuck = steps > 1 and symptom.text == before.text
-            if steps < MOST_STEPS and not is_stuck and symptom.kind not in ("crash", "timeout"):
-                self._drafts.append(_Draft(patch, case, model, symptom, before, steps))
+    def run(self, allowed: Limitation) -> Patch | None:
+        """The first form that is right on the target. A later call may allow more, and goes on from here."""
+        self._queue.appendleft(iter(self._postponed))
+        self._postponed, trials = [], 0
+        while self._queue:
+            for candidate in self._queue.popleft():
+                if candidate.patch.description in self._banned:
+                    continue
+                if limitation(candidate.patch, self.assumed) > allowed:
+                    self._postponed.append(candidate)
+                elif trials >= MOST_TRIALS or self.runs.out_of_time:
+                    self.finished = False
+                    self._queue.clear()
+                elif proved := self._prove(candidate.patch):
+                    trials += 1
+                    if self._is_right(candidate, *proved):
+                        return proved[0]
         return None
 
+    def replay(self, description: str, allowed: Limitation) -> Patch | None:
+        """The form that has cured the same fault elsewhere, if it passes the proofs here too."""
+        forms = self._forms(self._start)
+        for _ in range(MOST_STEPS):
+            steps = (
+                self._prove(patch)
+                for patch in forms
+                if description.startswith(patch.description) and limitation(patch, self.assumed) <= allowed
+            )
+            if not (proved := next(filter(None, steps), None)):
+                break
+            patch, case, model = proved
+            if patch.description == description:
+                is_wrong = description in self._banned or self.prover.objection_on_target(
+                    patch, case, self.facts
+                )
+                return None if is_wrong else patch
+            forms = (one for one in self._continuations(patch, model) if one.description != patch.description)
+        return None
+
+    def opened(self, allowed: Limitation) -> Patch | None:
+        """The body of an If, a Loop or a function in its node's place. It is not tried on the target."""
+        forms = (patch for patch in self._forms(self._start) if patch.rule in OPENING_RULES)
+        results = (self._prove(patch) for patch in forms if limitation(patch, self.assumed) <= allowed)
+        return next((proved[0] for proved in results if proved), None)
+
+    def _is_right(self, candidate: _Candidate, patch: Patch, case: Case, model: Model) -> bool:
+        symptom = self._on_target(case, model)
+        if symptom is None and (objection := self.prover.objection_on_target(patch, case, self.facts)):
+            symptom = Symptom("values", objection)
+        if symptom is None:
+            return True
+        self.tried.append((patch, symptom.text))
+        is_stuck = candidate.steps > 1 and symptom.text == candidate.before.text
+        if candidate.steps < MOST_STEPS and not is_stuck and symptom.kind not in ("crash", "timeout"):
+            failed = _FailedForm(patch, case, model, symptom, candidate.before, candidate.steps)
+            self._queue.append(self._follow_ups(failed))
+        return False
+
     def _forms(self, place: Place) -> Iterator[Patch]:
-        """Forms that assume nothing new come first, and those that grow with the tensors last."""
-
-        def new_assumptions(patch: Patch) -> tuple[bool, bool]:
-            new = patch.assumptions - self.assumed
-            return any(one.kind == "value" for one in new), bool(new)
-
-        rules = [rule for rule in ORDERED if rule.kinds is None or place.kind in rule.kinds]
+        """In the order of the table. Those that grow with the tensors are built only when they are reached."""
+        rules = [rule for rule in ORDERED if rule.kinds is None or place.kind in (*rule.kinds, "")]
         if len(place.culprits) > 1 and not place.alike:  # nodes that are only wrong together are being fused
             rules.sort(key=lambda rule: rule.level != Level.BARRIER)
-        for _, stage in itertools.groupby(rules, lambda rule: rule.level == Level.TABULATE):
-            yield from sorted(
-                (patch for rule in stage for patch in self._built(rule, place)), key=new_assumptions
-            )
+        for rule in rules:
+            yield from self._built(rule, place)
 
     def _built(self, rule: Rule, place: Place) -> list[Patch]:
         try:
@@ -174,7 +217,8 @@ class Search:
         """The patch with its own constants folded, its case and that case patched, if the reference accepts it."""
         case = self.case
         if not case.names.issuperset(patch.replaced):
-            case = cut_case(self.runs, self.facts, {*case.names, *patch.replaced}, self.problem.sample)
+            trace = self.facts.traces[self.problem.sample]
+            case = cut_case(self.runs, self.facts.graph, trace, {*case.names, *patch.replaced})
         model, names = self._patched(case, patch), {node.name for node in patch.nodes}
         new = [node for node in model.proto.graph.node if node.name in names]
         values = self._all_values(case, model, new)
@@ -186,7 +230,9 @@ class Search:
             patch = patch.then(fold(self.facts, constant), named=False)
             model = self._patched(case, patch)
         whole = lifted(self.facts.graph.model.proto.graph, [(self.path, patch)]) if self.path else patch
-        if objection := self.prover.objection(whole):
+        if objection := self.prover.objection(whole) or self.prover.objection_at_edges(
+            patch, case, self.facts
+        ):
             self.tried.append((patch, objection))
             return None
         return patch, case, model
@@ -199,10 +245,22 @@ class Search:
             name for node in graph.node if node.name in patch.replaced for name in node.output
         } - patch.provided
         folded = patch.constants.keys() - self.facts.graph.outputs.keys()
-        _keep(graph.output, {value.name for value in graph.output} - lost - folded)
+        keep_only(graph.output, lambda value: value.name not in lost and value.name not in folded)
         model = patched(model, [patch])[0]
         graph = model.proto.graph
-        _keep(graph.input, {name for node in graph.node for name in reads(node)})
+        read = {name for node in graph.node for name in reads(node)}
+        keep_only(graph.input, lambda value: value.name in read)
+        if any(one.kind == "value" for one in patch.assumptions):
+            needs_of = {value.name: self.facts.value_needs.get(value.name) for value in graph.input}
+            known = patch.assumptions | self.assumed
+            freeze(
+                graph,
+                {
+                    n: case.feeds[n]
+                    for n, needs in needs_of.items()
+                    if needs and needs <= known and n in case.feeds
+                },
+            )
         if any(one.kind == "shape" for one in patch.assumptions | self.assumed):
             del graph.value_info[:]
             for value in graph.input:
@@ -231,46 +289,57 @@ class Search:
             else symptom_of(self.runs, Case(model, feeds, right.values, case.limit), model)
         )
 
-    def _follow_ups(self, draft: _Draft) -> Iterator[Patch]:
-        own = {node.name for node in draft.patch.nodes}
+    def _follow_ups(self, failed: _FailedForm) -> Iterator[_Candidate]:
+        own = {node.name for node in failed.patch.nodes}
         among = own | {node.name for node in self.body.node}
-        nodes = [node for node in draft.model.proto.graph.node if node.name in among]
-        blamed = self._blamed(draft, nodes, [node for node in nodes if node.name in own])
-        unchanged = draft.symptom.kind == draft.before.kind and (
-            draft.symptom.kind not in ("unsupported", "error")
-            or set(WORD.findall(draft.symptom.text)) <= set(WORD.findall(draft.before.text))
+        nodes = [node for node in failed.model.proto.graph.node if node.name in among]
+        blamed = self._blamed(failed, nodes, [node for node in nodes if node.name in own])
+        unchanged = failed.symptom.kind == failed.before.kind and (
+            failed.symptom.kind not in ("unsupported", "error")
+            or set(WORD.findall(failed.symptom.text)) <= set(WORD.findall(failed.before.text))
         )
+        offered: Counter[Limitation] = Counter()
         for op in dict.fromkeys(
             node.op_type for node in blamed if not (unchanged and node.name in self.case.names)
         ):
             culprits = {
                 node.name for node in nodes if node.op_type == op and (node.name in own or node in blamed)
             }
-            place = self._place(draft.model, among, culprits, draft.symptom.kind, alike=True)
-            forms = [one for one in self._forms(place) if one.description not in draft.patch.description]
+            place = self._place(failed.model, among, culprits, failed.symptom.kind, alike=True)
+            forms = [one for one in self._forms(place) if one.description not in failed.patch.description]
             # Few are tried, so those that do without an operator that the target lacks go first, and barriers last.
-            lacking = op if draft.symptom.kind == "unsupported" else None
+            lacking = op if failed.symptom.kind == "unsupported" else None
             forms.sort(
                 key=lambda one: (one.rule == "break-fusion", any(n.op_type == lacking for n in one.nodes))
             )
-            yield from map(draft.patch.then, forms)
+            for patch in map(failed.patch.then, forms):
+                offered[level := limitation(patch, self.assumed)] += 1
+                if offered[level] <= MOST_FOLLOW_UPS:
+                    yield _Candidate(patch, failed.symptom, failed.steps + 1)
+
+    def _continuations(self, patch: Patch, model: Model) -> Iterator[Patch]:
+        """The patch with a further rule for the new nodes of one operator."""
+        among = {node.name for node in (*patch.nodes, *self.body.node)}
+        for op in dict.fromkeys(node.op_type for node in patch.nodes):
+            culprits = {node.name for node in patch.nodes if node.op_type == op}
+            yield from map(patch.then, self._forms(self._place(model, among, culprits, "", alike=True)))
 
     def _blamed(
-        self, draft: _Draft, nodes: list[onnx.NodeProto], new: list[onnx.NodeProto]
+        self, failed: _FailedForm, nodes: list[onnx.NodeProto], new: list[onnx.NodeProto]
     ) -> list[onnx.NodeProto]:
         """The nodes at which a failed form goes wrong, as far as the target tells."""
-        symptom = draft.symptom
+        symptom = failed.symptom
         if symptom.kind in ("unsupported", "error", "fallback"):
             words = set(WORD.findall(symptom.text))
             named = [node for node in nodes if node.name in symptom.nodes]
             return named or [node for node in new if node.op_type in words] or new
         if len(new) < 2:
             return new
-        actual = self.runs.on_target(_exposing(draft.model, new), draft.case.feeds).values
-        expected = self._all_values(draft.case, draft.model, new)
+        actual = self.runs.on_target(_exposing(failed.model, new), failed.case.feeds).values
+        expected = self._all_values(failed.case, failed.model, new)
         for node in new:
             own = {name: actual[name] for name in node.output if name in actual}
-            if self.runs.difference(expected, own, draft.case.limit):
+            if self.runs.difference(expected, own, failed.case.limit):
                 return [node]
         return []
 
@@ -283,9 +352,3 @@ def _exposing(model: Model, nodes: Sequence[onnx.NodeProto]) -> Model:
         onnx.ValueInfoProto(name=name) for node in nodes for name in node.output if name
     )
     return Model(proto, model.weights)
-
-
-def _keep(values: Any, names: Collection[str]) -> None:
-    for place in reversed(range(len(values))):
-        if values[place].name not in names:
-            del values[place]

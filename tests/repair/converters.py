@@ -1,8 +1,12 @@
 """onnxruntime with faults of a whole operator, which a repair has never met. Workers import this module."""
 
 import copy
+import time
 
+import numpy as np
+import onnx.reference
 from onnx import helper
+from onnx.reference.op_run import OpRun
 from planting import on_onnxruntime
 
 
@@ -87,3 +91,63 @@ def up_to_opset_13(model, feeds):
 
 def refusing_everything(model, feeds):
     raise ValueError("no licence")
+
+
+def squaring_in_float16(model, feeds):
+    """Sums the squares of ReduceL2 in its operand's own type, where float16 overflows."""
+
+    class ReduceL2(OpRun):
+        op_domain = ""
+
+        def _run(self, x, axes, **_):
+            with np.errstate(over="ignore"):
+                return (np.sqrt((x * x).sum(tuple(axes), keepdims=True)),)
+
+    return onnx.reference.ReferenceEvaluator(model, new_ops=[ReduceL2]).run(None, feeds)
+
+
+class IgnoringAttributes:
+    """Runs one operator with its default attributes."""
+
+    def __init__(self, op):
+        self.op = op
+
+    def __call__(self, model, feeds):
+        model = copy.deepcopy(model)
+        for node in (node for graph in _graphs(model) for node in graph.node if node.op_type == self.op):
+            del node.attribute[:]
+        return on_onnxruntime(model, feeds)
+
+
+class IgnoringSizes:
+    """Takes an input of any size, whatever the model declares, and then is the target `then`."""
+
+    def __init__(self, then):
+        self.then = then
+
+    def __call__(self, model, feeds):
+        model = copy.deepcopy(model)
+        del model.graph.value_info[:]
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.ClearField("shape")
+        return self.then(model, feeds)
+
+
+def taking_negative_indices_as_zero(model, feeds):
+    model = copy.deepcopy(model)
+    for graph in _graphs(model):
+        for at, node in reversed(list(enumerate(graph.node))):
+            if node.op_type == "Gather":
+                indices, node.input[1] = node.input[1], f"{node.output[0]}~at"
+                graph.node.insert(
+                    at, helper.make_node("Max", [indices, f"{node.output[0]}~0"], [node.input[1]])
+                )
+                graph.node.insert(at, helper.make_node("Sub", [indices, indices], [f"{node.output[0]}~0"]))
+    return on_onnxruntime(model, feeds)
+
+
+def slowly_lacking_softsign(model, feeds):
+    """Takes a minute for any other form of it."""
+    if not any(node.op_type == "Softsign" for node in model.graph.node) and "Abs" in str(model):
+        time.sleep(60)
+    return Lacking("Softsign")(model, feeds)

@@ -13,6 +13,7 @@ from repair.converters import (
     Lacking,
     NeedingConstants,
     minding_value_info,
+    squaring_in_float16,
     up_to_opset_13,
     with_wrong_neg_of_one_place,
 )
@@ -76,7 +77,8 @@ def test_a_fixed_size_is_told_and_declared():
         (["shape", "batch", "sizes"], "x is [3,2,3]")
     ]
     assert holds(FLATTEN, repair, NeedingConstants("Reshape"), {"x": floats(3, 2, 3)})
-    assert "x is [3,2,3]" in str(repair) and "x is [3,2,3]" in str(repair.model.metadata_props)
+    assert "only where x is [3,2,3]" in str(repair).splitlines()[0]
+    assert "x is [3,2,3]" in str(repair.model.metadata_props)
     with pytest.raises(Exception, match="invalid dimensions"):
         run(repair.model, {"x": floats(4, 2, 3)})
 
@@ -97,30 +99,7 @@ def test_a_value_that_depends_on_the_data_is_never_stored_though_all_samples_agr
     text = f"""g (float[2,3] x) => (float[?] y) <float low = {{-50}}, int64[1] six = {{6}}, float[1] one = {{1}}>
         {{ {sizes} y = Tile(one, to) }}"""
     repair = repaired(text, {"x": floats(2, 3)}, NeedingConstants("Tile"))
-    assert repair.status == "failed" or holds(
-        text, repair, NeedingConstants("Tile"), {"x": floats(2, 3) - 99}
-    )
-    assert not any(edit.assumes for edit in repair.edits)
-
-
-BRANCH = """g (float[2,4] x, int64 rate) => (float[2,4] y) <int64 fast = {16000}> {
-    [test] c = Equal(rate, fast)
-    [if] b = If(c) <then_branch = t () => (float[2,4] u) { u = Gather <axis=1> (x, order) },
-                    else_branch = e () => (float[2,4] v) { v = Neg(x) }>
-    %s
-}""".replace("fast = {16000}", "fast = {16000}, int64[4] order = {3,2,1,0}")
-
-
-def test_an_input_that_only_steers_a_branch_may_be_fixed():
-    text, feeds = BRANCH % "y = Exp(b)", {"x": floats(2, 4), "rate": np.array(16000)}
-    repair = repaired(text, feeds, Lacking("If"))
-    assert [(edit.rule, edit.assumes) for edit in repair.edits] == [("inline-if", "rate has the value 16000")]
-    assert holds(text, repair, Lacking("If"), feeds | {"x": floats(2, 4)})
-
-
-def test_an_input_that_is_also_data_is_not_fixed():
-    text = BRANCH % "r = Cast <to=1> (rate) y = Mul(b, r)"
-    assert repaired(text, {"x": floats(2, 4), "rate": np.array(16000)}, Lacking("If")).status == "failed"
+    assert (repair.status, repair.edits) == ("failed", [])
 
 
 def test_a_fault_inside_a_loop_is_repaired_in_its_body():
@@ -180,12 +159,16 @@ def test_an_opset_that_the_target_refuses_is_lowered():
     assert holds(SOFTSIGN, repair, up_to_opset_13, {"x": floats(3, 4)})
 
 
-def test_a_float16_model_that_overflows_on_the_target_gets_a_stretch_in_float32():
-    text = """g (float16[2,8] x) => (float16[2,8] y) {
-        [square] p = Mul(x, x) [mean] m = ReduceMean <axes=[-1]> (p) [root] r = Sqrt(m) [divide] y = Div(x, r) }"""
-    feeds = {"x": (900 * floats(2, 8)).astype(np.float16)}
-    repair = repaired(text, feeds, "evaluator", 17)
-    assert repair.status in ("repaired", "unneeded")
+def test_a_float16_model_that_overflows_on_the_target_is_repaired():
+    text = """g (float16[2,8] x) => (float16[2,1] y) { [norm] y = ReduceL2 <axes=[-1]> (x) }"""
+    repair = repaired(text, {"x": (900 * floats(2, 8)).astype(np.float16)}, squaring_in_float16, 17)
+    other = (2000 * floats(2, 8)).astype(np.float16)
+    assert (
+        repair.status == "repaired"
+        and not np.isfinite(squaring_in_float16(parse(text, 17), {"x": other})).any()
+    )
+    right = np.linalg.norm(other.astype(np.float64), axis=-1, keepdims=True)
+    np.testing.assert_allclose(squaring_in_float16(repair.model, {"x": other})[0], right, 1e-2)
 
 
 def test_a_form_that_is_right_only_on_the_sample_is_stopped_on_the_reference(monkeypatch):

@@ -1,20 +1,39 @@
-"""Advice for a model whose last part the target cannot run: where to cut it."""
+"""What the user can do about a model that is not repaired: allow an input to be frozen, or cut the model."""
 
 from __future__ import annotations
 
+import json
+import shlex
 from collections.abc import Sequence
 
 from onnxdbg.base.phrases import count, some
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph, Origin
+from onnxdbg.inputs.assumptions import VALUE
 from onnxdbg.repairing.facts import SIZED_BY_DATA, Facts
 from onnxdbg.repairing.problems import Case, Problem, locate
+from onnxdbg.repairing.result import Repair
 from onnxdbg.repairing.rounds import History
 from onnxdbg.repairing.runs import Runs
 from onnxdbg.repairing.search import symptom_of
 
 MOST_NAMED = 12
 REFUSED = ("unsupported", "error", "fallback")
+
+
+def what_to_fix(trial: Repair, given: Sequence[str]) -> list[str]:
+    """`trial` is the same repair, where it may freeze each input that decides a shape or a branch."""
+    found = filter(None, map(VALUE.fullmatch, trial.assumes))
+    frozen = {one["name"]: one[0] for one in found if one["name"] not in given}
+    if not frozen:
+        return []
+    names = [*given, *frozen]
+    flags = " ".join(f"--fix {shlex.quote(name)}" for name in names)
+    gain = "The model can be repaired" if trial.ok else "More of the faults can be cured"
+    return [
+        f"{gain} if {' and '.join(frozen.values())} for good. To allow that, add fix={json.dumps(names)} ({flags}). "
+        "An input that is frozen is removed from the model."
+    ]
 
 
 def where_to_cut(runs: Runs, facts: Facts, problems: Sequence[Problem], history: History) -> list[str]:
@@ -54,11 +73,7 @@ def where_to_cut(runs: Runs, facts: Facts, problems: Sequence[Problem], history:
 
 
 def _downstream(graph: Graph, sources: set[int]) -> set[int]:
-    reached = set(sources)
-    for at in range(min(sources, default=len(graph)), len(graph)):
-        if not reached.isdisjoint(graph.parents(at)):
-            reached.add(at)
-    return reached
+    return sources.union(graph.downstream(sources, range(len(graph))))
 
 
 def _label(graph: Graph, history: History, at: int) -> str:
