@@ -28,7 +28,7 @@ LAYERS = [  # from the top; a module imports only from its own part and from the
     "base",
 ]
 LEVEL = {part: level for level, line in enumerate(LAYERS) for part in line.split()}
-CORE = ("engine.", "tolerance.", "search.target.", "search.rewrite.")
+CORE = ("engine.", "tolerance.", "search.target.", "search.regions.", "search.rewrite.")
 TREES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text("utf-8"))
     for path in PACKAGE.rglob("*.py")

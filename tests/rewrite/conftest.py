@@ -63,6 +63,7 @@ class Subject:
         return {"x": (factor * self.random.normal(size=self.input_shape)).astype(np.float32)}
 
     def diff(self, converted, inputs=None, target=None, **options):
+        options.setdefault("max_error", None)  # the regions alone decide
         return onnxdbg.diff(
             self.model, inputs or self.inputs, target, converted=converted, progress=False, **options
         )

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import onnx
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.search.dumps.files import Entry
+from onnxdbg.search.dumps.values import Entry
 
 # From the most faithful. The first that makes a name fit anything decides.
 _SPELLINGS: tuple[Callable[[str], str], ...] = (

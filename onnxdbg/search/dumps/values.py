@@ -1,9 +1,13 @@
-"""A dump's arrays in the model's own dtypes, shapes and order of axes. Each change is noted, and none is guessed."""
+"""Reading a dump's arrays, in the model's own dtypes, shapes and order of axes. Each change is noted, none guessed."""
 
 from __future__ import annotations
 
+import functools
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,16 +18,71 @@ from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph.index import Origin
 from onnxdbg.graph.types import is_array
 from onnxdbg.inputs.signature import Input, type_text
-from onnxdbg.inputs.tensor_files import read_raw
+from onnxdbg.inputs.tensor_files import RAW_SUFFIXES, read_numpy, read_proto, read_raw
 from onnxdbg.measure.distance import measure
 from onnxdbg.measure.precision import is_float
-from onnxdbg.search.dumps.files import Entry
 from onnxdbg.targets.recorded import CHANNELS_LAST, Recorded
 
 HALVES = ("bfloat16", "float16")  # the coarser first
 UNRELATED_ERROR = 0.2  # values in the wrong order are further than this from the reference's
 BETTER_FACTOR = 4
 LEAST_TELLING_VALUES = 16  # so many float32 values do not all fit in 16 bits by chance
+_PROTO_SUFFIXES = (".pb", ".tensorproto")  # the second is onnxruntime's, when it dumps its nodes
+_SUFFIXES = (".npy", ".npz", *_PROTO_SUFFIXES, *RAW_SUFFIXES)
+_FORMS = "Name an .npz file, or a folder of .npy, .pb or .raw files."
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One array. It has either `read`, or is bytes with no header in the file `raw`."""
+
+    label: str  # what the user sees: a path inside the folder, or a key
+    name: str  # that, without the suffix
+    read: Callable[[], Any] | None = None
+    raw: Path | None = None
+    is_verbatim: bool = False  # the name is from inside a file, so no file system has forced a change on it
+
+
+def entries(path: Path) -> list[Entry]:
+    if path.is_dir():
+        files = [file for file in sorted(path.rglob("*")) if _holds_tensors(file, path)]
+        found = [entry for file in files for entry in _entries_of(file, file.relative_to(path).as_posix())]
+    else:
+        found = _entries_of(path, path.name)
+    if not found:
+        raise OnnxdbgError(f"The dump {path} holds no tensor. {_FORMS}")
+    return found
+
+
+def _holds_tensors(file: Path, folder: Path) -> bool:
+    hidden = any(part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts)
+    return not hidden and file.suffix.lower() in _SUFFIXES and file.is_file()
+
+
+def _entries_of(file: Path, label: str) -> list[Entry]:
+    suffix = file.suffix.lower()
+    # qnn-net-run, SNPE and ONNX keep each sample in a folder.
+    name = re.sub(r"^(?:.*/)?(?:Result|test_data_set)_\d+/", "", label[: len(label) - len(suffix)])
+    if suffix in RAW_SUFFIXES:
+        return [Entry(label, name, raw=file)]
+    if suffix == ".npy":
+        return [Entry(label, name, functools.partial(_read, read_numpy, file))]
+    if suffix in _PROTO_SUFFIXES:
+        inside = _read(read_proto, file)[0]
+        return [Entry(label, inside or name, lambda: _read(read_proto, file)[1], is_verbatim=bool(inside))]
+    if suffix != ".npz":
+        raise OnnxdbgError(f"The dump {file} is of no known kind. {_FORMS}")
+    arrays = _read(read_numpy, file)
+    if not isinstance(arrays, dict):
+        return [Entry(label, name, lambda: arrays)]
+    return [Entry(key, key, functools.partial(arrays.get, key), is_verbatim=True) for key in arrays]
+
+
+def _read(reader: Callable[[Path], Any], file: Path) -> Any:
+    try:
+        return reader(file)
+    except OnnxdbgError as error:
+        raise OnnxdbgError(str(error).replace("inputs file", "dump")) from None
 
 
 class Reader:
@@ -144,15 +203,15 @@ class Reader:
         )
 
     def _restored(self, name: str, value: Stored) -> np.ndarray | None:
-        """The array in the model's dtype, where the dump's is a habit of the device and not one node's doing."""
+        """The array in the model's dtype, where the dump's is the device's usual one and not one node's doing."""
         dtype = self.trace.dtype(name)
         if value.dtype == dtype or "string" in (dtype, value.dtype):
             return None
         array = value.read()
         with np.errstate(all="ignore"):
             restored = array.astype(numpy_dtype(dtype))
-        is_habit = self._held_as[dtype] == {value.dtype} or self.dump.narrows.get(dtype) == value.dtype
-        if not is_float(dtype) and not (is_habit and np.array_equal(restored.astype(array.dtype), array)):
+        is_usual = self._held_as[dtype] == {value.dtype} or self.dump.narrows.get(dtype) == value.dtype
+        if not is_float(dtype) and not (is_usual and np.array_equal(restored.astype(array.dtype), array)):
             return None
         self.session.note(f"The dump holds {dtype} tensors as {value.dtype}. Their values were compared.")
         return restored

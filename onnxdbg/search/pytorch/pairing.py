@@ -33,7 +33,7 @@ _SPELLINGS = {
 
 
 @dataclass
-class Pairs:
+class Pairing:
     """PyTorch's value for some of the tensors that nodes write."""
 
     values: dict[str, Value] = field(default_factory=dict)
@@ -54,8 +54,8 @@ class _Operation:
     nodes: list[int]
 
 
-def pair(graph: Graph, recording: Recording) -> Pairs:
-    pairs = Pairs()
+def pair(graph: Graph, recording: Recording) -> Pairing:
+    pairs = Pairing()
     operations = _operations(graph, recording)
     if operations:
         _pair_operations(graph, recording, operations, pairs)
@@ -103,7 +103,9 @@ def _arguments(text: str) -> list[Any]:
     return parsed if isinstance(parsed, list) else []
 
 
-def _pair_operations(graph: Graph, recording: Recording, operations: list[_Operation], pairs: Pairs) -> None:
+def _pair_operations(
+    graph: Graph, recording: Recording, operations: list[_Operation], pairs: Pairing
+) -> None:
     declared = (*graph.inputs.values(), *graph.outputs.values())
     original = {value.name: metadata(value).get(ORIGINAL_NAME, value.name) for value in declared}
     known = {original[name]: value for name, value in recording.inputs.items()}

@@ -4,38 +4,36 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import numpy as np
 
 from onnxdbg.base.bisection import first_true
-from onnxdbg.base.records import SourceLine, Tensor
 from onnxdbg.base.store import Stored
+from onnxdbg.engine.reasons import Reason
+from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.session import Session
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph
-from onnxdbg.graph.source import sources
+from onnxdbg.graph.types import is_array
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.measure.precision import is_float
-from onnxdbg.search.pytorch.pairing import Pairs
+from onnxdbg.search.pytorch.pairing import Pairing
 from onnxdbg.search.pytorch.recording import Call, Recording, Value, calls_behind
-from onnxdbg.search.pytorch.regions import Check, Regions
 from onnxdbg.search.pytorch.replay import movement
+from onnxdbg.search.regions import RegionFault
+from onnxdbg.search.regions.cut import Region
+from onnxdbg.search.regions.judge import Check, explain
+from onnxdbg.search.regions.recorded import RecordedSearch, replay
+from onnxdbg.worker.outcome import Failure
 
 MOST_REGIONS_JOINED = 12  # in a row, to show an error that a later node magnifies
 LARGE_OVER_LIMIT = 100
+WRONG_TYPE = ("dtype", "shape")
 
 
-@dataclass
-class Fault:
-    """A wrong region. `origin` is the tensor where the error starts, which a later node may only magnify."""
-
-    check: Check
-    origin: str
-
-
-class Search:
-    """`run` fills in `checks`, `faults` and `unexplained`."""
+class ExportSearch(RecordedSearch):
+    """The pairs are PyTorch's values, which are taken to be right."""
 
     def __init__(
         self,
@@ -43,207 +41,172 @@ class Search:
         graph: Graph,
         feeds: Mapping[str, Stored],
         recording: Recording,
-        pairs: Pairs,
+        pairing: Pairing,
         outputs: Mapping[str, Value],
     ) -> None:
-        self.session, self.graph, self.feeds, self.recording, self.pairs = (
-            session,
-            graph,
-            feeds,
-            recording,
-            pairs,
-        )
-        self.outputs = outputs
-        paired = pairs.values | {name: value for name, value in outputs.items() if name in graph.producer}
-        used = [name for name in graph.producer if graph.producer[name] not in graph.unused]
-        self.paired = {name: paired[name] for name in used if name in paired}
-        self.pytorch = {name: value.stored for name, value in self.paired.items() if value.stored}
-        self.names_nodes = any(name in self.paired for name in pairs.values)
-        self.checks: dict[str, Check] = {}
-        self.faults: list[Fault] = []
-        self.unexplained: list[Check] = []  # final outputs that are wrong, with no region to blame
-        self.whole = self._cut_at(())
+        self.recording, self.pairing, self.outputs = recording, pairing, outputs
+        used = [at for at in range(len(graph)) if at not in graph.unused]
+        paired = pairing.values | dict(outputs)
+        self.values = {name: paired[name] for name in graph.all_writes(used) if name in paired}
+        self.names_nodes = any(name in self.values for name in pairing.values)
+        self.origins: dict[
+            Region, str
+        ] = {}  # where an error starts that the region's last node only magnifies
+        session.tell("running the export")
+        recorded = {name: value.stored for name, value in self.values.items() if value.stored}
+        computed, _ = replay(ReferenceTrace(session, graph, feeds, {**recorded, **feeds}), used, {})
+        super().__init__(ReferenceTrace(session, graph, feeds, {**feeds, **computed}), recorded, trusted=True)
 
-    def run(self) -> None:
-        self.session.tell("running the export")
-        self.whole.run(self.pytorch)
-        self.session.tell("comparing the export with PyTorch")
-        self._check_regions(self.pytorch)
-        if not self.names_nodes:
-            self.unexplained = [self.whole.check(name) for name, check in self.checks.items() if check.wrong]
-            self.unexplained = [check for check in self.unexplained if check.wrong]
-            return
-        self._drop_doubtful_pairs()
-        for check in self.checks.values():
-            if not check.wrong and self._is_unstable_translation(check):
-                check.mismatch, check.allowance = mismatch(check.tensor) if check.tensor else None, None
-        for check in self.checks.values():
-            if check.wrong and not self._follows_fault(check):
-                self.faults.append(Fault(check, check.name))
-        self._explain_outputs()
-
-    @cached_property
-    def accumulated(self) -> dict[str, Tensor]:
-        """Each paired tensor as the whole export computes it."""
-        tensors = {name: self.whole.compare(name, [self.graph.producer[name]]) for name in self.pytorch}
-        return {name: tensor for name, tensor in tensors.items() if tensor}
-
-    @cached_property
-    def source_lines(self) -> dict[str, SourceLine]:
-        return sources(self.graph.model.proto)
-
-    def calls(self, check: Check) -> list[Call]:
+    def calls(self, region: Region) -> list[Call]:
         """What PyTorch ran in the place of the region."""
-        return calls_behind(self.paired[check.name], self.sources(check))
+        return calls_behind(self.value(region), self.sources(region))
 
-    def sources(self, check: Check) -> set[Value]:
-        return {*self.recording.inputs.values(), *(self.paired[name] for name in check.reads)}
+    def value(self, region: Region) -> Value:
+        return self.values[self.check(region).tensor or region.outputs[0]]
 
-    def _cut_at(self, cuts: Collection[str]) -> Regions:
-        stops = {self.paired[name] for name in cuts}
-        drawn = any(call.random for call in self.recording.calls)
-        random = [
-            name
-            for name, value in self.paired.items()
-            if drawn and any(call.random for call in calls_behind(value, stops))
-        ]
-        return Regions(self.session, self.graph, self.feeds, self.pytorch, dict.fromkeys(cuts), random)
+    def sources(self, region: Region) -> set[Value]:
+        return {*self.recording.inputs.values(), *(self.values[name] for name in region.inputs)}
 
-    def _check_regions(self, cuts: Collection[str]) -> None:
-        regions = self._cut_at(cuts)
-        regions.run(cuts)
-        self.checks = {name: regions.check(name) for name in cuts}
+    def failed(self, region: Region, failure: Failure) -> Check:
+        fact = f"onnxruntime cannot run it: {failure.message}"
+        return Check(failure=failure).fail(failure.kind, region.outputs[0], fact)
 
-    def _drop_doubtful_pairs(self) -> None:
-        """An optimiser may give a tensor another meaning under its old name, and make up for it in the readers.
+    def judge(self, region: Region, check: Check) -> Check:
+        trace, found = self.replays[region], mismatch(*check.own.values())
+        if found is None:
+            return check
+        if found.kind in WRONG_TYPE:
+            return check.differs(found)
+        if not set(self.graph.random).isdisjoint(region.nodes) and not trace.random.isdisjoint(region.nodes):
+            drawn = any(call.random for call in self.calls(region))
+            return check.decide(Reason.RANDOM()) if drawn else check.differs(found)
+        if self._picks_equal_values(region, check):
+            return check.decide(Reason.BY_RULE("PyTorch gives equal values in any order"))
+        if self._is_unstable_translation(region, check):
+            return check.differs(found)
+        by_last_node = not self._makes_own_nonfinite(region)
+        return self.settle(check, explain(trace, region, self.recorded(region), by_last_node=by_last_node))
 
-        Such a tensor looks wrong, yet the regions around it are right when they run as one.
-        """
-        confirmed: set[str] = set()
-        while doubtful := self._doubtful() - confirmed:
-            # The first of each chain on its own, so that a true fault further on does not vouch for it.
-            first = {name for name in doubtful if doubtful.isdisjoint(self.checks[name].reads)}
-            second = {name for name in doubtful if first.intersection(self.checks[name].reads)}
-            if dropped := self._refuted(first) or (second and self._refuted(first | second)):
-                self._check_regions([name for name in self.checks if name not in dropped])
-            else:
-                confirmed |= first
+    def _picks_equal_values(self, region: Region, check: Check) -> bool:
+        graph, trace, at = self.graph, self.replays[region], region.nodes[-1]
+        name = graph.writes[at][-1]
+        if (
+            graph.ops[at] != "TopK"
+            or name not in check.own
+            or mismatch(*(t for n, t in check.own.items() if n != name))
+        ):
+            return False
+        theirs, source = self.pairs[name].read(), trace.array(graph.nodes[at].input[0])
+        axis = graph.attribute(at, "axis", -1)
+        if theirs.min() < 0 or theirs.max() >= source.shape[axis]:
+            return False
+        picked = [np.take_along_axis(source, each, axis) for each in (theirs, trace.array(name))]
+        if not graph.attribute(at, "sorted", 1):
+            picked = [np.sort(each, axis) for each in picked]
+        return bool(np.array_equal(picked[0], picked[1]))
 
-    def _doubtful(self) -> set[str]:
-        wrong = [check for check in self.checks.values() if check.wrong]
-        read = {name for check in wrong for name in check.reads}
-        return {
-            check.name
-            for check in wrong
-            if check.name not in self.graph.outputs
-            and (
-                check.failure
-                or check.name in read
-                or check.name in self.pairs.by_module
-                or (check.mismatch and check.mismatch.kind in ("dtype", "shape"))
-            )
-        }
-
-    def _refuted(self, doubtful: set[str]) -> set[str]:
-        kept = [name for name in self.checks if name not in doubtful]
-        joined, writers = self._cut_at(kept), {self.graph.producer[name] for name in doubtful}
-        holders = {name: nodes for name in kept if writers & (nodes := set(joined.nodes(name)))}
-        joined.run(holders)
-        refuted = set()
-        for name in doubtful:
-            readers = [other for other, nodes in holders.items() if self.graph.producer[name] in nodes]
-            right = [other for other in readers if not joined.check(other).wrong]
-            if right == readers or any(self.checks[other].wrong for other in right):
-                refuted.add(name)
-        return refuted
-
-    def _is_unstable_translation(self, check: Check) -> bool:
+    def _is_unstable_translation(self, region: Region, check: Check) -> bool:
         """Rounding inside a region is no excuse for a large error where PyTorch has none: exp(x) - 1 for expm1."""
-        tensor, operators = check.tensor, {self.graph.ops[at] for at in check.nodes} - {"Constant"}
-        if not (tensor and tensor.error and tensor.limit and is_float(str(tensor.expected_dtype))):
+        tensor = max(check.own.values(), key=lambda tensor: tensor.error or 0)
+        operators = {self.graph.ops[at] for at in region.nodes} - {"Constant"}
+        if not (tensor.error and tensor.limit and is_float(str(tensor.expected_dtype))):
             return False
         if len(operators) < 2 or operators & ops.DISCONTINUOUS or self.graph.random:
             return False
         if not LARGE_OVER_LIMIT * tensor.limit.l2 < tensor.error < math.inf:
             return False
-        calls = self.calls(check)
+        value, sources = self.values[tensor.name], self.sources(region)
         step = self.session.precision([str(tensor.expected_dtype)]).rounding
-        return (
-            movement(calls, self.sources(check), self.paired[check.name], step) * LARGE_OVER_LIMIT
-            < tensor.error
-        )
+        return movement(calls_behind(value, sources), sources, value, step) * LARGE_OVER_LIMIT < tensor.error
 
-    def _follows_fault(self, check: Check) -> bool:
-        """Whether it shares nodes with an earlier fault, or reads a tensor whose type it was not exported for."""
-        for fault in self.faults:
-            earlier = fault.check
-            shared = set(earlier.nodes) & set(check.nodes)
-            if any(self.graph.ops[at] != "Constant" and self.graph.ops[at] != "Shape" for at in shared):
-                return True
-        misfits = {
-            name
-            for name, other in self.checks.items()
-            if other.mismatch and other.mismatch.kind in ("dtype", "shape")
-        }
-        unfit = {name for name in check.reads if self._has_other_type(name)} | misfits
-        return bool(unfit.intersection(check.reads)) and (bool(check.failure) or check.name in misfits)
+    def _makes_own_nonfinite(self, region: Region) -> bool:
+        """What the last node may make of a NaN excuses nothing if the region made that NaN and PyTorch did not."""
 
-    def _has_other_type(self, name: str) -> bool:
-        tensor = self.accumulated.get(name)
-        found = tensor and mismatch(tensor)
-        return bool(found and found.kind in ("dtype", "shape"))
+        def any_nonfinite(values: Iterable[Stored]) -> bool:
+            return any(is_array(v) and is_float(v.dtype) and not np.isfinite(v.read()).all() for v in values)
 
-    def _explain_outputs(self) -> None:
+        inner = (n for n in self.graph.reads[region.nodes[-1]] if n in self.graph.producer)
+        made = (self.replays[region].expected[name] for name in inner if name not in region.inputs)
+        return any_nonfinite(made) and not any_nonfinite(self.recorded(region).values())
+
+    def false_pairs(self) -> set[str]:
+        return super().false_pairs() or self._harmless()
+
+    def _harmless(self) -> set[str]:
+        """Tensors that may never have held PyTorch's value, where each reader is right on the export's own."""
+        false: set[str] = set()
+        for region in self.faulty:
+            names, check = set(region.outputs), self.check(region)
+            doubtful = check.failure or check.kind in WRONG_TYPE or names & self.pairing.by_module
+            if doubtful and not any(map(self.is_final, names)):
+                readers = [self.merged(r, names) for r in self.regions if not names.isdisjoint(r.inputs)]
+                false |= set() if any(check.wrong for check in self.compare(readers)) else names
+        return false
+
+    def faults(self, regions: Sequence[Region] | None = None) -> list[RegionFault]:
         """Every region can be right within its limit while the whole is wrong, as after a lost epsilon."""
-        accounted = self.downstream(
-            name for name, check in self.checks.items() if check.wrong or check.allowance
-        )
-        for name in self.graph.outputs:
-            if name not in self.pytorch or self.graph.producer[name] in accounted:
+        found, accounted = list[RegionFault](), set[int]()
+        if self.names_nodes:
+            found = super().faults([region for region in self.faulty if not self._reads_wrong_type(region)])
+            accounted = self._after(r for r in self.regions if self.check(r).verdict != "match")
+        for region in self.regions:
+            if region.nodes[-1] in accounted or not any(map(self.is_final, region.outputs)):
                 continue
-            if (whole := self.whole.check(name)).wrong:
-                if fault := self._magnified(whole):
-                    self.faults.append(fault)
-                    accounted |= self.downstream([fault.check.name])
-                else:
-                    self.unexplained.append(whole)
-
-    def downstream(self, names: Iterable[str]) -> set[int]:
-        """The writers of these tensors, and all nodes that depend on them."""
-        found = {self.graph.producer[name] for name in names}
-        for at in range(len(self.graph)):
-            if not found.isdisjoint(self.graph.parents(at)):
-                found.add(at)
+            if not (check := self.compare([whole := self.merged(region, self.pairs)])[0]).wrong:
+                continue
+            if self.names_nodes and not check.failure and (magnified := self._magnified(whole)):
+                found.append(self.fault(magnified, set()))
+                accounted |= self._after([magnified])
+            elif all(fault.nodes for fault in found):
+                why = (
+                    "Each part of it is right on PyTorch's values, and no few parts together show the difference."
+                    if self.names_nodes
+                    else "Only the final outputs could be compared, so no node is named."
+                )
+                found.append(
+                    RegionFault([], [whole], check, [*check.facts, f"The export is at fault. {why}"])
+                )
         return found
 
-    def _magnified(self, output: Check) -> Fault | None:
+    def _after(self, regions: Iterable[Region]) -> set[int]:
+        ends = {region.nodes[-1] for region in regions}
+        return ends.union(self.graph.downstream(ends, range(len(self.graph))))
+
+    def _reads_wrong_type(self, region: Region) -> bool:
+        """Whether it fails or has the wrong type only since it was exported for an input of the wrong type."""
+        check, makers = self.check(region), (r for r in self.faulty if set(r.outputs) & set(region.inputs))
+        if not check.failure and check.kind not in WRONG_TYPE:
+            return False
+        found = mismatch(*filter(None, map(self.accumulated, region.inputs)))
+        return bool(found and found.kind in WRONG_TYPE) or any(
+            self.check(r).kind in WRONG_TYPE for r in makers
+        )
+
+    def _magnified(self, whole: Region) -> Region | None:
         """The first tensor that is wrong in the whole export, with the fewest regions before it that make it so."""
-        behind = set(output.nodes)
-        names = [
-            name
-            for name in self.checks
-            if self.graph.producer[name] in behind
-            and name in self.accumulated
-            and mismatch(self.accumulated[name])
+
+        def is_wrong(region: Region, unpaired: Collection[str]) -> bool:
+            return self.compare([self.merged(region, unpaired)])[0].wrong
+
+        behind = set(whole.nodes)
+        differing = [
+            region
+            for region in self.regions
+            if region.nodes[-1] in behind and mismatch(*filter(None, map(self.accumulated, region.outputs)))
         ]
-        if output.failure or not names:
+        if not differing:
             return None
-        name = names[first_true(len(names), lambda count: self.whole.check(names[count - 1]).wrong) - 1]
+        region = differing[first_true(len(differing), lambda n: is_wrong(differing[n - 1], self.pairs)) - 1]
         joined: list[str] = []
-
-        def check_with(some: Collection[str]) -> Check:
-            return self._cut_at([cut for cut in self.checks if cut not in some]).check(name)
-
-        check = self.checks[name]
         for _ in range(MOST_REGIONS_JOINED):
-            if check.wrong or not check.reads or time.monotonic() > self.session.deadline:
+            if is_wrong(region, joined) or time.monotonic() > self.session.deadline:
                 break
-            joined += check.reads
-            check = check_with(joined)
-        if not check.wrong:
+            joined += self.merged(region, joined).inputs
+        if not is_wrong(region, joined):
             return None
-        for cut in reversed(list(joined)):
-            if (smaller := check_with([other for other in joined if other != cut])).wrong:
-                joined.remove(cut)
-                check = smaller
-        return Fault(check, min(joined, key=self.graph.producer.__getitem__, default=name))
+        for name in reversed(list(joined)):
+            if is_wrong(region, [other for other in joined if other != name]):
+                joined.remove(name)
+        if joined:
+            self.origins[self.merged(region, joined)] = min(joined, key=self.graph.producer.__getitem__)
+        return self.merged(region, joined)

@@ -23,9 +23,9 @@ from onnxdbg.graph.model import Model
 from onnxdbg.graph.source import short_path
 from onnxdbg.measure.compare import compare, mismatch
 from onnxdbg.search.pytorch.recording import Call, to_numpy
-from onnxdbg.search.pytorch.regions import Check
 from onnxdbg.search.pytorch.replay import Replay
-from onnxdbg.search.pytorch.search import Search
+from onnxdbg.search.pytorch.search import ExportSearch
+from onnxdbg.search.regions.cut import Region
 from onnxdbg.worker.outcome import Outcome
 
 TRANSLATION, OPTIMIZER = "export translation", "export optimizer"
@@ -41,13 +41,13 @@ class Diagnosis:
     fresh_is_right: bool = False
 
 
-def diagnose(search: Search, check: Check, *, legacy: bool) -> Diagnosis:
-    calls = search.calls(check)
+def diagnose(search: ExportSearch, region: Region, *, legacy: bool) -> Diagnosis:
+    calls = search.calls(region)
     if not 0 < len(calls) <= MOST_CALLS:
         return Diagnosis()
     with _quiet():
         try:
-            fresh = _FreshExport(search, check, calls, legacy)
+            fresh = _FreshExport(search, region, calls, legacy)
         except Exception:  # the exporter is not installed, or cannot take these operations on their own
             return Diagnosis()
         plain = fresh.run(fresh.model)
@@ -85,7 +85,7 @@ def _optimizer(fresh: _FreshExport) -> Cause:
     rules = list(getattr(rewriter, "_DEFAULT_REWRITE_RULES", ()))
 
     def cures(disabled: list[Any]) -> bool:
-        # The optimiser takes no list of rules, and refuses an empty one; a rule that never matches stands in.
+        # The optimiser takes no list of rules, and refuses an empty one; it gets a rule that never matches.
         kept = [rule for rule in rules if rule not in disabled]
         idle = rewriter.RewriteRule(lambda op, x: op.Identity(x), lambda op, x: x, lambda *_, **__: False)
         rewriter._DEFAULT_REWRITE_RULES = (*kept, idle)
@@ -122,16 +122,14 @@ def _rule_place(rule: Any) -> tuple[str, str | None, int | None]:
 class _FreshExport:
     """A region's operations, exported without the optimiser, with the result of each as an output."""
 
-    def __init__(self, search: Search, check: Check, calls: list[Call], legacy: bool) -> None:
-        self._session, self._check, self.calls = search.session, check, calls
-        self._limit = search.session.precision([search.pytorch[check.name].dtype]).limit(
-            search.session.tolerance
-        )
-        final = search.paired[check.name]
+    def __init__(self, search: ExportSearch, region: Region, calls: list[Call], legacy: bool) -> None:
+        self._session, self._check, self.calls = search.session, search.check(region), calls
+        name, final = str(self._check.tensor), search.value(region)
+        self._limit = search.session.precision([search.pairs[name].dtype]).limit(search.session.tolerance)
         results = [v for call in calls for v in call.outputs if v.stored and v is not final] + [final]
         self.results = {f"result_{at}": value for at, value in enumerate(results)}
         self._final = list(self.results)[-1]
-        module = Replay(calls, search.sources(check), results)
+        module = Replay(calls, search.sources(region), results)
         inputs, args = {f"input_{at}": value for at, value in enumerate(module.inputs)}, module.arguments()
         self._feeds = {name: value.stored for name, value in inputs.items() if value.stored}
         replayed = self._session.workspace.store({self._final: to_numpy(module(*args)[-1])})
@@ -176,7 +174,7 @@ class _FreshExport:
         """Whether it goes wrong as the user's export does."""
         if self._check.failure:
             return bool(outcome.failure and outcome.failure.kind == self._check.failure.kind)
-        return not self.differs(self._final, self._check.actual, outcome)
+        return not self.differs(self._final, self._check.actual[str(self._check.tensor)], outcome)
 
 
 @contextlib.contextmanager

@@ -15,15 +15,13 @@ from onnxdbg.engine.session import Session
 from onnxdbg.graph.model import Model
 from onnxdbg.search.rewrite.bodies import compare_bodies
 from onnxdbg.search.rewrite.calibration import clips_heavily, unsuitable_scales
-from onnxdbg.search.rewrite.exclusions import exclusions
 from onnxdbg.search.rewrite.load import Rewrite, load_rewrite
 from onnxdbg.search.rewrite.mixing import Mixer
 from onnxdbg.search.rewrite.on_target import add_target, search_target
-from onnxdbg.search.rewrite.outputs import note_error_on_this_cpu, outputs_note
-from onnxdbg.search.rewrite.results import RewriteResults
+from onnxdbg.search.rewrite.results import RewriteResults, note_error_on_this_cpu, outputs_note
 from onnxdbg.search.rewrite.runner import RewriteRunner
 from onnxdbg.search.rewrite.search import RewriteSearch
-from onnxdbg.search.rewrite.sites import Metric, Ranking
+from onnxdbg.search.rewrite.sites import Metric, Ranking, exclusions
 
 __all__ = ["Mixer", "compare_with_rewrite", "exclusions"]
 
@@ -75,7 +73,8 @@ def _compare(session: Session, model: Model, feeds: dict[str, Stored], rewrite: 
                 "The reference cannot run the rewrite, so a fault may be the rewrite's or the target's."
             )
             comparison = on_target
-    return comparison.run()
+    comparison.run()
+    return comparison
 
 
 def _judge_scales(session: Session, comparisons: Sequence[RewriteSearch]) -> None:

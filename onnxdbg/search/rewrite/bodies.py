@@ -16,7 +16,7 @@ from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.results import GraphResult, NodeResult, merge
 from onnxdbg.graph.bodies import bodies, standalone
 from onnxdbg.graph.model import captures
-from onnxdbg.search.rewrite.alignment import Region
+from onnxdbg.search.regions.cut import Region
 from onnxdbg.search.rewrite.load import Rewrite
 from onnxdbg.search.rewrite.results import RewriteResults
 from onnxdbg.search.rewrite.runner import RewriteRunner
@@ -29,7 +29,7 @@ ITERATIONS_WHEN_SOUND = 3
 
 def compare_bodies(results: RewriteResults) -> GraphResult:
     result = results.graph_result()
-    return with_bodies(results.ours, result, lambda at: _RewrittenContainer(results, at, result))
+    return with_bodies(results.graph, result, lambda at: _RewrittenContainer(results, at, result))
 
 
 class _RewrittenContainer(Container):
@@ -71,12 +71,15 @@ class _RewrittenContainer(Container):
 
     def _compare(self, path: str, body: onnx.GraphProto, region: Region, other: int) -> GraphResult | None:
         theirs = self.results.runner.theirs
-        twins = bodies(theirs, theirs.nodes[other])
-        twin = twins.get(theirs.names[other] + path.removeprefix(self.node.name))
-        if twin is None or (len(twin.input), len(twin.output)) != (len(body.input), len(body.output)):
+        their_bodies = bodies(theirs, theirs.nodes[other])
+        their_body = their_bodies.get(theirs.names[other] + path.removeprefix(self.node.name))
+        if their_body is None or (len(their_body.input), len(their_body.output)) != (
+            len(body.input),
+            len(body.output),
+        ):
             return None
         try:
-            each = list(self._iterations(body, twin, region, other))
+            each = list(self._iterations(body, their_body, region, other))
         except ResourceError:
             raise
         except (OnnxdbgError, OutOfTimeError):  # a body that cannot run alone
@@ -84,20 +87,20 @@ class _RewrittenContainer(Container):
         return merge(each) if each else None
 
     def _iterations(
-        self, body: onnx.GraphProto, twin: onnx.GraphProto, region: Region, other: int
+        self, body: onnx.GraphProto, their_body: onnx.GraphProto, region: Region, other: int
     ) -> Iterator[GraphResult]:
         runner, session = self.results.runner, self.trace.session
         known = self._outer_values(region, other)
-        twin = self._with_lead_in(twin, other)
+        their_body = self._with_lead_in(their_body, other)
         # A body's inputs and outputs are defined by their places, whatever their names.
-        formals = zip((*body.input, *body.output), (*twin.input, *twin.output), strict=True)
+        formals = zip((*body.input, *body.output), (*their_body.input, *their_body.output), strict=True)
         names = {mine.name: theirs.name for mine, theirs in formals}
 
         def compare(trace: ReferenceTrace, given: Mapping[str, Any]) -> GraphResult:
             arguments = session.workspace.store(
-                {names[n]: _as_declared(v, twin, names[n]) for n, v in given.items()}
+                {names[n]: _as_declared(v, their_body, names[n]) for n, v in given.items()}
             )
-            model, feeds = standalone(runner.theirs, runner.theirs.nodes[other], twin, arguments, known)
+            model, feeds = standalone(runner.theirs, runner.theirs.nodes[other], their_body, arguments, known)
             pairs = self.results.alignment.pairs
             captured = {n: p.name for n, p in pairs.items() if n in trace.feeds and p.name in feeds}
             extra = cast("dict[str, Stored]", feeds)
@@ -105,7 +108,8 @@ class _RewrittenContainer(Container):
                 RewriteRunner(trace, Rewrite(model, names | captured), runner.worker, extra)
             )
             comparison.try_whole()
-            return compare_bodies(RewriteResults(comparison.run()))
+            comparison.run()
+            return compare_bodies(RewriteResults(comparison))
 
         for one in islice(
             self.each_iteration(body, compare), MOST_ITERATIONS if self.own else ITERATIONS_WHEN_SOUND
@@ -114,19 +118,21 @@ class _RewrittenContainer(Container):
             if one.findings:
                 return
 
-    def _with_lead_in(self, twin: onnx.GraphProto, other: int) -> onnx.GraphProto:
+    def _with_lead_in(self, their_body: onnx.GraphProto, other: int) -> onnx.GraphProto:
         """With the unpaired outer nodes that it reads from, where a quantizer may have put its own."""
         theirs, owners = self.results.runner.theirs, self.results.alignment.owners
         if theirs.function(theirs.nodes[other]):
-            return twin
-        outer = theirs.producers_of((name for name in captures(twin) if name not in owners), owners)
-        nodes = [*(theirs.nodes[at] for at in outer), *twin.node]
-        return onnx.helper.make_graph(nodes, twin.name, twin.input, twin.output, twin.initializer)
+            return their_body
+        outer = theirs.producers_of((name for name in captures(their_body) if name not in owners), owners)
+        nodes = [*(theirs.nodes[at] for at in outer), *their_body.node]
+        return onnx.helper.make_graph(
+            nodes, their_body.name, their_body.input, their_body.output, their_body.initializer
+        )
 
     def _outer_values(self, region: Region, other: int) -> dict[str, Stored]:
         """What the rewrite's container reads, when its region is given the reference's values."""
         runner, pairs = self.results.runner, self.results.alignment.pairs
-        fed = {pairs[name].name: runner.fed(name, pairs[name]) for name in region.other_inputs}
+        fed = runner.all_fed(region.other_inputs, pairs)
         before = [at for at in region.others if at < other]
         return fed | (
             runner.on_rewrite(before, runner.theirs.all_writes(before), fed).values if before else {}

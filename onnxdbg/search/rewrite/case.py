@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import onnx
 
 from onnxdbg.base.records import Case, Limit
 from onnxdbg.base.store import Stored
-from onnxdbg.engine.cases import with_weights
+from onnxdbg.engine.cases import RunnableCase, case_maker, with_weights
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.edit import Editor, keep_only, rename
 from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import element_type, is_array, value_info
-from onnxdbg.search.rewrite.alignment import GraphAlignment, Region
-from onnxdbg.search.rewrite.judge import RegionCheck
+from onnxdbg.search.regions.cut import Region
+from onnxdbg.search.rewrite.judge import RewriteCheck
+from onnxdbg.search.rewrite.pairs import GraphAlignment
 from onnxdbg.search.rewrite.quant_params import QuantParams
 from onnxdbg.search.rewrite.runner import RewriteRunner
 
 
-def case_maker(
-    runner: RewriteRunner, alignment: GraphAlignment, region: Region, check: RegionCheck
+def region_case(
+    runner: RewriteRunner, alignment: GraphAlignment, region: Region, check: RewriteCheck
 ) -> Callable[[], Case]:
     """The case is built on demand, since it copies weights. The function holds no worker."""
-    expected, workspace, pairs, dangling = (
-        runner.trace.expected,
-        runner.session.workspace,
-        alignment.pairs,
-        runner.rewrite.dangling,
-    )
-    target, versions, timeout = runner.worker.target, runner.worker.facts["versions"], runner.session.timeout
+    expected, pairs, dangling = runner.trace.expected, alignment.pairs, runner.rewrite.dangling
     fed = {name: runner.fed(name, pairs[name]) for name in region.other_inputs}
     unpaired = [
         name for at in region.nodes for name in alignment.ours.reads[at] if name in runner.trace.feeds
@@ -42,7 +39,7 @@ def case_maker(
         limit = Limit(min(check.error, 1) / 2, float("inf"))
     converted_back = {name for name in check.raw if check.raw[name] is not check.actual[name]}
 
-    def make() -> Case:
+    def build() -> tuple[RunnableCase, onnx.ModelProto]:
         model = _subgraph(alignment.ours, region.nodes, inputs)
         converted = _subgraph(
             alignment.theirs, region.others, {pairs[name].name: value for name, value in fed.items()}
@@ -67,19 +64,10 @@ def case_maker(
             if check.kind in ("dtype", "shape"):
                 value = check.actual[output.name]
                 output.CopyFrom(value_info(output.name, value, [None] * len(value.shape)))
-        return Case(
-            model=model.SerializeToString(),
-            inputs={name: workspace.keep(value) for name, value in inputs.items()},
-            expected={name: workspace.keep(value) for name, value in outputs.items()},
-            code=target.code(converted),
-            versions=versions,
-            limit=limit,
-            timeout=timeout,
-            python=target.python,
-            converted=converted.SerializeToString(),
-        )
+        return RunnableCase(Model(model), inputs, outputs, limit), converted
 
-    return make
+    make, timeout = case_maker(runner.worker, build), runner.session.timeout
+    return lambda: replace(make(), timeout=timeout)
 
 
 def _subgraph(graph: Graph, nodes: tuple[int, ...], inputs: Mapping[str, Stored]) -> onnx.ModelProto:

@@ -42,7 +42,7 @@ class Mixer:
         for one in comparisons:
             for region in one.faulty:
                 halved = any(self.dtypes.get(name) == "float16" for name in (*region.inputs, *region.outputs))
-                nodes = one.alignment.data_nodes(region)
+                nodes = self.ours.main_nodes(region.nodes)
                 if halved and one.check(region).kind == "nonfinite":
                     self._add_overflow(nodes)
                 elif (names := [self.ours.names[at] for at in nodes]) not in self.faults:

@@ -58,10 +58,10 @@ def changes(ours: Graph, at: int, theirs: Graph, other: int, *, sure: bool = Fal
         if not _same(before.get(name), after.get(name)):
             old, new = (_text(side.get(name)) for side in (before, after))
             yield f"The attribute {name} is {new} in the rewrite, and was {old}."
-    for name, twin in zip(ours.nodes[at].input, theirs.nodes[other].input, strict=False):
-        if not (is_constant(ours, name) and is_constant(theirs, twin)):
+    for name, their_name in zip(ours.nodes[at].input, theirs.nodes[other].input, strict=False):
+        if not (is_constant(ours, name) and is_constant(theirs, their_name)):
             continue
-        was, now = constant(ours, name), constant(theirs, twin)
+        was, now = constant(ours, name), constant(theirs, their_name)
         if sure and not (was.shape == now.shape and is_float(was.dtype.name) and is_float(now.dtype.name)):
             continue
         if change := _constant_change(was, now):

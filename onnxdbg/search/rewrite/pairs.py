@@ -1,21 +1,23 @@
-"""Which tensor of the rewrite holds the value of which tensor of the original."""
+"""Which tensor of the rewrite holds the value of which tensor of the original, and the nodes between."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from onnxdbg.base.store import Stored, numpy_dtype
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph
 from onnxdbg.measure.precision import is_float
+from onnxdbg.search.regions.cut import Region, cut_region
 from onnxdbg.search.rewrite.load import Rewrite
-from onnxdbg.search.rewrite.nodes import is_constant, operand, unchanged
+from onnxdbg.search.rewrite.nodes import alike, is_constant, operand, unchanged
 from onnxdbg.search.rewrite.quant_params import QuantParams, params_at, params_of
 
 CODES_SUFFIX = "_quantized"  # how onnxruntime's quantizer names the codes of a tensor
 ACTIVATIONS = ("Relu", "Clip")
 CODE_TYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}
+PASS_THROUGH = ("Constant", "Identity", "Dropout")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +28,12 @@ class Counterpart:
     quant: QuantParams | None = None  # where the rewrite holds the value only as codes
 
 
-Pairs = dict[str, Counterpart]  # by the original's name
+Pairs = Mapping[str, Counterpart]  # by the original's name
 
 
 def pair_by_name(ours: Graph, theirs: Graph, rewrite: Rewrite, expected: Mapping[str, Stored]) -> Pairs:
     """Constants are left out: they belong to the regions that read them."""
-    pairs: Pairs = {}
+    pairs: dict[str, Counterpart] = {}
     live = set(
         theirs.all_writes(theirs.producers_of(theirs.producer if rewrite.dangling else theirs.outputs))
     )
@@ -92,14 +94,19 @@ def pair_backwards(ours: Graph, theirs: Graph, pairs: Pairs, outputs: Iterable[s
         at, other = ours.producer[name], theirs.producer.get(pairs[name].name)
         if other is None or not _same_operator(ours, at, theirs, other):
             continue
-        for mine, twin in zip(ours.nodes[at].input, theirs.nodes[other].input, strict=True):
-            if mine in pairs or twin in taken or mine not in ours.producer or twin not in theirs.producer:
+        for mine, their_name in zip(ours.nodes[at].input, theirs.nodes[other].input, strict=True):
+            if (
+                mine in pairs
+                or their_name in taken
+                or mine not in ours.producer
+                or their_name not in theirs.producer
+            ):
                 continue
             if not is_constant(ours, mine) and _same_operator(
-                ours, ours.producer[mine], theirs, theirs.producer[twin]
+                ours, ours.producer[mine], theirs, theirs.producer[their_name]
             ):
-                pairs[mine] = Counterpart(twin)
-                taken.add(twin)
+                pairs[mine] = Counterpart(their_name)
+                taken.add(their_name)
                 pending.append(mine)
     return pairs
 
@@ -110,7 +117,7 @@ def pair_folded(ours: Graph, theirs: Graph, pairs: Pairs, names: Iterable[str]) 
     folded = (
         n for n in names if not is_constant(ours, n) and is_constant(theirs, n) and theirs.consumers.get(n)
     )
-    return {name: Counterpart(name) for name in folded if name not in taken} | pairs
+    return {name: Counterpart(name) for name in folded if name not in taken} | dict(pairs)
 
 
 def data_inputs(graph: Graph, at: int, paired: Collection[str]) -> list[str]:
@@ -157,7 +164,7 @@ def _see_through(ours: Graph, name: str, theirs: Graph, other: str) -> Counterpa
     return Counterpart(other) if same else None
 
 
-def _skip_folded_activations(ours: Graph, theirs: Graph, pairs: Pairs) -> None:
+def _skip_folded_activations(ours: Graph, theirs: Graph, pairs: dict[str, Counterpart]) -> None:
     """Quantizers give the input of a Relu or a Clip the range of its output, and then often drop the node."""
     for name, found in list(pairs.items()):
         readers, maker = ours.consumers.get(name, []), theirs.producer.get(found.name)
@@ -185,3 +192,64 @@ def _input_params(graph: Graph, name: str) -> QuantParams | None:
     if dtype is None or not readers or operand(graph, readers[0], 0) != name:
         return None
     return params_at(graph, readers[0], 1, numpy_dtype(dtype))
+
+
+class GraphAlignment:
+    """The two graphs under one pairing."""
+
+    def __init__(self, ours: Graph, theirs: Graph, pairs: Pairs) -> None:
+        self.ours = ours
+        self.theirs = theirs
+        self.pairs = pairs
+        self.owners = {counterpart.name: name for name, counterpart in pairs.items()}
+
+    def region(self, outputs: Sequence[str], paired: Collection[str]) -> Region:
+        """On both sides, back to the tensors in `paired`."""
+        owners = self.owners if paired is self.pairs else {self.pairs[name].name: name for name in paired}
+        others = self.theirs.producers_of(self.their_names(outputs), owners)
+        read = dict.fromkeys(owners[n] for at in others for n in self.theirs.reads[at] if n in owners)
+        return replace(cut_region(self.ours, outputs, paired), others=others, other_inputs=tuple(read))
+
+    def their_names(self, names: Sequence[str]) -> list[str]:
+        return [self.pairs[name].name for name in names]
+
+    def replacements(self, region: Region) -> list[str]:
+        return [self.theirs.names[at] for at in region.others if self.theirs.ops[at] != "Constant"]
+
+    def namesake(self, region: Region, at: int) -> int | None:
+        """The rewrite's node of the same form, where there is no doubt which it is."""
+        ours, theirs = self.ours, self.theirs
+        candidates = [other for other in region.others if theirs.ops[other] == ours.ops[at]]
+        named = [other for other in candidates if theirs.names[other] == ours.names[at]]
+        if named or len(candidates) != 1:
+            return named[0] if named else None
+        return candidates[0] if sum(ours.ops[node] == ours.ops[at] for node in region.nodes) == 1 else None
+
+    def suspects(self, region: Region, cleared: Collection[int]) -> list[int]:
+        """The nodes of a faulty region that neither lie in a sound one nor are still there as they were."""
+        ours = self.ours
+        nodes = [at for at in region.nodes if at not in cleared and ours.ops[at] not in PASS_THROUGH]
+        spare, touched = list(region.others), []
+        for at in nodes:
+            same = next((other for other in spare if self._is_kept(at, other)), None)
+            touched.append(at) if same is None else spare.remove(same)
+        return ours.on_data(touched) or touched or [region.nodes[-1]]
+
+    def _is_kept(self, at: int, other: int) -> bool:
+        ours, theirs = self.ours, self.theirs
+        if not alike(ours, at, theirs, other):
+            return False
+        mine = [name for name in ours.nodes[at].input if name and not is_constant(ours, name)]
+        for name, their_name in zip(mine, data_inputs(theirs, other, self.owners), strict=False):
+            if name in self.pairs and self.owners.get(their_name) != name:
+                return False
+            if name not in self.pairs and their_name in self.owners and self._is_bypassed(name, at):
+                return False
+        return not ours.is_container(at) and unchanged(ours, at, theirs, other)
+
+    def _is_bypassed(self, name: str, reader: int) -> bool:
+        """Whether the reader was rewired past this tensor's node, rather than that node being taken out."""
+        ours, skipped = self.ours, self.ours.producer.get(name)
+        if skipped is None or ours.ops[skipped] in PASS_THROUGH:
+            return False
+        return name in self.theirs.producer or ours.ops[skipped] == ours.ops[reader]

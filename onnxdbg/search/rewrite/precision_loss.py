@@ -12,9 +12,10 @@ from onnxdbg.base.store import Stored
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.model import subgraphs, walk
 from onnxdbg.measure.precision import Precision, coarsest
+from onnxdbg.search.regions.cut import Region
 from onnxdbg.search.rewrite import quant_params
-from onnxdbg.search.rewrite.alignment import GraphAlignment, Region
 from onnxdbg.search.rewrite.nodes import operand
+from onnxdbg.search.rewrite.pairs import GraphAlignment
 from onnxdbg.search.rewrite.quant_params import INTERNAL_QUANTIZERS, QUANTIZED_OPS, RESULT_SCALE, QuantParams
 from onnxdbg.search.rewrite.runner import RewriteRunner
 from onnxdbg.search.rewrite.weights import constant_dtype
@@ -34,7 +35,7 @@ class PrecisionLoss:
         self.region = region
         self.theirs = theirs = alignment.theirs
         expected, pairs = runner.trace.expected, alignment.pairs
-        self.fed = {pairs[name].name: runner.fed(name, pairs[name]) for name in region.other_inputs}
+        self.fed = runner.all_fed(region.other_inputs, pairs)
         before = {expected[name].dtype for name in (*region.inputs, *region.outputs)}
         before.update(_float_types(alignment.ours, region.nodes))
         after = {value.dtype for value in (*self.fed.values(), *results.values())}

@@ -8,11 +8,13 @@ inside the region, or in a weight that was folded into another, is left to an es
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import onnx
+from onnx import helper
 
 from onnxdbg.base.records import Difference, Limit
 from onnxdbg.base.store import Stored, numpy_dtype
@@ -22,20 +24,23 @@ from onnxdbg.base.thresholds import (
     MOST_TUNED_STEPS,
     TUNED_ERROR_FACTOR,
 )
-from onnxdbg.graph.index import Origin
+from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.edit import Editor
+from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.types import is_array
 from onnxdbg.measure.distance import measure
 from onnxdbg.measure.precision import is_float
-from onnxdbg.search.rewrite import quant_params
+from onnxdbg.search.regions.cut import Values
 from onnxdbg.search.rewrite.calibration import CalibrationStats, calibration_stats
-from onnxdbg.search.rewrite.perturb import perturb_codes
+from onnxdbg.search.rewrite.nodes import constant, is_constant
 from onnxdbg.search.rewrite.precision_loss import PrecisionLoss
+from onnxdbg.search.rewrite.quant_params import INTERNAL_QUANTIZERS, QuantParams, result_params
 from onnxdbg.search.rewrite.runner import RewriteRunner
 from onnxdbg.search.rewrite.weights import Match, Weight, match, unread_codes, weights_of
 
 NEAR_INT32_LIMIT = 0.99 * 2**31
 
-Values = Mapping[str, Stored]
+DYNAMIC_CODES = QuantParams(np.ones(()), np.zeros((), np.uint8))
 
 
 class QuantErrorModel:
@@ -78,7 +83,7 @@ class QuantErrorModel:
         """How well each fixed scale that this region brings suits the reference's values."""
         theirs, array, found = self.runner.theirs, self.runner.trace.array, []
         for name, at in self.loss.entries.items():
-            if quant := quant_params.result_params(theirs, at):
+            if quant := result_params(theirs, at):
                 found.append(calibration_stats(name, array(name), quant))
         for name in self.region.outputs:
             quant = self.loss.result_params(name)
@@ -138,7 +143,7 @@ class QuantErrorModel:
     @cached_property
     def _matches(self) -> list[Match]:
         trace, ours = self.runner.trace, self.runner.ours
-        read = (name for at in self.loss.alignment.data_nodes(self.region) for name in ours.reads[at])
+        read = (name for at in ours.main_nodes(self.region.nodes) for name in ours.reads[at])
         names = [n for n in dict.fromkeys(read) if ours.origin[n] == Origin.CONSTANT and n not in self.given]
         arrays = {name: trace.array(name) for name in names} if self._weights else {}
         floats = {n: a for n, a in arrays.items() if isinstance(a, np.ndarray) and is_float(a.dtype.name)}
@@ -161,11 +166,7 @@ class QuantErrorModel:
         rounded = dict(self.given)
         for name, at in entries.items() if made else ():
             codes, *others = (made[result].read() for result in theirs.writes[at])
-            quant = (
-                quant_params.QuantParams(*others)
-                if len(others) == 2
-                else quant_params.result_params(theirs, at)
-            )
+            quant = QuantParams(*others) if len(others) == 2 else result_params(theirs, at)
             expected = runner.trace.expected[name]
             with contextlib.suppress(ValueError):
                 values = (quant.decode(codes) if quant else codes).astype(numpy_dtype(expected.dtype))
@@ -209,7 +210,7 @@ class QuantErrorModel:
         outputs = [name for name in region.outputs if is_array(self.actual[name])]
         wanted = self.loss.alignment.their_names(outputs)
         for draw in range(GROUP_DRAWS):
-            moved = perturb_codes(
+            moved = _perturb_codes(
                 runner, region.others, wanted, self.loss.fed, weights, self.loss.inner_quantizers, draw
             )
             self.unknown = not moved
@@ -220,3 +221,70 @@ class QuantErrorModel:
             if self._agrees(self.baseline, noise):
                 return True
         return False
+
+
+def _perturb_codes(
+    runner: RewriteRunner,
+    nodes: Sequence[int],
+    outputs: Sequence[str],
+    given: Mapping[str, Stored],
+    weights: Collection[str],
+    quantizers: Collection[int],
+    draw: int,
+) -> dict[str, Stored]:
+    """The outputs with these weights' codes and these nodes' results moved up or down; none on failure."""
+    graph, random = runner.theirs, np.random.default_rng(draw)
+    moved = runner.session.workspace.store(
+        {n: _moved(graph, n, random) for n in weights if is_constant(graph, n)}
+    )
+    kept = [at for at in nodes if moved.keys().isdisjoint(graph.writes[at])]
+    subgraph = Cutter(graph, {**given, **moved}).cut(kept, [], static=True)
+    body = subgraph.model.proto.graph
+    edit = Editor(body)
+    del body.node[:]
+    for at in kept:
+        node, seed = onnx.NodeProto(), float(draw + at)
+        node.CopyFrom(graph.nodes[at])
+        if at in quantizers and graph.ops[at] in INTERNAL_QUANTIZERS:
+            node.input[0] = _add_step_of_range(edit, node.input[0], seed)
+            body.node.append(node)
+        elif at in quantizers or not set(weights).isdisjoint(graph.writes[at]):
+            codes, node.output[0] = node.output[0], f"{node.output[0]}~exact"
+            body.node.append(node)
+            _add_step(edit, node.output[0], codes, result_params(graph, at) or DYNAMIC_CODES, seed)
+        else:
+            body.node.append(node)
+    body.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    return runner.submit(subgraph).values
+
+
+def _moved(graph: Graph, name: str, random: np.random.Generator) -> np.ndarray:
+    codes = constant(graph, name)
+    reader = graph.consumers[name][0]
+    if graph.ops[reader] in (
+        "MatMulNBits",
+        "MatMulBnb4",
+    ):  # several codes to a byte: flip the lowest bit of each
+        bits = graph.attribute(reader, "bits", 4)
+        return np.asarray(codes ^ np.uint8(sum(1 << shift for shift in range(0, 8, bits))))
+    quant = QuantParams(np.ones(()), np.zeros((), codes.dtype))
+    values = codes.astype(np.float64)
+    moved = values + random.choice([-1, 1], codes.shape) * quant.step(values)
+    return np.asarray(np.clip(moved, *quant.codes)).astype(codes.dtype)
+
+
+def _add_step(edit: Editor, source: str, result: str, quant: QuantParams, seed: float) -> None:
+    wide = edit.add("Cast", source, to=onnx.TensorProto.FLOAT)
+    low, high = (edit.constant(np.float32(code)) for code in quant.codes)
+    moved = edit.add("Min", edit.add("Max", edit.add("Add", wide, _signs(edit, wide, seed)), low), high)
+    edit.add("Cast", moved, output=result, to=helper.np_dtype_to_tensor_dtype(quant.zero.dtype))
+
+
+def _add_step_of_range(edit: Editor, source: str, seed: float) -> str:
+    span = edit.add("Sub", *(edit.add(op, source, keepdims=0) for op in ("ReduceMax", "ReduceMin")))
+    step = edit.add("Div", span, edit.constant(np.float32(255)))
+    return edit.add("Add", source, edit.add("Mul", _signs(edit, source, seed), step))
+
+
+def _signs(edit: Editor, like: str, seed: float) -> str:
+    return edit.add("Sign", edit.add("RandomUniformLike", like, low=-1.0, high=1.0, seed=seed))

@@ -2,55 +2,59 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import cast
 
 from onnxdbg.base.records import Case, Finding, Tensor
-from onnxdbg.base.status import SEVERITY
 from onnxdbg.base.store import Stored
+from onnxdbg.base.thresholds import FAR_APART, OTHER_ERROR_FACTOR
+from onnxdbg.engine.final_outputs import describe_distance
 from onnxdbg.engine.reasons import Decision, Reason
-from onnxdbg.engine.results import GraphResult, NodeResult, make_finding
-from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.engine.results import GraphResult, make_finding
+from onnxdbg.engine.subgraphs import SubgraphRun
 from onnxdbg.graph import ops
 from onnxdbg.measure.compare import mismatch
-from onnxdbg.search.rewrite.alignment import Region
-from onnxdbg.search.rewrite.case import case_maker
-from onnxdbg.search.rewrite.faults import Fault, faults
+from onnxdbg.search.regions import RegionFault
+from onnxdbg.search.regions.cut import Region
+from onnxdbg.search.regions.results import RegionResults
+from onnxdbg.search.rewrite.case import region_case
+from onnxdbg.search.rewrite.judge import RewriteCheck
 from onnxdbg.search.rewrite.search import RewriteSearch
+from onnxdbg.targets import ORT
 from onnxdbg.tolerance.groups import Criteria, unexplained
+from onnxdbg.worker.runner import OutOfTimeError
 
 
-class RewriteResults:
-    """Turns the check of each region into results and findings for the original's nodes."""
+class RewriteResults(RegionResults[RewriteSearch]):
+    """Steps and findings name the original's nodes, and their `replaced_by` those of the rewrite."""
 
-    def __init__(self, comparison: RewriteSearch) -> None:
-        self.comparison = comparison
-        self.runner = comparison.runner
-        self.alignment = comparison.alignment
-        self.ours = self.runner.ours
-        self.faults = faults(comparison)
-        self.blamed = {at: fault for fault in self.faults for at in fault.nodes}
-        self.regions_of: dict[int, list[Region]] = defaultdict(list)
-        for region in comparison.regions:
-            for at in region.nodes:
-                self.regions_of[at].append(region)
-        self._after_fault: set[str] = set()
+    unplaced = Reason.REWRITE_FAILS()
+
+    def __init__(self, search: RewriteSearch) -> None:
+        super().__init__(search)
+        self.runner, self.alignment = search.runner, search.alignment
 
     def graph_result(self) -> GraphResult:
-        ours, trace = self.ours, self.runner.trace
-        live = set(ours.producers_of(ours.outputs))
-        nodes = [self._node(at, at in live) for at in range(len(ours))]
-        inputs = list(map(trace.uncompared, trace.feeds))
-        outputs = [self.final(name, self._final_value(name)) for name in ours.outputs]
-        findings = [self._finding(fault) for fault in self.faults]
-        return GraphResult(nodes, findings, outputs, self._explained(), inputs, self._case_of)
+        result = replace(super().graph_result(), case_of=self._case_of)
+        for at, node in enumerate(result.nodes):
+            if region := self.region_of(at):
+                node.replaced_by, node.fallback = (
+                    self._replaced_by(at, region),
+                    node.reason is Reason.FELL_BACK,
+                )
+        return result
+
+    def final_output(self, name: str) -> Tensor:
+        return self.final(name, self._final_value(name))
 
     def final(self, name: str, value: Stored | None, run: str = "untouched") -> Tensor:
         """A value of the rewrite against the reference's, shown in the type that the rewrite gave it."""
         if value is None or name not in self.alignment.pairs:
             return self.runner.trace.uncompared(name)
-        return self._as_given(self.comparison.against_reference(name, value, run), value)
+        return self._as_given(self.search.against_reference(name, value, run), value)
 
     def _as_given(self, tensor: Tensor, value: Stored) -> Tensor:
         if self.alignment.pairs[tensor.name].quant:  # codes say nothing to a reader
@@ -61,116 +65,72 @@ class RewriteResults:
 
     def _final_value(self, name: str) -> Stored | None:
         other, runner = self.alignment.pairs.get(name), self.runner
-        if other is None or other.name not in self.comparison.untouched.values:
+        if other is None or other.name not in self.search.untouched.values:
             return None
         pinned = runner.seen.get(other.name) if runner.theirs.random else None
-        return pinned or self.comparison.untouched.values[other.name]
+        return pinned or self.search.untouched.values[other.name]
 
-    def _node(self, at: int, live: bool) -> NodeResult:
-        ours = self.ours
-        regions = self.regions_of.get(at, [])
-        region = min(
-            regions,
-            key=lambda r: (SEVERITY.index(self.comparison.check(r).verdict), len(r.nodes)),
-            default=None,
-        )
-        region = (
-            self.blamed[at].regions[0]
-            if at in self.blamed and at in self.blamed[at].regions[0].nodes
-            else region
-        )
-        source = next((name for name in ours.reads[at] if name in self._after_fault), None)
-        if region is None:
-            node = NodeResult(ours.nodes[at], Reason.NO_COUNTERPART() if live else Reason.UNUSED(), ran=live)
-        else:
-            node = NodeResult(ours.nodes[at], self._decide(at, region, source))
-            node.replaced_by, node.fallback = self._replaced_by(at, region), node.reason is Reason.FELL_BACK
-        node.outputs = [self._tensor(name, region, at in self.blamed) for name in ours.writes[at]]
-        if at in self.blamed or source:
-            self._after_fault.update(
-                n for n in ours.writes[at] if at in self.blamed or self._differs(n) is not False
-            )
-        return node
-
-    def _decide(self, at: int, region: Region, source: str | None) -> Decision:
-        decision, differs = self.comparison.check(region).decision, any(map(self._differs, region.outputs))
-        if at in self.blamed:
-            return Reason.AT_FAULT(self.blamed[at].facts[0])
-        if decision.verdict in ("unchecked", "inherited"):
-            return decision
-        if decision.verdict == "diverged" and not any(fault.nodes for fault in self.faults):
-            return Reason.REWRITE_FAILS()
-        if self._fell_back(region):
+    def decide(self, at: int, region: Region, source: str | None) -> Decision:
+        decision = super().decide(at, region, source)
+        beside = decision.reason is Reason.BESIDE_CULPRIT
+        if at not in self.blamed and (beside or self.search.check(region).passed) and self._fell_back(region):
             return Reason.FELL_BACK()
-        if source and differs:
+        # What a faulty region's finding does not name is still there as it was.
+        if beside and source and any(map(self.differs, region.outputs)):
             return Reason.INPUT_DIFFERS(source)
-        if decision.verdict == "diverged":
-            return Reason.BESIDE_CULPRIT()
-        if self.ours.ops[at] == "Constant":
-            return Reason.THROUGH_READERS()
-        if (members := self.alignment.data_nodes(region)) != [at]:
-            why = "" if decision.verdict == "match" else f"; {decision}"
-            return Reason.IN_REGION(self.ours.labels(members), why, verdict=decision.verdict)
-        return Reason.ROUNDING_CARRIED() if differs and decision.verdict == "match" else decision
+        return decision
 
     def _fell_back(self, region: Region) -> bool:
-        theirs, fallback = self.runner.theirs, self.comparison.untouched.fallback
+        theirs, fallback = self.runner.theirs, self.search.untouched.fallback
         working = (theirs.names[at] for at in region.others if theirs.ops[at] not in ops.CONVERSIONS)
         return self.runner.worker is not self.runner.session.reference and not fallback.isdisjoint(working)
 
-    def _differs(self, name: str) -> bool | None:
-        tensor = self.comparison.accumulated(name)
-        return None if tensor is None else mismatch(tensor) is not None
-
     def _replaced_by(self, at: int, region: Region) -> list[str]:
-        ours, theirs = self.ours, self.runner.theirs
+        ours, theirs = self.graph, self.runner.theirs
         namesake = theirs.position.get(ours.names[at])
         if (
-            self.alignment.data_nodes(region) != [at]
+            ours.main_nodes(region.nodes) != [at]
             and namesake in region.others
             and theirs.ops[namesake] == ours.ops[at]
         ):
             return [ours.names[at]]
         return self.alignment.replacements(region)
 
-    def _tensor(self, name: str, region: Region | None, blamed: bool) -> Tensor:
-        """A culprit shows the run that showed its fault; any other node the rewrite's own run."""
-        runner, accumulated = self.runner, self.comparison.accumulated(name)
-        check = self.comparison.check(region) if region else None
-        own = check.own.get(name) if check else None
-        if check and own and (blamed or accumulated is None):
-            error = own.error if accumulated is None else accumulated.error
-            return replace(self._as_given(own, check.raw[name]), error=error, own_error=own.error)
-        if accumulated is None:
-            return runner.trace.uncompared(name)
-        shown = self._as_given(accumulated, runner.seen[self.alignment.pairs[name].name])
-        return replace(shown, own_error=own.error if own else None)
+    def tensor(self, name: str, region: Region | None, blamed: bool = False) -> Tensor:
+        tensor = super().tensor(name, region, blamed)
+        if region and tensor.run == "isolated":
+            return self._as_given(tensor, self.search.check(region).raw[name])
+        seen = tensor.run and self.runner.seen[self.alignment.pairs[name].name]
+        return self._as_given(tensor, seen) if seen else tensor
 
-    def _finding(self, fault: Fault) -> Finding:
-        check, culprits, shown = fault.check, self.ours.named(fault.nodes), fault.regions[:1]
+    def finding(self, fault: RegionFault) -> Finding:
+        check, culprits, shown = fault.check, self.graph.named(fault.nodes), fault.regions[:1]
         key = f"{check.kind} {[op for _, op in culprits]} {fault.facts[2:]}" if fault.facts[2:] else ""
-        case = case_maker(self.runner, self.alignment, shown[0], check) if shown else None
+        case = (
+            region_case(self.runner, self.alignment, shown[0], cast(RewriteCheck, check)) if shown else None
+        )
         finding = make_finding(culprits, check.kind, check.tensor, fault.facts, key, case)
         replaced_by = [name for region in shown for name in self.alignment.replacements(region)]
         return replace(finding, replaced_by=replaced_by)
 
     def _case_of(self, node: str) -> Callable[[], Case] | None:
-        for region in self.regions_of.get(self.ours.position.get(node, -1), ()):
-            return case_maker(self.runner, self.alignment, region, self.comparison.check(region))
+        for region in self.regions_of.get(self.graph.position.get(node, -1), ()):
+            return region_case(self.runner, self.alignment, region, self.search.check(region))
         return None
 
-    def _explained(self) -> bool:
-        """Whether the regions, each of which has its verdict, account for the rewrite's own outputs."""
-        comparison, runner, session = self.comparison, self.runner, self.runner.session
+    def outputs_explained(self) -> bool:
+        comparison, runner, session = self.search, self.runner, self.runner.session
         if missing := [
-            n for n in self.ours.outputs if runner.rewrite.name_of(n) not in runner.theirs.outputs
+            n for n in self.graph.outputs if runner.rewrite.name_of(n) not in runner.theirs.outputs
         ]:
             session.note(
                 f'The rewrite has no output "{missing[0]}", so that was not compared. If it was renamed, '
                 f'say so: names={{"{missing[0]}": "new name"}}, or --names in a shell.'
             )
             return False
-        values = {name: self._final_value(name) for name in self.ours.outputs if name in self.alignment.pairs}
+        values = {
+            name: self._final_value(name) for name in self.graph.outputs if name in self.alignment.pairs
+        }
         decoded = {
             n: runner.decoded(n, self.alignment.pairs[n], v) for n, v in values.items() if v is not None
         }
@@ -183,21 +143,69 @@ class RewriteResults:
         if (
             found
             and any(j.verdict == "tolerated" or j.lossy for j in checks)
-            and found.tensor.name in self.ours.producer
+            and found.tensor.name in self.graph.producer
         ):
             if found.kind == "shape":
                 session.note(
                     f'The rounding of the rewrite changes the shape of "{found.tensor.name}". {found.message}'
                 )
             return found.kind in ("values", "shape")
-        if found and found.tensor.name in self.ours.producer:
+        if found and found.tensor.name in self.graph.producer:
             nodes = tuple(
-                at for at in self.ours.producers_of(self.ours.outputs) if at not in self.ours.random
+                at for at in self.graph.producers_of(self.graph.outputs) if at not in self.graph.random
             )
             found = unexplained(
-                SubgraphRun.of(runner.trace, nodes, decoded, SubgraphRunner(runner.trace).rerun),
+                SubgraphRun.of(runner.trace, nodes, decoded),
                 Criteria(any_draw=True),
             )
         if found:
             session.note(f'"{found.tensor.name}" differs, and no region explains it. {found.message}')
         return found is None
+
+
+def outputs_note(comparison: RewriteSearch, result: GraphResult) -> str:
+    """How far they differ, and why."""
+    if not mismatch(*result.outputs):
+        return ""
+    checks = [comparison.check(region) for region in comparison.regions]
+    allowed = [
+        (check, region)
+        for check, region in zip(checks, comparison.regions, strict=True)
+        if check.verdict == "tolerated"
+    ]
+    cause = "Each region is right on the inputs that it gets, and their rounding adds up."
+    if any(check.lossy for check in checks):
+        cause = "The rewrite gives up precision, and no region loses more than its types and scales explain."
+    elif allowed:
+        check, region = max(allowed, key=lambda pair: pair[0].error)
+        where = comparison.runner.ours.label(region.nodes[-1])
+        cause = f"The largest own error is tolerated, at {where}: {check.decision}."
+    return f"{describe_distance(result.outputs)} {cause}"
+
+
+def note_error_on_this_cpu(comparison: RewriteSearch) -> None:
+    """The reference computes what the rewrite says. onnxruntime, as people run it, may saturate or skip roundings."""
+    runner, session, pairs = comparison.runner, comparison.session, comparison.alignment.pairs
+    lossy = any(comparison.check(region).lossy for region in comparison.regions)
+    if not lossy or runner.theirs.random or not isinstance(session.reference.target, ORT):
+        return
+
+    def error(values: Mapping[str, Stored]) -> float:
+        names = [name for name in runner.ours.outputs if name in pairs and pairs[name].name in values]
+        errors = (comparison.against_reference(name, values[pairs[name].name], "").error for name in names)
+        return max((math.inf if error is None else error for error in errors), default=math.nan)
+
+    plain = session.runner(ORT(python=session.reference.target.python), session.timeout)
+    plain.deadline = session.deadline
+    with contextlib.suppress(OutOfTimeError):
+        here, shown = (
+            error(plain.run(runner.theirs.model, runner.feeds(pairs)).values),
+            error(comparison.untouched.values),
+        )
+        if max(here, shown) > max(FAR_APART[0], OTHER_ERROR_FACTOR * min(here, shown)) and not math.isnan(
+            here
+        ):
+            session.note(
+                f"onnxruntime on this CPU gives the rewrite an error of {here:.2g}, not the {shown:.2g} shown here. "
+                'That is the error of the rewrite computed exactly as written. The target "ort" shows where they part.'
+            )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,15 +12,16 @@ import onnx
 
 from onnxdbg.base.records import Limit, Tensor
 from onnxdbg.base.store import Stored, numpy_dtype
+from onnxdbg.base.thresholds import MASK_LEVEL_WIDTH, MOST_MASK_LEVELS
 from onnxdbg.engine.batches import MOST_FAILURES, parts, run_together
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph.cut import Cutter, Subgraph
-from onnxdbg.graph.index import Graph, Origin
-from onnxdbg.graph.types import inferred_types, is_array, value_info
-from onnxdbg.measure.distance import SMALLEST_MASK
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.types import inferred_types, is_array
+from onnxdbg.measure.distance import HALF_MAX, SMALLEST_MASK, mask_threshold
 from onnxdbg.measure.precision import is_float
+from onnxdbg.search.regions.cut import run_with_inputs_replaced
 from onnxdbg.search.rewrite.load import Rewrite
-from onnxdbg.search.rewrite.masks import count_overflows, with_masks_of
 from onnxdbg.search.rewrite.pairs import Counterpart, Pairs
 from onnxdbg.worker.outcome import Failure, Outcome
 from onnxdbg.worker.runner import Runner
@@ -48,7 +50,7 @@ class RewriteRunner:
         )
         self.seen: dict[str, Stored] = {}  # the rewrite's own values, with the error that has accumulated
         self.failures: dict[int, Failure] = {}  # of its nodes, in that run
-        self.stand_ins: set[str] = set()  # in `seen`, but taken from the reference
+        self.substituted: set[str] = set()  # in `seen`, but taken from the reference
         self._decoded: dict[tuple[str, Stored], Stored] = {}
         self._fed: dict[tuple[str, str], Stored] = {}
 
@@ -79,11 +81,14 @@ class RewriteRunner:
         return worker.limited(timeout=self.session.timeout, deadline=self.session.deadline)
 
     def feeds(self, pairs: Pairs) -> dict[str, Stored]:
-        paired = (name for name in self.trace.feeds if name in pairs)
-        return self.extra | {pairs[name].name: self.fed(name, pairs[name]) for name in paired}
+        return self.extra | self.all_fed((name for name in self.trace.feeds if name in pairs), pairs)
+
+    def all_fed(self, names: Iterable[str], pairs: Pairs) -> dict[str, Stored]:
+        """By the rewrite's names."""
+        return {pairs[name].name: self.fed(name, pairs[name]) for name in names}
 
     def expose(self, pairs: Pairs) -> None:
-        """Fill `seen`. The reference's values stand in for random nodes and for those that fail."""
+        """Fill `seen`. The reference's values replace those of random nodes and of nodes that fail."""
         theirs, expected = self.theirs, self.trace.expected
         owners = {counterpart.name: name for name, counterpart in pairs.items()}
         pinned = {at for at in theirs.random if all(name in owners for name in theirs.writes[at])}
@@ -92,11 +97,11 @@ class RewriteRunner:
 
         ready: list[int] = []  # those of the latest run whose inputs were there
 
-        def stand_in(some: Iterable[int]) -> None:
+        def substitute(some: Iterable[int]) -> None:
             for name in theirs.all_writes(some):
                 if name in owners:
                     self.seen[name] = self.fed(owners[name], pairs[owners[name]])
-                    self.stand_ins.add(name)
+                    self.substituted.add(name)
 
         def run(part: Sequence[int]) -> Outcome:
             ready.clear()
@@ -106,13 +111,13 @@ class RewriteRunner:
                     ready.append(at)
                     made.update(theirs.writes[at])
                 else:
-                    stand_in([at])
+                    substitute([at])
             if not ready:
                 return Outcome()
             wanted = [name for name in theirs.all_writes(ready) if name in owners] + theirs.boundary(ready)
             return self.submit(cutter.cut(ready, wanted, static=True))
 
-        stand_in(pinned)
+        substitute(pinned)
         live = [at for at in theirs.producers_of(owners) if at not in pinned and at not in self.failures]
         for part in parts(
             live, lambda at: sum(expected[owners[n]].nbytes for n in theirs.writes[at] if n in owners)
@@ -123,7 +128,7 @@ class RewriteRunner:
                 self.seen.update(outcome.values)
                 if outcome.failure:
                     self.failures[ready[0]] = outcome.failure
-                    stand_in(ready)
+                    substitute(ready)
 
     def fed(self, name: str, other: Counterpart) -> Stored:
         """The reference's value in the type that the rewrite has there."""
@@ -144,7 +149,7 @@ class RewriteRunner:
     def compare(self, name: str, other: Counterpart, value: Stored, limit: Limit, run: str) -> Tensor:
         """A value of the rewrite against the reference's, in the original's type."""
         tensor = self.trace.compare(name, self.decoded(name, other, value), limit, run)
-        return count_overflows(tensor) if value.dtype == "float16" != tensor.actual_dtype else tensor
+        return _count_overflows(tensor) if value.dtype == "float16" != tensor.actual_dtype else tensor
 
     def store(self, value: object) -> Stored:
         return self.session.workspace.store({"": value})[""]
@@ -167,7 +172,7 @@ class RewriteRunner:
         with np.errstate(all="ignore"):
             wide = value.astype(dtype)
             far_out = expected.shape == wide.shape and (wide <= -SMALLEST_MASK).any()
-            return with_masks_of(expected.read(), wide) if far_out else wide
+            return _with_masks_of(expected.read(), wide) if far_out else wide
 
     def _convert(self, name: str, other: Counterpart) -> Stored:
         expected = self.trace.expected[name]
@@ -202,32 +207,23 @@ class RewriteRunner:
         return inferred_types(self.theirs.model.proto)
 
 
-def run_with_inputs_replaced(
-    graph: Graph,
-    nodes: Sequence[int],
-    outputs: Iterable[str],
-    given: Mapping[str, Stored],
-    run: Callable[[Subgraph[Stored]], Outcome],
-) -> Outcome:
-    """Each node reads `given` in place of the tensors of those names, even where another writes one."""
-    subgraph = Cutter(graph, given).cut(nodes, [], static=True)
-    body = subgraph.model.proto.graph
-    read = {name for at in nodes for name in graph.reads[at]}
-    renamed = {}
-    for node in body.node:
-        for slot, name in enumerate(node.output):
-            if name in read and name in given and (is_array(given[name]) or given[name].items):
-                node.output[slot] = renamed[name] = f"{name}~own"
-                if graph.origin[name] == Origin.DATA or not is_array(given[name]):
-                    subgraph.feeds[name] = given[name]
-                    body.input.append(value_info(name, given[name]))
-                else:
-                    body.initializer.append(onnx.numpy_helper.from_array(given[name].read(), name))
-    wanted = {renamed.get(name, name): name for name in outputs}
-    body.initializer.extend(
-        graph.initializers[n] for n in wanted if n in graph.initializers and n not in read
-    )
-    body.output.extend(onnx.ValueInfoProto(name=name) for name in wanted)
-    outcome = run(subgraph)
-    outcome.values = {wanted[name]: value for name, value in outcome.values.items()}
-    return outcome
+def _with_masks_of(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """`actual`, with the original's mask wherever it has a milder or an infinite one."""
+    return np.where(_masked(expected) & (actual <= -SMALLEST_MASK), expected, actual)
+
+
+def _count_overflows(tensor: Tensor) -> Tensor:
+    """The inspectors take any huge negative number for a mask, which here could hide an overflow."""
+    difference = tensor.difference
+    if difference is None or difference.nonfinite or tensor.expected_dtype not in ("float32", "float64"):
+        return tensor
+    lost = np.isneginf(tensor.actual)
+    if not lost.any() or not (count := np.count_nonzero(lost & np.isfinite(tensor.expected))):
+        return tensor
+    return replace(tensor, error=np.inf, difference=replace(difference, nonfinite=int(count)))
+
+
+def _masked(values: np.ndarray) -> np.ndarray:
+    far = np.asarray(np.isfinite(values) & (values <= min(mask_threshold(values), -HALF_MAX)))
+    levels = np.unique(np.rint(np.log(-values[far].astype(np.float64)) / MASK_LEVEL_WIDTH))
+    return far if len(levels) <= MOST_MASK_LEVELS else np.zeros_like(far)

@@ -55,7 +55,7 @@ def _check_untouched(run: Run, untouched: Outcome, result: GraphResult) -> None:
 
 def _note_inputs(run: Run, result: GraphResult) -> None:
     for tensor in result.inputs:
-        if run.is_spoilt_input(tensor.name):
+        if run.is_nonfinite_input(tensor.name):
             run.session.note(
                 f'The input "{tensor.name}" already holds {holds(tensor)}. No node is blamed for that.'
             )

@@ -53,7 +53,7 @@ class Run(ReferenceTrace):
             name, value.dtype, value.shape, source, run, both_sides=self.on_reference or run is None
         )
 
-    def is_spoilt_input(self, name: str) -> bool:
+    def is_nonfinite_input(self, name: str) -> bool:
         """Minus infinity alone is how a mask is fed."""
         tensor = self.uncompared(name)
         return not is_finite(tensor) and not (flat(tensor.actual).astype(np.float64) < np.inf).all()
