@@ -20,7 +20,10 @@ class Decoder(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.model = AutoModelForCausalLM.from_pretrained(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=LAYERS, dtype=torch.float32
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            num_hidden_layers=LAYERS,
+            dtype=torch.float32,
+            use_kernels=False,
         )
 
     def forward(

@@ -1,4 +1,4 @@
-"""python -m benchmarks.repair JOB ... prints the tables of docs/repair.md, and fails if a goal is missed.
+"""python -m benchmarks.repair JOB ... prints the figures of repair, and fails if a goal is missed.
 
 Jobs: cases, minilm, node-tests:TARGET, and MODEL:TARGET for distilgpt2, smollm2, piper, kokoro or an .onnx file
 with an .npz beside it. `--models FOLDER` holds what export_models.py and export_smollm2.py wrote.
@@ -7,42 +7,31 @@ with an .npz beside it. `--models FOLDER` holds what export_models.py and export
 import argparse
 import contextlib
 import json
-import pickle
+import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import psutil
 
 import onnxdbg
 from benchmarks import models
 from benchmarks.measure import ROOT
+from benchmarks.rerun import rerun
 from onnxdbg.targets.resolve import by_name
 
 sys.path.insert(0, str(ROOT / "tests"))
 import support
 
 MOST_RATIO = 3
-# Runs a written model as the target's reproducers do, in a process that never imports onnxdbg.
-SCRIPT = """
-import pickle, sys, numpy, onnx
-with open("values", "rb") as file:
-    given = pickle.load(file)
-feeds = {name: numpy.frombuffer(data, dtype).reshape(shape).copy() for name, (data, dtype, shape) in given.items()}
-outputs = [numpy.asarray(value) for value in run(onnx.load("repaired.onnx"), feeds)]
-assert "onnxdbg" not in sys.modules
-with open("values", "wb") as file:
-    pickle.dump([(value.tobytes(), value.dtype.name, value.shape) for value in outputs], file)
-"""
+TARGETS = ("tvm", "relay", "openvino", "ort", "qnn", "opencv", "mnn", "iree", "tract")
 
 
 @dataclass
@@ -58,7 +47,8 @@ class Timed:
         rules = ", ".join(dict.fromkeys([*(edit.rule for edit in self.repair.edits), *self.repair.options]))
         left = f"{len(self.report.findings)} to {len(self.repair.remaining)}"
         cost = f"{self.seconds:.1f} s / {self.diff_seconds:.1f} s = {self.seconds / self.diff_seconds:.1f}"
-        return f"| {name} | {self.repair.status} | {left} | {rules} | {cost} |"
+        limits = "".join(f", {one}" for one in self.repair.assumes[:2])
+        return f"| {name} | {self.repair.status}{limits} | {left} | {rules} | {cost} |"
 
 
 def cpu_seconds() -> float:
@@ -69,7 +59,7 @@ def cpu_seconds() -> float:
     return total
 
 
-def timed(model: Any, inputs: Any, target: Any, **options: Any) -> Timed:
+def timed(model: Any, inputs: Any, target: Any, fix: Sequence[str] = (), **options: Any) -> Timed:
     """Both on warm workers: the time to start them would flatter the ratio."""
     onnxdbg.diff(
         support.parse("g (float[2] x) => (float[2] y) { y = Relu(x) }"), None, target or "ort", progress=False
@@ -77,71 +67,38 @@ def timed(model: Any, inputs: Any, target: Any, **options: Any) -> Timed:
     start = cpu_seconds()
     report = onnxdbg.diff(model, inputs, target, progress=False, **options)
     middle = cpu_seconds()
-    return Timed(report, report.repair(), middle - start, cpu_seconds() - middle)
+    return Timed(report, report.repair(fix=fix), middle - start, cpu_seconds() - middle)
 
 
-def other_values(feeds: models.Feeds, assumed: str) -> models.Feeds:
-    """New floats around the same infinities, and the integers in reverse, unless an edit fixed them."""
-    random, drawn = np.random.default_rng(7), {}
-    for name, value in feeds.items():
-        if value.dtype.kind == "f":
-            value = np.where(np.isfinite(value), random.normal(size=value.shape), value).astype(value.dtype)
-        elif f"{name} has the value" not in assumed:
-            value = np.flip(value)
-        drawn[name] = np.array(value, order="C")
-    return drawn
-
-
-def confirmed(repair: onnxdbg.Repair, original: Any, feeds: models.Feeds, target: Any) -> bool:
-    """Whether the written model gives onnxruntime's results for the original, on other values."""
-    feeds = other_values(feeds, " ".join(edit.assumes or "" for edit in repair.edits))
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    expected = onnxruntime.InferenceSession(original, options).run(None, feeds)
-    with tempfile.TemporaryDirectory() as folder:
-        values = Path(folder, "values")
-        values.write_bytes(pickle.dumps({k: (v.tobytes(), v.dtype.name, v.shape) for k, v in feeds.items()}))
-        path = repair.save(Path(folder, "repaired.onnx"))
-        target = by_name(target.name, python=target.python, **repair.options)
-        code = target.code(onnx.load(path, load_external_data=False)) + SCRIPT
-        if subprocess.run([target.python, "-c", code], cwd=folder, capture_output=True).returncode:
-            return False
-        actual = [
-            np.frombuffer(data, dtype).reshape(shape)
-            for data, dtype, shape in pickle.loads(values.read_bytes())
-        ]
-    limit = 1e-4 if repair.report.target.precision == "float32" else 5e-2
-    return all(
-        (right.dtype, right.shape) == (got.dtype, got.shape)
-        and np.allclose(got, right, 0, limit * np.abs(right).max(initial=0) * (right.dtype.kind == "f"))
-        for right, got in zip(expected, actual, strict=True)
-    )
-
-
-def cases(folder: Path) -> bool:
-    results, false = [], []
-    for path in sorted(folder.glob("*/case.json")):
-        facts = json.loads(path.read_text())
-        if not facts["fails_on"] or facts["target"] not in ("tvm", "relay", "openvino", "ort", "qnn"):
+def cases(folder: Path, pattern: str) -> bool:
+    results, outcomes = [], Counter[str]()
+    known = {
+        path.parent: json.loads(path.read_text()) for path in sorted(folder.glob(f"{pattern}/case.json"))
+    }
+    faulty = [path for path, facts in known.items() if facts["fails_on"]]
+    for path in sorted(faulty, key=lambda path: known[path]["fails_on"][-1]):
+        facts = known[path]
+        if facts["target"] not in TARGETS:
             continue
         target = by_name(facts["target"], python=support.python_with(facts["fails_on"][-1]))
-        model = onnx.parser.parse_model(path.with_name("model.onnxtxt").read_text())
-        feeds = dict(np.load(path.with_name("inputs.npz")))
+        model = onnx.parser.parse_model((path / "model.onnxtxt").read_text())
+        feeds = dict(np.load(path / "inputs.npz"))
         result = timed(model, feeds, target)
+        if advice := re.search(r"fix=(\[.*?\])", str(result.repair)):
+            print(f"{path.name} needs {advice[0]}")
+            result = timed(model, feeds, target, json.loads(advice[1]))
         results += [result] * (result.repair.status != "unneeded")  # one fault needs a CPU without VNNI
-        print(result.row(path.parent.name), flush=True)
-        if result.repair.status == "repaired" and not confirmed(
-            result.repair, model.SerializeToString(), feeds, target
-        ):
-            false.append(path.parent.name)
+        print(result.row(path.name), flush=True)
+        if result.repair.status == "repaired":
+            outcomes += rerun(result.repair, model.SerializeToString(), feeds, target)
     repaired = sum(result.repair.ok for result in results)
     ratios = [result.seconds / result.diff_seconds for result in results]
     total = sum(result.seconds for result in results) / sum(result.diff_seconds for result in results)
-    print(f"\n{repaired} of {len(results)} repaired; not confirmed: {false or 'none'}.")
+    print(f"\n{repaired} of {len(results)} repaired; runs on other inputs: {dict(outcomes)}.")
     print(
         f"Repair over diff: {total:.2f} in all, median {statistics.median(ratios):.2f}, at most {max(ratios):.2f}.\n"
     )
-    return repaired >= 0.75 * len(results) and not false and total <= MOST_RATIO
+    return repaired >= 0.75 * len(results) and not outcomes["wrong"] and total <= MOST_RATIO
 
 
 def whole_model(name: str, target: str, folder: Path, budget: float) -> bool:
@@ -150,12 +107,9 @@ def whole_model(name: str, target: str, folder: Path, budget: float) -> bool:
     path, feeds = models.by_name(name, folder)
     result = timed(path, feeds, by_name(target), budget=budget)
     print(result.row(f"{name} on {target}"), result.repair, sep="\n\n", flush=True)
-    is_true = (
-        not result.repair.ok
-        or name in ("piper", "kokoro")
-        or confirmed(result.repair, path, feeds, by_name(target))
-    )
-    return is_true and result.seconds <= MOST_RATIO * result.diff_seconds
+    outcomes = rerun(result.repair, path, feeds, by_name(target)) if result.repair.ok else Counter()
+    print(f"Runs on other inputs: {dict(outcomes)}")
+    return not outcomes["wrong"] and result.seconds <= MOST_RATIO * result.diff_seconds
 
 
 def minilm() -> bool:
@@ -206,6 +160,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", metavar="JOB", default=["cases", "minilm"])
     parser.add_argument("--cases", type=Path, default=support.CASES, metavar="FOLDER")
+    parser.add_argument("--only", default="*", metavar="PATTERN", help="of the cases, such as 'tvm-*'")
     parser.add_argument("--models", type=Path, default=Path("models"), metavar="FOLDER")
     parser.add_argument("--budget", type=float, default=1200, metavar="SECONDS", help="for each whole model")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth node test")
@@ -216,7 +171,7 @@ def main() -> int:
     for job in options.jobs:
         name, _, target = job.rpartition(":")
         if job in ("cases", "minilm"):
-            met &= cases(options.cases) if job == "cases" else minilm()
+            met &= cases(options.cases, options.only) if job == "cases" else minilm()
         elif name == "node-tests":
             met &= node_tests(target, options.every)
         else:

@@ -169,7 +169,7 @@ class Repeats:
         node = outer.graph.nodes[outer.graph.position[name]]
         body = subgraphs(node)[attribute]
         if len(path) == 1:
-            samples = (outer._replace(trace=trace) for trace in self.facts.traces)
+            samples = (Scope(outer.graph, trace, reached=True) for trace in self.facts.traces)
             outer = next((one for one in samples if _enters(one, node, attribute)), outer)
         try:
             names = (value.name for value in body.input)
