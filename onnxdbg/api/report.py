@@ -8,13 +8,13 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onnxdbg.base.errors import NotFoundError, OnnxdbgError, checked_amount
-from onnxdbg.base.records import Finding, Result, Step, Tensor, saved_as
+from onnxdbg.base.records import Result, Step, Tensor, saved_as
 from onnxdbg.present.data import to_dict
 from onnxdbg.present.progress import Progress
 from onnxdbg.present.text import summary
@@ -45,7 +45,9 @@ class Report(Result):
     @classmethod
     def of(cls, result: Result, live: Live | None = None) -> Report:
         """The result, with findings that can write their reproducers."""
-        write_case = partial(_write_case, result)
+        from onnxdbg.present.reproduce import CaseWriter
+
+        write_case = CaseWriter(result)
         findings = [replace(finding, write_case=write_case) for finding in result.findings]
         return cls(**{**vars(result), "findings": findings, "live": live})
 
@@ -144,11 +146,16 @@ class Report(Result):
 
         return write_page(self, Path(path))
 
-    def save(self, path: str | os.PathLike[str], tensors: str = "findings") -> Path:
-        """Write one file for `onnxdbg.load`, with the tensors around "findings", "all" of them, or "none"."""
+    def save(
+        self, path: str | os.PathLike[str], tensors: str = "findings", *, allow_large: bool = False
+    ) -> Path:
+        """Write one file for `onnxdbg.load`, with the tensors around "findings", "all" of them, or "none".
+
+        A minimal case that is large, or most of the model, is left out without `allow_large`.
+        """
         from onnxdbg.present.saved import save
 
-        return save(self, Path(path), tensors)
+        return save(self, Path(path), tensors, allow_large)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The tensors lie in a folder that goes with this process, so a pickle holds the saved report.
@@ -190,12 +197,6 @@ def _unpickle(data: bytes) -> Report:
     from onnxdbg.present.saved import unpack
 
     return Report.of(unpack(data))
-
-
-def _write_case(about: Result, finding: Finding, folder: Path) -> Path:
-    from onnxdbg.present.reproduce import write_case
-
-    return write_case(about, finding, folder)
 
 
 def _look_up(table: Mapping[str, T], name: str, noun: str) -> T:

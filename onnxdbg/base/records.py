@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
@@ -170,6 +171,7 @@ class Case:
     # Where the target ran. It is not saved, since a file is not trusted to run.
     python: str | None = field(default=None, metadata=saved_as(None))
     converted: bytes | None = None  # what replaced `model`; the target runs this one where it is given
+    page: str | None = None  # HTML that shows the fault in a browser, for a target that runs in one
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,15 +193,30 @@ class Finding:
     # Equal for repeats of one fault.
     repeat_key: str = field(default="", repr=False, metadata=saved_as("_repeat_key"))
     make_case: Callable[[], Case] | None = field(default=None, repr=False, metadata=saved_as("_case"))
-    write_case: Callable[[Finding, Path], Path] | None = field(
+    write_case: Callable[[Finding, Path, bool], Path] | None = field(
         default=None, repr=False, metadata=saved_as(None)
     )
 
-    def reproduce(self, folder: str | PathLike[str]) -> Path:
-        """Write the smallest graph that shows the fault, a script that runs it and a bug report."""
+    def reproduce(self, folder: str | PathLike[str], *, allow_large: bool = False) -> Path:
+        """Write the smallest graph that shows the fault, a script that runs it and a bug report.
+
+        A case that is large, or most of the model, is refused without `allow_large`.
+        """
         if self.make_case is None or self.write_case is None:
             raise OnnxdbgError(f"No minimal case was kept for the {self.kind} finding at {self.nodes}.")
-        return self.write_case(self, Path(folder))
+        return self.write_case(self, Path(folder), allow_large)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What makes the case holds the whole search, so a pickle holds the case itself.
+        return {**vars(self), "make_case": self.make_case and fixed(replace(self.make_case(), python=None))}
+
+    def __copy__(self) -> Finding:
+        return replace(self)
+
+
+def fixed(case: Case) -> Callable[[], Case]:
+    """A `make_case` for a case that is already made. It can be pickled."""
+    return partial(replace, case)
 
 
 @dataclass(frozen=True, eq=False)

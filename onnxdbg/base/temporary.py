@@ -7,6 +7,7 @@ caught, such as SIGKILL or a closed console on Windows, each name tells its proc
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import platform
@@ -82,6 +83,12 @@ def _delete(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
+@atexit.register
+def _delete_all() -> None:
+    for path in list(_paths):
+        _delete(path)
+
+
 def _swap_handlers(old: Any, new: Any) -> None:
     for number, handler in handlers_of(*ENDINGS).items():
         if handler is old:
@@ -91,8 +98,7 @@ def _swap_handlers(old: Any, new: Any) -> None:
 def _end(number: int, _: object) -> None:
     if signal.getsignal(number) is not _end:  # the program's own handler has called the one that it replaced
         return
-    for path in list(_paths):
-        _delete(path)
+    _delete_all()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     os._exit(128 + number)  # a container's first process is spared by the default action

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.writing import JUNIT, PAGE, SAVED_REPORT, check_destination, check_distinct, expand
+from onnxdbg.base.writing import JUNIT, PAGE, SAVED_REPORT, Written, check_destination, check_distinct, expand
 from onnxdbg.cli.options import files_read
 
 if TYPE_CHECKING:
@@ -31,6 +31,12 @@ def add_files(parser: ArgumentParser, *, save: bool = True, reproduce: bool = Tr
     if reproduce:
         parser.add_argument(
             "--reproduce", metavar="FOLDER", help="write a minimal case of each distinct fault"
+        )
+    if save or reproduce:
+        parser.add_argument(
+            "--allow-large",
+            action="store_true",
+            help="write a minimal case even if it is large or most of the model",
         )
 
 
@@ -63,12 +69,12 @@ def write_files(report: Report, options: Namespace) -> None:
     def reproduce(folder: str) -> None:
         from onnxdbg.present.reproduce import write_cases
 
-        for line in write_cases(report, expand(folder)):
+        for line in write_cases(report, expand(folder), options.allow_large):
             print(f"onnxdbg: {printable(line)}", file=sys.stderr)
 
     writers: list[Callable[[], Any]] = []
     if path := getattr(options, "save", None):
-        writers.append(partial(report.save, path))
+        writers.append(partial(report.save, path, allow_large=options.allow_large))
     if path := getattr(options, "html", None):
         writers.append(partial(report.to_html, path))
     if path := getattr(options, "reproduce", None):
@@ -77,10 +83,12 @@ def write_files(report: Report, options: Namespace) -> None:
 
 
 def write_each(*writers: Callable[[], Any]) -> None:
+    """A writer that returns its path is heard on standard error."""
     refusals = []
     for write in writers:
         try:
-            write()
+            if isinstance(path := write(), Written):
+                print(f"onnxdbg: {path.description}", file=sys.stderr)
         except OnnxdbgError as error:
             refusals.append(str(error))
     if refusals:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from onnxdbg.base.bisection import first_true
+from onnxdbg.base.disk import check_disk
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Tensor
 from onnxdbg.base.store import Stored
@@ -16,7 +17,6 @@ from onnxdbg.engine.results import GraphResult, uniform
 from onnxdbg.engine.session import Session
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
-from onnxdbg.graph.limits import check_disk
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import inferred_types, static_bytes, value_info
 from onnxdbg.inputs.generate import advice_on_generated

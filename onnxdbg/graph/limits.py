@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import shutil
 from collections.abc import Iterable
-from pathlib import Path
 
 import onnx
 
-from onnxdbg.base.errors import OnnxdbgError, ResourceError
+from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.phrases import size_text
 from onnxdbg.graph.model import subgraphs
 
 MAX_NODES = 1_000_000  # with each call of a local function counted as its body
 MAX_NESTING = 24  # protobuf itself reads only about 30 levels of subgraphs
 MAX_GENERATED_BYTES = 2 * 2**30  # generated inputs; also sparse tensors once they are dense
-MAX_DISK_BYTES = 256 * 2**30
-DISK_VARIABLE = "ONNXDBG_MAX_DISK_GB"
-DISK_RESERVE_BYTES = 64 * 2**20
 
 TOO_DEEP = (
     f"The model nests subgraphs and functions more than {MAX_NESTING} deep, which is the limit. "
@@ -25,14 +20,6 @@ TOO_DEEP = (
 )
 
 FunctionKey = tuple[str, str, str]
-
-
-def size_text(count: float) -> str:
-    for unit in ("bytes", "KB", "MB", "GB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TB"
 
 
 def check_structure(proto: onnx.ModelProto) -> None:
@@ -79,24 +66,4 @@ def check_generated(needed_bytes: int, largest: str) -> None:
         raise OnnxdbgError(
             f"Generated inputs would take {size_text(needed_bytes)} (the largest is {largest}), and the "
             f"limit is {size_text(MAX_GENERATED_BYTES)}. Pass your own inputs."
-        )
-
-
-def check_disk(needed_bytes: int, folder: Path) -> None:
-    """Refuse, before writing, what is over the limit or would fill the disk that holds `folder`."""
-    setting = os.environ.get(DISK_VARIABLE)
-    try:
-        limit = float(setting) * 2**30 if setting else MAX_DISK_BYTES
-    except ValueError:
-        raise OnnxdbgError(f"{DISK_VARIABLE} must be a number of gigabytes, not {setting!r}.") from None
-    needs = f"This comparison needs {size_text(needed_bytes)} of disk for its tensors"
-    if needed_bytes > limit:
-        raise ResourceError(
-            f"{needs}, and the limit is {size_text(limit)}. Use smaller inputs, or raise {DISK_VARIABLE}."
-        )
-    free = shutil.disk_usage(folder).free
-    if needed_bytes + DISK_RESERVE_BYTES > free:
-        raise ResourceError(
-            f"{needs}, and the disk that holds {folder} has {size_text(free)} free. "
-            "Free some space, use smaller inputs, or set TMPDIR to a larger disk."
         )

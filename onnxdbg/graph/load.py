@@ -13,9 +13,10 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.phrases import size_text
 from onnxdbg.base.writing import expand, paths_in
 from onnxdbg.graph import limits
-from onnxdbg.graph.limits import TOO_DEEP, check_structure, size_text
+from onnxdbg.graph.limits import TOO_DEEP, check_structure
 from onnxdbg.graph.model import (
     LFS_POINTER,
     LFS_REMEDY,

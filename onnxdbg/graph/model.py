@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
+
+from onnxdbg.base.errors import OnnxdbgError
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_REMEDY = "Fetch the real file with `git lfs pull`."
@@ -43,12 +46,27 @@ def read_weights(proto: onnx.ModelProto, folder: Path | None) -> None:
     if folder is None:
         return
     for tensor in external_tensors(proto):
-        entries = external_entries(tensor)
-        with (folder / entries["location"]).open("rb") as file:
-            file.seek(int(entries["offset"]))
-            tensor.raw_data = file.read(int(entries["length"]))
+        tensor.raw_data = _external_data(tensor, folder)
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
+
+
+def _external_data(tensor: onnx.TensorProto, folder: Path) -> bytes:
+    """Refuses what is no longer as `locate_weights` found it."""
+    entries = external_entries(tensor)
+    path, remedy = folder / entries["location"], "Run the comparison again on the model as it is now."
+    try:
+        with path.open("rb") as file:
+            file.seek(int(entries["offset"]))
+            data = file.read(int(entries["length"]))
+    except FileNotFoundError:
+        raise OnnxdbgError(f"The weights file {path} has gone since the model was loaded. {remedy}") from None
+    if "checksum" in entries and entries["checksum"] != str(zlib.crc32(data)):
+        raise OnnxdbgError(
+            f"The weights of {tensor.name!r} in {path} have changed since the model was loaded, so they are not "
+            f"the ones that were checked. {remedy}"
+        )
+    return data
 
 
 def external_entries(tensor: onnx.TensorProto) -> dict[str, str]:

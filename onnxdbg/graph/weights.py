@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 from onnx import TensorProto, numpy_helper
 
+from onnxdbg.base.disk import check_disk
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
-from onnxdbg.graph.limits import check_disk
 from onnxdbg.graph.model import (
     LFS_POINTER,
     LFS_REMEDY,
@@ -25,6 +26,7 @@ from onnxdbg.graph.model import (
 INLINE_BYTES = 4096
 INLINE_INDEX_BYTES = 65536  # shape inference reads int64 vectors, such as the sizes of a wide Split
 ALIGNMENT = 64
+CHUNK_BYTES = 1 << 22
 TYPED_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
@@ -61,15 +63,17 @@ def locate_weights(proto: onnx.ModelProto, origin: ModelLocation | None) -> Path
     folder = Path(os.path.commonpath({file.parent for _, file, _, _ in large}))
     for tensor, file, offset, length in large:
         _point(tensor, file.relative_to(folder).as_posix(), offset, length)
+        # The user's files are read again whenever they are needed, and may be exported anew meanwhile.
+        tensor.external_data.add(key="checksum", value=str(_crc(file, offset, length)))
     return folder
 
 
 def move_weights_out(proto: onnx.ModelProto, scratch: Path) -> Path | None:
     """Write the main graph's large tensors to a new file in `scratch`."""
-    large = [tensor for tensor in _movable(proto.graph) if not _stays_inline(tensor, _byte_count(tensor))]
+    large = [tensor for tensor in _movable(proto.graph) if not _stays_inline(tensor, tensor_bytes(tensor))]
     if not large:
         return None
-    check_disk(sum(map(_byte_count, large)), scratch)
+    check_disk(sum(map(tensor_bytes, large)), scratch)
     path = scratch / f"weights-{uuid.uuid4().hex[:12]}.bin"
     try:
         with path.open("xb") as file:
@@ -99,7 +103,7 @@ def _stays_inline(tensor: TensorProto, length: int) -> bool:
     return length <= (INLINE_INDEX_BYTES if is_index else INLINE_BYTES)
 
 
-def _byte_count(tensor: TensorProto) -> int:
+def tensor_bytes(tensor: TensorProto) -> int:
     if tensor.data_type == TensorProto.STRING:
         return 0  # strings have no raw form
     try:
@@ -119,7 +123,7 @@ def _raw_bytes(tensor: TensorProto) -> bytes:
         data = tensor.raw_data or numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
     except ValueError:
         data = b""
-    if len(data) != _byte_count(tensor):
+    if len(data) != tensor_bytes(tensor):
         raise OnnxdbgError(
             f"The data of the tensor {tensor.name!r} does not fit its shape {list(tensor.dims)}. "
             "Export the model again, with its weights."
@@ -143,8 +147,17 @@ def _read_in(tensor: TensorProto, path: Path, offset: int, length: int) -> None:
     tensor.ClearField("data_location")
 
 
+def _crc(path: Path, offset: int, length: int) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        file.seek(offset)
+        for start in range(0, length, CHUNK_BYTES):
+            crc = zlib.crc32(file.read(min(CHUNK_BYTES, length - start)), crc)
+    return crc
+
+
 def _span(tensor: TensorProto, entries: dict[str, str], file_size: int) -> tuple[int, int]:
-    length, offset = _byte_count(tensor), entries.get("offset") or "0"
+    length, offset = tensor_bytes(tensor), entries.get("offset") or "0"
     # Some writers give a length of 0 for "as long as it takes".
     if not offset.isdecimal() or length < 0 or entries.get("length", "") not in ("", "0", str(length)):
         raise OnnxdbgError(

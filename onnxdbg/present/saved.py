@@ -9,8 +9,8 @@ import functools
 import io
 import json
 import math
-import shutil
 import typing
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Hashable
@@ -21,18 +21,22 @@ from typing import IO, Any, BinaryIO, Literal, cast, get_args, get_origin
 
 import numpy as np
 
+from onnxdbg.base.disk import check_disk
 from onnxdbg.base.errors import OnnxdbgError, ResourceError, is_full, write_refusal
-from onnxdbg.base.records import Case, Result, Source, Tensor, saved_keys
+from onnxdbg.base.records import Case, Result, Source, Tensor, fixed, saved_keys
 from onnxdbg.base.store import Stored, append_value, numpy_dtype
 from onnxdbg.base.version import __version__
 from onnxdbg.base.workspace import Workspace
-from onnxdbg.base.writing import SAVED_REPORT, expand, writing
+from onnxdbg.base.writing import SAVED_REPORT, expand, writing, written
+from onnxdbg.present.cases import ALLOW_LARGE, Weights, case_weights, holdings, objection, shareable
 from onnxdbg.present.data import plain
+from onnxdbg.present.redaction import Redactor, without_weights
+from onnxdbg.present.summary import title
 
 FORMAT = 1
 RECORDS, DATA = "report.json", "data.bin"
 MAX_RECORDS_BYTES = 2 * 2**30
-SPARE_BYTES = 2**20
+LARGEST_SAVED_CONSTANT = 1024  # elements
 MOST_PACKED_ELEMENTS = 100_000_000  # 800 MB of float32, on both sides
 DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError),
@@ -40,26 +44,82 @@ DAMAGE = (
 )
 
 
-def save(result: Result, path: Path, tensors: str = "findings") -> Path:
+def save(result: Result, path: Path, tensors: str = "findings", allow_large: bool = False) -> Path:
     """Write the whole file or nothing. `tensors` is "findings", "all" or "none"."""
-    keeps = _choose_tensors(result, tensors)
+    keeps, whole = _choose_tensors(result, tensors), Weights.of(result.model_graph)
     with writing(path, SAVED_REPORT, result.reads) as file:
-        _write(result, keeps, file)
-    return expand(path)
+        result, cases, left_out = _to_share(result, whole, tensors == "none", allow_large)
+        size = _write(result, keeps, file)
+    names = [t.name for t in _tensors(result) if keeps(t) and (t.expected_source or t.actual_source)]
+    weights = Weights.of(result.model_graph).inside | Weights.of(result.converted_graph).inside
+    weights |= {name: whole.sizes[name] for name in names if name in whole.sizes}
+    for case in cases:
+        weights |= case_weights(case)
+        names += [*case.inputs, *case.expected]
+    return written(path, "a report", " ".join([holdings(result, weights, names), *left_out]), size)
+
+
+def _to_share(
+    result: Result, whole: Weights, without_values: bool, allow_large: bool
+) -> tuple[Result, list[Case], list[str]]:
+    """The result as it is saved, the cases in it, and a sentence for each case that is too large."""
+    if without_values:
+        result = Redactor(result, largest=0).result()
+        return replace(result, findings=[replace(one, make_case=None) for one in result.findings]), [], []
+    findings, cases, left_out = [], [], []
+    for finding in result.findings:
+        case = _case_of(finding.make_case)
+        if case and not allow_large and (reason := objection(case, whole)):
+            case = None
+            left_out.append(
+                f"The case of {title(finding)} was not saved, since it {reason}. To keep it, {ALLOW_LARGE}."
+            )
+        cases += [shareable(case)] if case else []
+        findings.append(replace(finding, make_case=fixed(cases[-1]) if case else None))
+    shared = replace(
+        result,
+        findings=findings,
+        notes=[*result.notes, *left_out],
+        model_graph=without_weights(result.model_graph, LARGEST_SAVED_CONSTANT),
+        converted_graph=result.converted_graph
+        and without_weights(result.converted_graph, LARGEST_SAVED_CONSTANT),
+    )
+    return shared, cases, left_out
+
+
+def _case_of(make: Callable[[], Case] | None) -> Case | None:
+    try:
+        return make() if make else None
+    except ResourceError:
+        raise
+    except OnnxdbgError as error:
+        warnings.warn(f"A finding is saved without its minimal case. {error}", stacklevel=2)
+        return None
 
 
 def pack(result: Result) -> bytes:
     """The saved report in memory, with all of its tensors unless they are too large for that."""
-    tensors = [*result.inputs, *result.outputs, *(t for step in result.steps for t in step.outputs)]
-    elements = sum(math.prod(tensor.expected_shape or ()) for tensor in tensors)
+    elements = sum(math.prod(t.expected_shape or t.actual_shape or ()) for t in _tensors(result))
     if elements <= MOST_PACKED_ELEMENTS:
         keeps = _choose_tensors(result, "all")
     else:
         at_fault, final = _choose_tensors(result, "findings"), set(result.outputs)
         keeps = lambda tensor: tensor in final or at_fault(tensor)  # noqa: E731
+        note = (
+            f"This report has {elements:,} elements, too many for a pickle, which keeps only the tensors of the "
+            'findings and the final outputs. To keep all, use report.save(path, tensors="all") before pickling.'
+        )
+        if any(not keeps(t) and (t.expected_source or t.actual_source) for t in _tensors(result)):
+            warnings.warn(note, stacklevel=3)
+            result = replace(result, notes=[*result.notes, note])
     file = io.BytesIO()
     _write(result, keeps, file)
     return file.getvalue()
+
+
+def _tensors(result: Result) -> list[Tensor]:
+    of_steps = (tensor for step in result.steps for tensor in (*step.operands, *step.outputs))
+    return list(dict.fromkeys([*result.inputs, *result.outputs, *of_steps]))
 
 
 def unpack(data: bytes) -> Result:
@@ -80,7 +140,8 @@ def _choose_tensors(result: Result, tensors: str) -> Callable[[Tensor], bool]:
     return lambda tensor: tensor.name in names
 
 
-def _write(result: Result, keeps: Callable[[Tensor], bool], file: BinaryIO) -> None:
+def _write(result: Result, keeps: Callable[[Tensor], bool], file: BinaryIO) -> int:
+    """Returns the size of the members."""
     with zipfile.ZipFile(file, "w") as archive:
         with archive.open(DATA, "w", force_zip64=True) as data:
             records = Encoder(data, keeps).encode(replace(result, saved_status=result.status), Result)
@@ -88,6 +149,7 @@ def _write(result: Result, keeps: Callable[[Tensor], bool], file: BinaryIO) -> N
         archive.writestr(
             zipfile.ZipInfo(RECORDS), json.dumps(document, allow_nan=False), zipfile.ZIP_DEFLATED
         )
+        return sum(member.compress_size for member in archive.infolist())
 
 
 def load(path: Path) -> Result:
@@ -129,11 +191,7 @@ def _read(archive: zipfile.ZipFile, path: Path | str) -> Result:
     member = archive.getinfo(DATA)
     workspace = Workspace()
     try:
-        if member.file_size + SPARE_BYTES > shutil.disk_usage(workspace.path).free:
-            raise ResourceError(
-                f"The tensors of {path} take {member.file_size:,} bytes, more than is free in "
-                f"{workspace.path.parent}. Free some space, or set TMPDIR to a larger disk."
-            )
+        check_disk(member.file_size, workspace.path)
         data = Path(archive.extract(member, workspace.path))  # this checks the CRC
         result: Result = Decoder(data, workspace).decode(document["report"], Result)
     except BaseException:
@@ -172,7 +230,7 @@ class Encoder:
         if kind in (Source, bytes):
             return self._place(value)
         if kind is Callable:
-            return self._encode_case(value)
+            return self.encode(_case_of(value), Case)
         if kind in (list, tuple):
             return [self.encode(item, arguments[0]) for item in value]
         if kind is dict:
@@ -184,14 +242,6 @@ class Encoder:
                 key: self.encode(getattr(value, name), hint) for key, (name, hint) in _members(kind).items()
             }
         return plain(kind(value)) if kind in (float, int, bool) else value
-
-    def _encode_case(self, make: Callable[[], Case]) -> Any:
-        try:
-            return self.encode(make(), Case)
-        except ResourceError:
-            raise
-        except OnnxdbgError:
-            return None  # the finding has no case to give, saved or not
 
     def _place(self, value: Source | bytes) -> dict[str, Any]:
         key = value if isinstance(value, Hashable) else object()
@@ -235,8 +285,7 @@ class Decoder:
         if kind is bytes:
             return self._stored(value).read().tobytes()
         if kind is Callable:
-            case = self.decode(value, Case)
-            return lambda: case
+            return fixed(self.decode(value, Case))
         if kind in (list, tuple):
             return kind(self.decode(item, arguments[0]) for item in _expect(value, list))
         if kind is dict:

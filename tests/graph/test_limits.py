@@ -6,6 +6,7 @@ from onnx import helper
 from support import parse
 
 from onnxdbg import OnnxdbgError
+from onnxdbg.base.disk import check_disk
 from onnxdbg.base.errors import ResourceError
 from onnxdbg.graph import limits
 from onnxdbg.graph.load import load_model
@@ -66,12 +67,12 @@ def test_huge_generated_inputs_are_refused():
 
 def test_disk_limit(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXDBG_MAX_DISK_GB", "0.001")
-    limits.check_disk(1000, tmp_path)
+    check_disk(1000, tmp_path)
     with pytest.raises(ResourceError, match=r"needs 2 MB.*raise ONNXDBG_MAX_DISK_GB"):
-        limits.check_disk(2**21, tmp_path)
+        check_disk(2**21, tmp_path)
 
 
 def test_more_than_the_disk_holds(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXDBG_MAX_DISK_GB", "inf")
     with pytest.raises(ResourceError, match=r"free.*TMPDIR"):
-        limits.check_disk(shutil.disk_usage(tmp_path).total, tmp_path)
+        check_disk(shutil.disk_usage(tmp_path).total, tmp_path)

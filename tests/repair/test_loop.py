@@ -248,7 +248,7 @@ def test_large_weights_are_saved_beside_the_model_and_no_file_is_lost(tmp_path, 
     onnx.save(model, source, save_as_external_data=True, location="new.onnx.data")
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
     repair = onnxdbg.repair(source, feeds, Lacking("Softsign"), progress=False)
-    for name in ("model.onnx", "new.onnx", "new.onnx.data"):
+    for name in ("model.onnx", "new.onnx.data"):
         with pytest.raises(onnxdbg.OnnxdbgError, match="not overwritten"):
             repair.save(tmp_path / name)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files

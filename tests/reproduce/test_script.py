@@ -126,9 +126,61 @@ def test_names_stay_data(tmp_path):
 
 def test_local_paths_are_left_out_and_node_names_kept(tmp_path):
     places = f"{tmp_path / 'k.so'}, {Path.home() / 'src' / 'op.cc'}, {np.__file__}, /encoder/layer.0/Add"
-    report = write(tmp_path, f"raise ValueError({places!r})", "error", message=places)
-    assert report.count("k.so, op.cc, ") == report.count(", /encoder/layer.0/Add") == 2
-    assert "site-packages" not in report
+    report = write(
+        tmp_path, f"raise ValueError({places!r})", "error", name="/encoder/layer.0/Add", message=places
+    )
+    assert report.count("k.so, op.cc, ") == report.count(", /encoder/layer.0/Add") >= 4
+    assert "site-packages" not in report and str(tmp_path) not in report
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "message", "in_title", "in_traceback"),
+    [
+        (
+            "raise KeyError('axis')",
+            "error",
+            "It fails: KeyError: 'axis'",
+            "`KeyError: 'axis'`",
+            "KeyError: 'axis'",
+        ),
+        ("os.abort()", "crash", "The process died with SIGABRT", "`SIGABRT`", "Fatal Python error: Aborted"),
+    ],
+)
+def test_a_failure_is_in_the_title_and_has_its_traceback(
+    tmp_path, body, kind, message, in_title, in_traceback
+):
+    report = write(tmp_path, body, kind, message=message)
+    traceback = report.partition("## Traceback")[2]
+    assert in_title in report.splitlines()[0]
+    assert in_traceback in traceback and 'File "reproduce.py"' in traceback and "in run" in traceback
+    assert str(tmp_path) not in report
+
+
+@pytest.mark.parametrize(("value", "needs_files"), [(X, False), (np.arange(99, dtype="f"), True)])
+def test_the_code_in_the_report_runs(tmp_path, monkeypatch, capsys, value, needs_files):
+    report = write(
+        tmp_path / "bug", "return [model.graph.node[0].op_type, feeds['x'][2]]", value=value, python=None
+    )
+    monkeypatch.chdir(tmp_path / "bug" if needs_files else tmp_path)
+    exec(report.partition("```python")[2].partition("```")[0], {})
+    assert str(["Identity", value[2]]) in capsys.readouterr().out
+
+
+def test_a_script_that_lacks_a_private_value_says_so(tmp_path):
+    report = write(tmp_path, "pass\nprint('NOT RUN: fill in TOKEN'); raise SystemExit(2)")
+    assert "lacks a value" in report and "did not load" not in report
+
+
+def test_a_page_for_a_browser_comes_and_goes_with_its_case(tmp_path):
+    assert "index.html" in write(tmp_path, python=None, page="<p>").partition("<!--")[0]
+    assert (tmp_path / "index.html").read_text() == "<p>"
+    write(tmp_path, python=None)
+    assert not (tmp_path / "index.html").exists()
+    (tmp_path / "index.html").write_text("mine")
+    write(tmp_path, python=None)
+    with pytest.raises(OnnxdbgError, match="not overwritten"):
+        write(tmp_path, python=None, page="<p>")
+    assert (tmp_path / "index.html").read_text() == "mine"
 
 
 def test_a_second_case_replaces_the_first_and_nothing_else(tmp_path):

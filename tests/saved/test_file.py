@@ -101,8 +101,11 @@ def test_every_member_survives(report, tmp_path):
 def test_which_tensors_are_kept(report, tmp_path, tensors, kept):
     loaded = onnxdbg.load(report.save(tmp_path / "r", tensors))
     assert {name for name in VALUES if loaded.tensor(name).actual is not None} == kept
-    assert loaded.to_dict() == report.to_dict()
-    assert loaded.first.make_case().model == b"m"
+    if kept:
+        assert loaded.to_dict() == report.to_dict()
+        assert loaded.first.make_case().model == b"m"
+    else:
+        assert (loaded.status, loaded.first.message, loaded.first.make_case) == ("diverged", "text", None)
 
 
 def test_a_loaded_report_needs_its_file_no_more(report, tmp_path):

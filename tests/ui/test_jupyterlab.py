@@ -152,7 +152,11 @@ def test_a_reproducer_replaces_no_other(session, notebook, debugger):
     field = debugger.root.get_by_label("Folder for the reproducer")
     first = field.input_value()
     (folder / "taken").write_text("mine", encoding="utf-8")
-    for name, answer in [(" ", "Name a folder"), ("taken", "taken is a file"), (first, f"Wrote {first}")]:
+    for name, answer in [
+        (" ", "Name a folder"),
+        ("taken", "taken is a file"),
+        (first, f"case to {first}"),
+    ]:
         field.fill(name)
         field.press("Enter")
         expect(outcome).to_contain_text(answer)

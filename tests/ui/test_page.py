@@ -42,7 +42,7 @@ def test_it_steps_and_shows_the_slices_that_it_holds(open_page):
     debugger.click_node("squash")
     expect(debugger.title).to_have_text("squash")
     expect(debugger(".odbg-values")).to_contain_text("does not hold")
-    expect(debugger.root.page.locator("footer")).to_contain_text("one slice of 2 tensors (p, z)")
+    expect(debugger.root.page.locator("footer")).to_contain_text("one slice of 1 tensor (p)")
 
 
 def test_it_carries_the_licence_and_no_weights(tmp_path):
@@ -52,7 +52,7 @@ def test_it_carries_the_licence_and_no_weights(tmp_path):
     (weight,) = onnx.ModelProto.FromString(model).graph.initializer
     assert list(weight.dims) == [40, 40]
     assert len(model) < reports.WEIGHT.nbytes / 4
-    assert len(embedded(path, "slices")) == 2
+    assert len(embedded(path, "slices")) == 1  # the other, Floor(Neg(x)), would show the input
 
 
 def test_no_constant_above_16_elements_is_left_in_an_attribute(tmp_path):
@@ -85,7 +85,7 @@ def test_a_path_that_cannot_be_written_is_refused(tmp_path):
 def test_a_report_without_its_tensors_still_opens(open_page, tmp_path):
     debugger = open_page(onnxdbg.load(reports.two_faults().save(tmp_path / "saved", tensors="none")))
     expect(debugger.node("softmax")).to_have_attribute("data-selected", "true")
-    expect(debugger.root.page.locator("footer")).to_contain_text("no values that the model computed")
+    expect(debugger.root.page.locator("footer")).to_contain_text("no slice of any tensor")
 
 
 def test_subgraphs_and_functions_are_entered(open_page):

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import re
-import sys
-import tempfile
-from pathlib import Path
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxdbg.base.records import Case, Finding, Result
-from onnxdbg.graph.model import all_tensors, walk
+from onnxdbg.base.status import FAILURES
+from onnxdbg.graph.model import all_nodes, all_tensors, walk
 from onnxdbg.inputs.signature import type_text
+from onnxdbg.present.redaction import Redactor
 from onnxdbg.present.reproduce.data_set import DataSet
+from onnxdbg.present.reproduce.folder import FOLDER
 from onnxdbg.present.reproduce.script import Trial
 
 MOST_CHARACTERS = 4000
-MOST_ITEMS = 16
+MOST_CODE_CHARACTERS = 30_000  # a tracker takes about 65,000 in all
+MOST_ITEMS, MOST_INLINE_ITEMS = 16, 64
+LONGEST_ERROR = 140  # in the title
 PHRASES = {
     "dtype": "wrong dtype",
     "shape": "wrong shape",
@@ -57,8 +62,10 @@ def _is_of_export(about: Result, case: Case) -> bool:
 def bug_report(
     about: Result, finding: Finding, case: Case, model: onnx.ModelProto, data: DataSet, trial: Trial | None
 ) -> str:
+    redactor = Redactor(replace(about, findings=[finding]))
+
     def scrubbed(text: str) -> str:
-        return _block(_without_local_paths(text, case.python))
+        return _block(redactor.without_paths(text))
 
     nodes = ", ".join(
         f"{_code(n)} ({_code(o)})" for n, o in zip(finding.nodes, finding.op_types, strict=False)
@@ -68,7 +75,7 @@ def bug_report(
     if about.reference.name == "pytorch" and not _is_of_export(about, case):
         reference = "onnxruntime with its optimiser off"  # a target is judged against the export
     sections = [
-        f"# {_plain(title(about, finding, case))}",
+        f"# {_heading(about, finding, case, redactor)}",
         f"At {nodes or 'no node in particular'}{output}:",
         scrubbed(finding.message),
         *_spec_links(finding, model),
@@ -76,6 +83,8 @@ def bug_report(
         *(["## Source in PyTorch", scrubbed(str(finding.source))] if finding.source else []),
         "## To reproduce",
         "Run `python reproduce.py` in this folder. " + _verdict(finding, trial),
+        *([_in_a_browser(case)] if case.page else []),
+        *_code_inline(case, data, redactor),
         "## Model",
         _block(_model_text(model)),
     ]
@@ -88,16 +97,123 @@ def bug_report(
     sections += [
         "## Inputs",
         _block(_values_text(data.inputs)) if data.inputs else "None: the graph holds only constants.",
+        *_fixed_shapes(about, case, data),
         "## Expected",
         f"From {reference}:",
         _block(_values_text(data.outputs)),
         "## Actual",
-        *_actual(about, finding, trial, case),
+        *_actual(about, finding, trial, scrubbed),
+        *(["## Traceback", scrubbed(_ends(trial.traceback))] if trial and trial.traceback else []),
         "## Versions",
         "\n".join(f"- {_code(name)} {_code(version)}" for name, version in case.versions.items())
         + f"\n- precision: {_plain(about.target.precision)}",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _heading(about: Result, finding: Finding, case: Case, redactor: Redactor) -> str:
+    """With the converter's own error, which is what others search a tracker for."""
+    heading = _plain(title(about, finding, case))
+    if finding.kind not in FAILURES or finding.kind == "timeout":
+        return heading
+    first = redactor.text(finding.message.partition("\n")[0])
+    error = re.search(r"\b\w*(?:Error|Exception|Fail\w*|Implemented|Argument|Graph): .*|\bSIG[A-Z]+\b", first)
+    return f"{heading}: {_code(textwrap.shorten(error[0] if error else first, LONGEST_ERROR, placeholder=' ...'))}"
+
+
+def _in_a_browser(case: Case) -> str:
+    install = _code(f"npm install onnxruntime-web@{case.versions.get('onnxruntime-web', 'latest')}")
+    return (
+        f"`index.html` shows the same in a browser: run {install} and `python -m http.server --bind 127.0.0.1` "
+        "in this folder, and open the address."
+    )
+
+
+def _code_inline(case: Case, data: DataSet, redactor: Redactor) -> list[str]:
+    """The converter's calls. A small case is written out in full, so that the report needs no attachment."""
+    if len(case.code) > MOST_CODE_CHARACTERS:
+        return []
+    file = "converted.onnx" if case.converted else "model.onnx"
+    model, feeds = _model_source(case.converted or case.model), _feeds_source(data.inputs)
+    lead = "Or run this, which needs no file:" if model and feeds else "In short, it does this:"
+    from_files = (
+        f'tensors = [onnx.load_tensor(f"{FOLDER}/input_{{at}}.pb") for at in range({len(data.inputs)})]\n'
+        "feeds = {tensor.name: onnx.numpy_helper.to_array(tensor).copy() for tensor in tensors}"
+    )
+    calls = [model or f'model = onnx.load("{file}")', feeds or from_files, "print(run(model, feeds))"]
+    usage = "\n".join(["import numpy as np", "import onnx", "", *calls])
+    code = f"{redactor.without_paths(case.code).strip()}\n\n\n{'' if data.containers else usage}"
+    return [lead, _block(code, "python", len(code))]
+
+
+def _model_source(serialized: bytes) -> str | None:
+    """None where the model is long, or where its text would read back as another one."""
+    if len(serialized) > MOST_CHARACTERS:
+        return None
+    model = onnx.ModelProto.FromString(serialized)
+    try:
+        text = onnx.printer.to_text(model)
+        again = onnx.parser.parse_model(text)
+    except (RuntimeError, ValueError, onnx.parser.ParseError):
+        return None
+    same = onnx.printer.to_text(again) == text and _constants(again) == _constants(model)
+    is_plain = text.isascii() and '"""' not in text and "\\" not in text
+    return f'model = onnx.parser.parse_model("""\n{text}\n""")' if same and is_plain else None
+
+
+def _constants(model: onnx.ModelProto) -> list[Any]:
+    floats = [(a.f, list(a.floats)) for node in all_nodes(model) for a in node.attribute]
+    return [floats, *(onnx.numpy_helper.to_array(tensor).tobytes() for tensor in all_tensors(model))]
+
+
+def _feeds_source(inputs: dict[str, Any]) -> str | None:
+    def is_literal(value: Any) -> bool:
+        is_small = isinstance(value, np.ndarray) and 0 < value.size <= MOST_INLINE_ITEMS
+        return (
+            is_small
+            and value.dtype.kind in "biuf"
+            and value.dtype.isbuiltin == 1
+            and np.isfinite(value).all()
+        )
+
+    if not all(map(is_literal, inputs.values())):
+        return None
+    lines = [f"    {name!a}: np.array({x.tolist()}, {x.dtype.name!r}),\n" for name, x in inputs.items()]
+    return f"feeds = {{\n{''.join(lines)}}}"
+
+
+def _fixed_shapes(about: Result, case: Case, data: DataSet) -> list[str]:
+    """Sizes that the user's model or the case leaves open. A fault may show only with them fixed, or at these."""
+    fed = {tensor.name: tensor.expected_shape for tensor in about.inputs}
+    own = {name: np.shape(value) for name, value in data.inputs.items() if isinstance(value, np.ndarray)}
+    in_case, in_model = _open_shapes(case.converted or case.model, own), _open_shapes(about.model_graph, fed)
+    sections = []
+    if in_case:
+        fixes = re.search(r"\bfix_shapes\(|\bshape_dict=", case.code)
+        how = "The code fixes them before it converts" if fixes else "They stay open, and are fed"
+        sections += [f"The case has open sizes. {how}:", _block(in_case)]
+    if in_model and in_model != in_case:
+        sections += ["Its sizes come from a run of the whole model, with these fixed:", _block(in_model)]
+    return ["## Shapes", *sections] if sections else []
+
+
+def _open_shapes(serialized: bytes, shapes: Mapping[str, Any]) -> str:
+    lines = []
+    for value in onnx.ModelProto.FromString(serialized).graph.input:
+        dims = value.type.tensor_type.shape.dim
+        if shapes.get(value.name) is not None and not all(dim.HasField("dim_value") for dim in dims):
+            declared = ",".join(
+                str(d.dim_value) if d.HasField("dim_value") else d.dim_param or "?" for d in dims
+            )
+            lines.append(f"{value.name!r}: [{declared}] as [{','.join(map(str, shapes[value.name]))}]")
+    return "\n".join(lines)
+
+
+def _ends(traceback: str) -> str:
+    """The error is on its last lines."""
+    half = MOST_CHARACTERS // 2 - 10
+    lines = traceback if len(traceback) <= 2 * half else f"{traceback[:half]}\0{traceback[-half:]}"
+    return re.sub(r".*\0.*", "...", lines)
 
 
 def _verdict(finding: Finding, trial: Trial | None) -> str:
@@ -106,6 +222,8 @@ def _verdict(finding: Finding, trial: Trial | None) -> str:
             "**The script has not been run**: this case comes from a saved report. "
             "Its converter code comes from that file too, so read it first."
         )
+    if trial.lacks.startswith(("NOT RUN: fill in", "NOT RUN: put your own")):
+        return "**The script lacks a value that may be private**, so this case is not confirmed. See what it printed."
     if trial.status not in (0, 1) or (trial.status == 1 and not trial.kinds):
         return "**The script could not run the converter when it was tried**, so this case is not confirmed."
     if finding.kind not in PHRASES:
@@ -125,15 +243,17 @@ def _verdict(finding: Finding, trial: Trial | None) -> str:
     return "The script was run with the versions below, and it reproduces the fault (exit status 1)."
 
 
-def _actual(about: Result, finding: Finding, trial: Trial | None, case: Case) -> list[str]:
+def _actual(
+    about: Result, finding: Finding, trial: Trial | None, scrubbed: Callable[[str], str]
+) -> list[str]:
     if trial and trial.printed:
-        return ["The script printed:", _block(_without_local_paths(trial.printed, case.python))]
+        return ["The script printed:", scrubbed(trial.printed)]
     lines, seen = [finding.message.partition("\n")[0]], "As seen during the search:"
     for tensor in (tensor for step in about.steps for tensor in step.outputs):
         if tensor.name == finding.tensor and (actual := tensor.actual) is not None:
             lines.append(_values_text({tensor.name: actual}))
             seen = RUNS.get(tensor.run or "", seen)
-    return [seen, _block(_without_local_paths("\n".join(lines), case.python))]
+    return [seen, scrubbed("\n".join(lines))]
 
 
 def _spec_links(finding: Finding, model: onnx.ModelProto) -> list[str]:
@@ -176,17 +296,6 @@ def _value_text(value: Any) -> str:
     return f"{type_text(value.dtype, value.shape)} = {items}{', ...' * (value.size > MOST_ITEMS)}"
 
 
-def _without_local_paths(text: str, python: str | None) -> str:
-    """By their roots, since a node's name often looks like a path too."""
-    text = re.sub(r"(?:[A-Za-z]:)?[\\/][^\s'\"]*[\\/](?:site|dist)-packages[\\/]", "", text)
-    roots = {Path.home(), Path.cwd(), Path(tempfile.gettempdir()), Path(sys.prefix), Path(sys.base_prefix)}
-    roots |= {Path(python).parent.parent} if python else set()
-    starts = [re.escape(str(root)) for root in roots if len(root.parts) > 1]
-    starts += [r"/(?:home|Users)/[^\s/]+", r"[A-Za-z]:\\Users\\[^\s\\]+"]
-    longest_first = "|".join(sorted(starts, key=len, reverse=True))
-    return re.sub(rf"(?<![\w/])(?:{longest_first})(?:(?:[\\/][^\s'\"]*)?[\\/]|(?![\w.-]))", "", text)
-
-
 def _fence(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
@@ -201,9 +310,9 @@ def _code(text: str) -> str:
     return f"{fence}{space}{text}{space}{fence}"
 
 
-def _block(text: str) -> str:
-    text = _printable(text.strip()[:MOST_CHARACTERS], "\n\t") + "\n..." * (len(text) > MOST_CHARACTERS)
-    return f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}"
+def _block(text: str, language: str = "text", most: int = MOST_CHARACTERS) -> str:
+    text = _printable(text.strip()[:most], "\n\t") + "\n..." * (len(text) > most)
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
 
 
 def _plain(text: str) -> str:

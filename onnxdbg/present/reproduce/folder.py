@@ -14,11 +14,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from onnxdbg.base.errors import OnnxdbgError, write_refusal
+from onnxdbg.base.interrupts import uninterrupted
 from onnxdbg.base.writing import check_writable, is_read
 
 FOLDER = "test_data_set_0"
 REPORT = "report.md"
-NAMES = (REPORT, "model.onnx", "converted.onnx", "reproduce.py")
+SCRIPT = "reproduce.py"
+PAGE = "index.html"  # few cases have one, so the user's own is in the way of those alone
+NAMES = (REPORT, "model.onnx", "converted.onnx", SCRIPT)
 _MARK = b"\n<!-- written by onnxdbg:"
 
 
@@ -55,23 +58,25 @@ def further_folders(folder: Path) -> dict[int, Path]:
 
 def remove_case(folder: Path, reads: Sequence[str] = ()) -> None:
     """The user's own files stay, and with them the folder."""
-    for path in earlier_case(folder, reads):
-        path.unlink()
+    with uninterrupted():
+        for path in reversed(_in_order(earlier_case(folder, reads))):
+            path.unlink()
     with contextlib.suppress(OSError):
         (folder / FOLDER).rmdir()
         folder.rmdir()
 
 
-def earlier_case(folder: Path, reads: Sequence[str] = ()) -> list[Path]:
+def earlier_case(folder: Path, reads: Sequence[str] = (), *, with_page: bool = False) -> list[Path]:
     """The files of the case that is already there. Refuses if anything else is in the way."""
     if folder.exists() and not folder.is_dir():
         raise OnnxdbgError(f"{folder} is a file. Name a folder for the case.")
     names = [*NAMES, *(f"{FOLDER}/{path.name}" for path in sorted((folder / FOLDER).glob("*put_*.pb")))]
-    present = [name for name in names if os.path.lexists(folder / name)]
     report = (folder / REPORT).read_bytes() if (folder / REPORT).is_file() else b""
     text, _, signature = report.rpartition(_MARK)
     listed = re.fullmatch(rb"((?: [\w./]+=\w+)+) -->\n", signature)
     digests = dict(entry.split("=") for entry in listed[1].decode().split()) if listed else {}
+    names += [PAGE] if with_page or PAGE in digests else []
+    present = [name for name in names if os.path.lexists(folder / name)]
     for name in present:
         path = folder / name
         if is_read(path, reads):
@@ -86,10 +91,28 @@ def earlier_case(folder: Path, reads: Sequence[str] = ()) -> list[Path]:
     return [folder / name for name in present]
 
 
-def move_in(staging: Path, folder: Path, names: Iterable[str]) -> None:
-    stale = earlier_case(folder)
-    (folder / FOLDER).mkdir(exist_ok=True)
-    for path in stale:
-        path.unlink()
-    for name in (REPORT, *names):
-        (staging / name).replace(folder / name)
+def move_in(staging: Path, folder: Path, names: Sequence[str]) -> None:
+    """Exchange the earlier case for the staged one. After any exception the earlier one is back."""
+    earlier = reversed(_in_order(earlier_case(folder, with_page=PAGE in names)))
+    moves = [(path, staging / f"earlier-{number}") for number, path in enumerate(earlier)]
+    moves += [(staging / name, folder / name) for name in _in_order(map(Path, (REPORT, *names)))]
+    begun = []
+    with uninterrupted():
+        try:
+            (folder / FOLDER).mkdir(exist_ok=True)
+            for source, destination in moves:
+                begun.append((source, destination))
+                source.replace(destination)
+        except BaseException:
+            for source, destination in reversed(begun):
+                if not source.exists():
+                    destination.replace(source)
+            raise
+
+
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """Files come in this order and go in reverse, for a process that is killed between two of them.
+
+    No file is then without the report that lists it as ours, and no script is without the rest of its case.
+    """
+    return sorted(paths, key=lambda path: (path.name != REPORT, path.name == SCRIPT))

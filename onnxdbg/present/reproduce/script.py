@@ -30,6 +30,9 @@ from onnxdbg.worker.environments import variables_for
 LONGEST_WAIT_SECONDS = 1e6
 NO_MASKS = (-math.inf, math.inf)
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
+_STACK_START = (
+    r"(?:Traceback \(most recent call last\)|Fatal Python error|Windows fatal exception|Timeout \()"
+)
 START_SECONDS = 120  # for importing the converter, which the script's own time limit leaves out
 
 
@@ -114,6 +117,12 @@ def _literal(value: Any) -> str:
 class Trial:
     status: int | None  # None if the script did not start or did not end
     printed: str = ""  # without the converter's chatter
+    traceback: str = ""  # of an exception, a crash or a hang
+
+    @property
+    def lacks(self) -> str:
+        """What the script says that it needs in order to run, if anything."""
+        return self.printed.partition("\n")[0] if self.printed.startswith("NOT RUN:") else ""
 
     @property
     def kinds(self) -> list[str]:
@@ -144,7 +153,8 @@ def try_script(python: str, script: Path, timeout: float) -> Trial:
         output.seek(0)
         text = output.read().decode("utf-8", "replace").replace("\r\n", "\n")
     ours = re.search(r"^(Output ['\"]|FAULT \(|NOT RUN:|OK:).*", text, re.MULTILINE | re.DOTALL)
-    return Trial(status, ours[0].strip() if ours else "")
+    stack = re.search(rf"^{_STACK_START}.*?(?=^FAULT \(|^Extension modules:)", text, re.MULTILINE | re.DOTALL)
+    return Trial(status, ours[0].strip() if ours else "", stack[0].strip() if stack else "")
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

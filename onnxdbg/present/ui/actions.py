@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Finding, Result
 from onnxdbg.base.writing import expand
+from onnxdbg.present.reproduce import LargeCaseError
 from onnxdbg.present.summary import headline, title
 
 # For the whole kernel, since the faults of two reports must not be offered one folder either.
@@ -35,7 +36,9 @@ class Actions:
                 _offered[finding] = _unused(f"bug-{number}-{subject}", "", taken)
         return [_offered.get(finding) for finding in self._result.findings]
 
-    def reproduce(self, finding: int, path: str, replace: bool = False) -> dict[str, Any]:
+    def reproduce(
+        self, finding: int, path: str, replace: bool = False, large: bool = False
+    ) -> dict[str, Any]:
         chosen, folder = self._result.findings[finding], _named(path, "a folder for the reproducer")
         if (
             (folder / "reproduce.py").exists()
@@ -43,9 +46,12 @@ class Actions:
             and not replace
         ):
             return {"occupied": f"{folder} already holds a reproducer."}
-        written = chosen.reproduce(folder)
+        try:
+            written = chosen.reproduce(folder, allow_large=large)
+        except LargeCaseError as error:
+            return {"large": f"This case {error.reason}."}
         self._written[written.resolve()] = chosen
-        return {"wrote": os.fspath(written)}
+        return {"wrote": repr(written)}
 
     def repair(self) -> dict[str, Any]:
         report: Any = self._result
@@ -68,8 +74,7 @@ class Actions:
         file = _named(path, "a file for the repaired model")
         if file.is_file() and not replace:
             return {"occupied": f"{file} already exists."}
-        self._repair.save(file)
-        return {"wrote": os.fspath(file)}
+        return {"wrote": repr(self._repair.save(file))}
 
 
 def _named(path: str, what: str) -> Path:

@@ -12,6 +12,7 @@ import onnx
 from onnxdbg.base.records import Finding, Result, Site, Step, Tensor, Verdict
 from onnxdbg.graph.model import reads, subgraphs
 from onnxdbg.present.data import plain
+from onnxdbg.present.redaction import without_weights
 from onnxdbg.present.summary import further_notes, headline, may_repair, repeats, side_names, verdict_word
 from onnxdbg.present.ui import assets, netron_files
 from onnxdbg.present.ui.slices import figures
@@ -55,10 +56,14 @@ class Contents:
     def place(self, tensor: Tensor) -> int:
         return self._places[tensor]
 
-    def packed(self, with_log: bool, folders: Sequence[str | None] = ()) -> bytes:
+    def packed(self, folders: Sequence[str | None] = ()) -> bytes:
         """`folders` has, for each finding, where to offer to write its reproducer."""
         result = self.result
-        graphs = [netron_files.drawable(g) for g in (result.model_graph, result.converted_graph) if g]
+        graphs = [
+            onnx.ModelProto.FromString(without_weights(g))
+            for g in (result.model_graph, result.converted_graph)
+            if g
+        ]
         original = graphs[0] if graphs else onnx.ModelProto()
         weights, scopes = netron_files.weight_types(original), Scopes(original, result.steps)
         texts: dict[str, int] = {}  # the nodes of a fused region share their lowered code
@@ -82,7 +87,7 @@ class Contents:
                 "reference": reference,
                 "target": target,
                 "notes": further_notes(result),
-                "log": result.log[-MOST_LOG:] if with_log else "",
+                "log": result.log[-MOST_LOG:],
                 "steps": steps,
                 "crossings": scopes.crossings,
                 "texts": list(texts),

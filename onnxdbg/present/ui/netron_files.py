@@ -1,4 +1,4 @@
-"""Netron's files, read from its installed package, and the copy of a graph that it is given to draw."""
+"""Netron's files, read from its installed package, and what it is told of a graph beside the graph itself."""
 
 from __future__ import annotations
 
@@ -6,21 +6,17 @@ import functools
 import json
 from collections.abc import Iterator
 from importlib.util import find_spec
-from math import prod
 from pathlib import Path
 from typing import Any
 
 import onnx
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.graph.model import all_tensors, subgraphs, walk
+from onnxdbg.graph.model import subgraphs, walk
 from onnxdbg.present.ui import assets
 
 # Not browser.js or index.js: our frame replaces them, and with them all that Netron does on the network.
 MODULES = "base dagre flatbuffers grapher json onnx onnx-proto protobuf text view zip"
-LARGEST_CONSTANT = 16  # elements: enough for shapes, axes and scalars, which explain a node
-LONGEST_TEXT = 200  # bytes of a string attribute; a compiled context or a vocabulary is longer
-_DATA_FIELDS = "raw_data float_data double_data int32_data int64_data uint64_data string_data"
 
 
 @functools.cache
@@ -31,33 +27,6 @@ def viewer() -> bytes:
     return assets.pack(
         {"files": files, "script": assets.script("frame.js"), "style": assets.read("frame.css")}
     )
-
-
-def drawable(serialized: bytes) -> onnx.ModelProto:
-    """The model without its weights, and without the notes in which exporters leave stack traces."""
-    model = onnx.ModelProto.FromString(serialized)
-    for tensor in all_tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL or prod(tensor.dims) > LARGEST_CONSTANT:
-            _clear(tensor, f"{_DATA_FIELDS} external_data data_location")
-    attributes = [a for node in _nodes(model) for a in node.attribute]
-    attributes += [default for function in model.functions for default in function.attribute_proto]
-    for attribute in attributes:
-        # Constant and the classical operators also keep weights as lists, as sparse tensors or as text.
-        if max(len(attribute.floats), len(attribute.ints), len(attribute.strings)) > LARGEST_CONSTANT:
-            _clear(attribute, "floats ints strings")
-        if len(attribute.s) >= LONGEST_TEXT:
-            _clear(attribute, "s")
-        if attribute.HasField("t") and prod(attribute.t.dims) > LARGEST_CONSTANT:
-            _clear(attribute.t, _DATA_FIELDS)
-        if attribute.HasField("sparse_tensor"):
-            _clear(attribute.sparse_tensor.values, _DATA_FIELDS)
-            _clear(attribute.sparse_tensor.indices, _DATA_FIELDS)
-    graphs = _graphs(model)
-    values = [v for g in graphs for part in (g.input, g.output, g.value_info, g.initializer) for v in part]
-    for part in (model, *model.functions, *graphs, *_nodes(model), *values):
-        _clear(part, "doc_string metadata_props")
-    _clear(model, "training_info")
-    return model
 
 
 def weight_types(model: onnx.ModelProto) -> dict[str, tuple[str, list[int]]]:
@@ -102,11 +71,6 @@ def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     yield from walk(model.graph.node)
     for function in model.functions:
         yield from walk(function.node)
-
-
-def _clear(message: Any, fields: str) -> None:
-    for field in fields.split():
-        message.ClearField(field)
 
 
 def _read(name: str) -> str:

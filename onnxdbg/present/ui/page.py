@@ -9,16 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from onnxdbg.base.phrases import count, some
-from onnxdbg.base.records import Result
-from onnxdbg.base.writing import PAGE, expand, writing
+from onnxdbg.base.records import Result, Step
+from onnxdbg.base.writing import PAGE, writing, written
+from onnxdbg.graph import ops
+from onnxdbg.present.cases import Weights, holdings
 from onnxdbg.present.html import summary_html
+from onnxdbg.present.redaction import LARGEST_CONSTANT, Redactor
 from onnxdbg.present.summary import headline, produced, repeats
 from onnxdbg.present.ui import assets, netron_files
 from onnxdbg.present.ui.contents import Contents, opening_step
-from onnxdbg.present.ui.redaction import without_constants
 from onnxdbg.present.ui.slices import Slicer
 
 MOST_TENSORS = 12
+_COMBINING = (ops.PRODUCTS | ops.MULTI_STEP | ops.NORMALIZATIONS | ops.SUMMING) | set(
+    """Softmax LogSoftmax Hardmax ArgMax ArgMin Shape Size GlobalMaxPool RMSNormalization MatMulInteger
+    ConvInteger QLinearMatMul QLinearConv QGemm NonMaxSuppression""".split()
+)
+_ARITHMETIC = set("Add Sub Mul Div Sum Mean Pow".split())
+_CHOOSING = ops.SCATTERS | ops.LOOPS | set("Concat Where If Max Min SequenceConstruct SequenceInsert".split())
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' blob:; worker-src blob:; "
     "style-src 'unsafe-inline'; img-src data:"
@@ -26,12 +34,12 @@ _POLICY = (
 
 
 def write_page(result: Result, path: Path) -> Path:
-    reads, result = result.reads, without_constants(result)
+    result = Redactor(result).result()
     contents = Contents(result)
     slices = _slices(contents)
+    sliced = [contents.tensors[place].name for place in slices]
     parts = {
-        # The converter's log stays out: it is full of local paths.
-        "report": contents.packed(with_log=False),
+        "report": contents.packed(),
         "viewer": netron_files.viewer(),
         "slices": assets.pack(slices),
     }
@@ -54,7 +62,7 @@ def write_page(result: Result, path: Path) -> Path:
 <noscript><p>The steps and the graph need JavaScript.</p></noscript>
 <main id="debugger"></main>
 <footer>
-<p><b>Tensor data in this file:</b> {_disclosure(result, [contents.tensors[place].name for place in slices])}</p>
+<p><b>Tensor data in this file:</b> {_disclosure(result, sliced)}</p>
 <details><summary>Written by onnxdbg. The graph is drawn by Netron, under the MIT licence.</summary>
 <pre>{escape(assets.read("netron-licence.txt"))}</pre></details>
 </footer>
@@ -63,15 +71,18 @@ def write_page(result: Result, path: Path) -> Path:
 </body>
 </html>
 """
-    with writing(path, PAGE, reads) as file:
-        file.write(page.encode("utf-8", "replace"))
-    return expand(path)
+    with writing(path, PAGE, result.reads) as file:
+        size = file.write(page.encode("utf-8", "replace"))
+    small = Weights.of(result.model_graph).inside | Weights.of(result.converted_graph).inside
+    parts_only = f" Those are constants of up to {LARGEST_CONSTANT} elements, and one slice of each tensor."
+    return written(path, "a page", holdings(result, small, sliced) + parts_only * bool(small or sliced), size)
 
 
 def _slices(contents: Contents) -> dict[int, list[dict[str, Any]]]:
     """For each fault's tensor, the slice through its worst element, as a heat map and as numbers."""
     result = contents.result
-    tensors = produced(result)
+    private = _private_tensors(result)
+    tensors = {name: tensor for name, tensor in produced(result).items() if name not in private}
     blamed = [tensors[name] for group in repeats(result) if (name := group[0].tensor) in tensors]
     slices = {}
     for tensor in blamed[:MOST_TENSORS]:
@@ -82,8 +93,36 @@ def _slices(contents: Contents) -> dict[int, list[dict[str, Any]]]:
     return slices
 
 
+def _private_tensors(result: Result) -> set[str]:
+    """Those of which a slice would show a weight or an input, if only moved, cast or mapped element by element."""
+    from_inputs = {tensor.name for tensor in result.inputs}
+    mixed: set[str] = set()
+    for step in result.steps:
+        # What a body is given may be an input as well as a weight.
+        from_inputs.update(tensor.name for tensor in step.operands if not result.traced)
+        if from_inputs.intersection(step.inputs):
+            names = [tensor.name for tensor in step.outputs]
+            from_inputs.update(names)
+            mixed.update(names if _mixes(step, mixed) else ())
+    return produced(result).keys() - mixed
+
+
+def _mixes(step: Step, mixed: set[str]) -> bool:
+    """Whether each element of the step's outputs comes of many. `mixed` has the tensors of which that is so."""
+    operands = [name in mixed for name in step.inputs if name]
+    if step.op_type in _COMBINING or step.op_type.startswith("Reduce"):
+        return True
+    if step.op_type in _ARITHMETIC:
+        return any(operands)
+    return all(operands) if step.op_type in _CHOOSING else operands[0]
+
+
 def _disclosure(result: Result, names: list[str]) -> str:
-    values = "no slice of any tensor." if result.traced else "no values that the model computed."
+    values = (
+        "no slice of any tensor."
+        if result.traced
+        else "the worst elements of each fault, and no slice of any tensor."
+    )
     if names:
         values = (
             f"statistics, the worst elements and one slice of {count(len(names), 'tensor')} "
@@ -93,7 +132,7 @@ def _disclosure(result: Result, names: list[str]) -> str:
     quotes = any(step.source for step in result.steps)
     return (
         f"{values} It also holds the graph with its names, attributes and constants of up to "
-        f"{netron_files.LARGEST_CONSTANT} elements, each tensor's type and {measures}, "
+        f"{LARGEST_CONSTANT} elements, each tensor's type and {measures}, "
         f"{'the line of your source code that made each node, ' * quotes}and the "
         "converter's messages and lowered code, which can quote single values. It holds no other weights."
     )

@@ -37,7 +37,7 @@ class Explorer(anywidget.AnyWidget):
         self._names = {step.node for step in result.steps}
         self._slicer: Slicer | None = None
         self._actions = Actions(result)
-        report = self._contents.packed(with_log=True, folders=self._actions.folders())
+        report = self._contents.packed(folders=self._actions.folders())
         super().__init__(
             selected=opening_step(result), _mode=mode, _report=report, _viewer=netron_files.viewer()
         )

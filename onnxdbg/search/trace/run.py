@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxdbg.base.disk import check_disk
 from onnxdbg.base.records import Source, Statistics, Tensor
 from onnxdbg.base.store import Stored
 from onnxdbg.base.workspace import Workspace
@@ -17,7 +18,6 @@ from onnxdbg.engine.reference_run import estimate_sizes
 from onnxdbg.engine.session import Session
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
-from onnxdbg.graph.limits import check_disk
 from onnxdbg.graph.model import Model
 from onnxdbg.measure.statistics import statistics
 from onnxdbg.worker.outcome import Failure, Outcome

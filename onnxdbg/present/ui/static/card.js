@@ -47,28 +47,31 @@ function reproducerForm(session, finding) {
   return writingForm(session, "Write reproducer", "Folder for the reproducer", finding.folder, ask);
 }
 
-/** A button and a path. `ask` answers with what it `wrote`, or says that the place is `occupied`. */
+/** A button and a path. `ask` answers with what it `wrote`, or says that the place is `occupied` or the case `large`. */
 function writingForm(session, action, label, suggestion, ask) {
   const outcome = h("span.outcome", { role: "status" });
   const tell = (state, ...content) => {
     outcome.dataset.state = state;
     fill(outcome, content);
   };
-  const write = async (path, replace) => {
+  const write = async (given) => {
     if (outcome.dataset.state === "busy") return;
     if (outcome.contains(document.activeElement)) session.emit("focus");
     tell("busy", "Writing…");
+    const confirm = (question, answer, consent) =>
+      tell("asking", `${question} `, h("button", { onclick: () => write({ ...given, ...consent }) }, answer));
     try {
-      const { wrote, occupied } = await ask({ path, replace });
-      if (wrote) tell("done", `Wrote ${wrote}`);
-      else tell("asking", `${occupied} `, h("button", { onclick: () => write(path, true) }, "Replace it"));
+      const { wrote, occupied, large } = await ask(given);
+      if (wrote) tell("done", wrote);
+      else if (large) confirm(large, "Write it all the same", { large: true });
+      else confirm(occupied, "Replace it", { replace: true });
     } catch (error) {
       tell("failed", `Not written. ${error.message}`);
     }
   };
-  const onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.ctrlKey && write(field.value, false);
+  const onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.ctrlKey && write({ path: field.value });
   const field = h("input", { type: "text", value: suggestion, "aria-label": label, onkeydown });
-  const button = h("button.primary", { onclick: () => write(field.value, false) }, action);
+  const button = h("button.primary", { onclick: () => write({ path: field.value }) }, action);
   return h(".bar.wrap", {}, button, "to", field, outcome);
 }
 
