@@ -131,18 +131,7 @@ class Gate:
             print(decision, file=sys.stderr)
         elif self._is_asked_for:
             output.print_text(f"\n{decision}")
-        junit = [partial(write_junit, decision, options.junit, files_read(options))] if options.junit else []
-
-        def write_accepted() -> None:
-            path = write_baseline(result, options.write_accepted, files_read(options))
-            print(
-                f"onnxdbg: wrote {path}, which holds no tensors. Review it, and pass it to --accept.",
-                file=sys.stderr,
-            )
-
-        output.write_each(
-            *junit,
-            *[write_accepted] * bool(options.write_accepted),
-            partial(output.write_files, result, options),
-        )
+        files = ((write_junit, decision, options.junit), (write_baseline, result, options.write_accepted))
+        writers = [partial(write, what, path, files_read(options)) for write, what, path in files if path]
+        output.write_each(*writers, partial(output.write_files, result, options))
         return output.EXIT_STATUS[decision.status]

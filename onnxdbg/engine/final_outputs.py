@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -15,7 +15,7 @@ from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import some, type_text
 from onnxdbg.base.records import Finding, Tensor
 from onnxdbg.base.status import ACCURACY
-from onnxdbg.base.thresholds import FAR_APART, LARGE_ERROR_FACTOR, NOISE_MARGIN
+from onnxdbg.base.thresholds import FAR_APART, LARGE_ERROR_FACTOR, MAX_ERROR, NOISE_MARGIN
 from onnxdbg.engine.found import Found
 from onnxdbg.engine.output_origins import OutputOrigins
 from onnxdbg.engine.results import GraphResult, make_finding
@@ -86,7 +86,7 @@ class FinalOutputs:
         return [self._finding(self._errors.index(error), error)]
 
     def notes(self) -> list[str]:
-        notes = []
+        notes = [] if self._found.findings or self._accuracy.metric else list(self._excuses())[:1]
         if self.all_nan:
             names = some([f'"{name}"' for name in self.all_nan])
             notes.append(
@@ -105,6 +105,18 @@ class FinalOutputs:
             if text := " ".join(filter(None, [one.outputs_note if is_far else None, _not_finite(one)])):
                 return f"On sample {sample}: {text}" if sample else text
         return ""
+
+    def _excuses(self) -> Iterator[str]:
+        for outputs, measured in zip(self._found.sample_outputs, self._measured, strict=True):
+            for tensor in outputs:
+                one = measured.get(tensor.name)
+                if (
+                    one
+                    and one.excuse
+                    and one.error <= MAX_ERROR
+                    and (tensor.error is None or tensor.error > MAX_ERROR)
+                ):
+                    yield f'The error of "{tensor.name}" counts as {one.error:.2g}, since {one.excuse}.'
 
     def _is_judged(self, name: str) -> bool:
         """A dump need not hold an output that is one of the inputs or weights."""

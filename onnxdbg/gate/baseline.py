@@ -11,10 +11,12 @@ from typing import Any
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import type_text
+from onnxdbg.base.records import Result
 from onnxdbg.base.status import WRONG_OUTPUT
-from onnxdbg.base.writing import FileKind, PathLike, expand, writing
+from onnxdbg.base.writing import FileKind, PathLike, expand, writing, written
 from onnxdbg.gate.pairing import FINGERPRINT, Places
 from onnxdbg.present.data import FORMAT, to_dict
+from onnxdbg.present.redaction import Redactor
 
 Baseline = Mapping[str, Any]
 ACCEPTED = FileKind(
@@ -136,15 +138,22 @@ def summarize(report: Mapping[str, Any], places: Places | None = None) -> Baseli
 def write_baseline(result: Any, path: PathLike, reads: Iterable[PathLike] = ()) -> Path:
     """For a report or a sweep. Each thing that is accepted has a line of its own, for a code review."""
     data, lines = result.to_dict(), []
-    for key, value in (_summarize_sweep(data) if "cases" in data else summarize(data)).items():
+    if isinstance(result, Result):  # the file goes into a repository
+        redactor = Redactor(result)
+        for record, key in (
+            *((f, "message") for f in data["findings"]),
+            *((s, "reason") for s in data["steps"]),
+        ):
+            record[key] = redactor.text(record[key])
+    for key, value in (summarize(data) if isinstance(result, Result) else _summarize_sweep(data)).items():
         text = _json(value)
         if value and key != "target" and isinstance(value, (dict, list)):
             items = [f"{_json(k)}: {_json(value[k])}" if isinstance(value, dict) else _json(k) for k in value]
             text = text[0] + ",".join(f"\n    {item}" for item in items) + f"\n  {text[-1]}"
         lines.append(f"  {_json(key)}: {text}")
     with writing(path, ACCEPTED, reads) as file:
-        file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
-    return expand(path)
+        size = file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    return written(path, "the accepted file", "names, errors and messages, and no tensor.", size)
 
 
 def _json(value: Any) -> str:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from onnxdbg.base.phrases import printable
 from onnxdbg.base.status import Status
-from onnxdbg.base.writing import JUNIT, PathLike, writing
+from onnxdbg.base.writing import JUNIT, PathLike, writing, written
 
 Result = Literal["match", "accepted", "skipped", "diverged", "inconclusive"]
 
@@ -49,7 +50,7 @@ class Decision:
         return "\n".join([headline, *(f"  {printable(line)}" for line in (*self.remarks, *self.gone))])
 
 
-def write_junit(decision: Decision, path: PathLike, reads: Iterable[PathLike] = ()) -> None:
+def write_junit(decision: Decision, path: PathLike, reads: Iterable[PathLike] = ()) -> Path:
     """It has a failure exactly when the gate fails. What was accepted is skipped."""
     root = Element("testsuites", {"name": "onnxdbg", **_counts(decision.checks)})
     del root.attrib["skipped"]  # the schema has it only on a testsuite
@@ -69,7 +70,8 @@ def write_junit(decision: Decision, path: PathLike, reads: Iterable[PathLike] = 
         SubElement(suite, "system-out").text = str(decision)
     indent(root)
     with writing(path, JUNIT, reads) as file:
-        file.write(tostring(root, "utf-8", xml_declaration=True) + b"\n")
+        size = file.write(tostring(root, "utf-8", xml_declaration=True) + b"\n")
+    return written(path, "the JUnit file", "names, errors and messages, and no tensor.", size)
 
 
 def _counts(checks: Sequence[Check]) -> dict[str, str]:

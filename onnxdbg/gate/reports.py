@@ -18,6 +18,7 @@ from onnxdbg.gate.decision import Check, Decision
 from onnxdbg.gate.decision import Result as CheckResult
 from onnxdbg.gate.pairing import BOTH, Places
 from onnxdbg.present.data import to_dict
+from onnxdbg.present.redaction import Redactor
 from onnxdbg.present.summary import title
 
 GROWTH = 2  # an accepted error may grow by this factor, since rounding differs between machines
@@ -95,7 +96,7 @@ class _Gate:
             for old, other in enumerate(earlier)
             if (evidence := self._evidence(finding, other)) is not None
         )
-        new, worse = [], []
+        new, worse, redactor = [], [], Redactor(self.report)  # a CI service may publish the JUnit file
         for at, finding in enumerate(findings):
             is_known = at in matches or self._was_as_far_off(finding)
             change = (
@@ -105,7 +106,7 @@ class _Gate:
                 worse.append(f"{title(finding)}. {change}")
             elif not is_known:
                 new.append(title(finding))
-            message = "\n".join(filter(None, [change, finding.message]))
+            message = "\n".join(filter(None, [change, redactor.text(finding.message)]))
             self._add(title(finding), "accepted" if is_known and not change else "diverged", message)
         if not findings:
             self._add("findings", "match")

@@ -16,7 +16,11 @@ from onnxdbg.measure.distance import measure
 from onnxdbg.measure.parts import Part, error_above, largest_magnitude, split
 from onnxdbg.measure.precision import FLOAT32, Precision, is_float, is_real_float
 
-MOST_PAIRED_ELEMENTS = 30_000_000
+MOST_PAIRED_ELEMENTS = 10_000_000
+_REORDERED = "its selected items are paired by value, whatever their order"
+_NUMBERS = "it is judged by the numbers that it spells, or else by the share of its elements that differ"
+_FEW_DIFFER = "that is the share of its elements that differ"
+_NEXT_TO_NOTHING = "its values are next to nothing on both sides"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class OutputError(NamedTuple):
 
     error: float
     part: Part | None = None
+    excuse: str = ""  # why it is less than the plain relative L2 error, where it is
 
 
 def output_error(tensor: Tensor, traits: Traits = Traits()) -> OutputError | None:
@@ -55,7 +60,9 @@ def output_error(tensor: Tensor, traits: Traits = Traits()) -> OutputError | Non
     found = OutputError(plain) if plain == math.inf else _error(expected, actual, traits)
     for pair in _in_other_orders(expected, actual, traits.selections):
         unordered = Traits(traits.precision, traits.floor, traits.has_probabilities)
-        found = min(found, OutputError(_error(*pair, unordered).error), key=lambda each: each.error)
+        found = min(
+            found, OutputError(_error(*pair, unordered).error, None, _REORDERED), key=lambda each: each.error
+        )
     return found
 
 
@@ -72,7 +79,9 @@ def rounding_error(expected: Any, rounded: Sequence[Any], part: Part | None) -> 
 
 def _error(expected: np.ndarray, actual: np.ndarray, traits: Traits) -> OutputError:
     if not is_float(expected.dtype.name):
-        return OutputError(_exact_error(expected, actual))
+        return OutputError(
+            _exact_error(expected, actual), None, _NUMBERS if expected.dtype == object else _FEW_DIFFER
+        )
     if not is_real_float(expected.dtype):
         return OutputError(error_above(0, expected, actual))
 
@@ -81,17 +90,33 @@ def _error(expected: np.ndarray, actual: np.ndarray, traits: Traits) -> OutputEr
         return moved is not None and error <= NOISE_MARGIN * moved
 
     # Rounding excuses only what is small beside something else. In all other values its effect is the error.
-    found = OutputError(error_above(traits.floor, expected, actual))
-    if (size := largest_magnitude(expected)) < CANCELLED * traits.input_size and is_rounding(*found):
-        return OutputError(min(traits.limit, found.error * size / traits.input_size))
-    for part in split(expected):
-        ours, theirs = part.of(expected), part.of(actual)
-        is_probability = traits.has_probabilities and bool(((ours >= 0) & (ours <= 1)).all())
-        floor = NEXT_TO_NOTHING if is_probability else max(traits.floor, part.floor(traits.precision))
-        error = error_above(floor, ours, theirs)
-        if error > found.error and (is_probability or not is_rounding(error, part)):
+    found = OutputError(error_above(traits.floor, expected, actual), None, _NEXT_TO_NOTHING)
+    if (size := largest_magnitude(expected)) < CANCELLED * traits.input_size and is_rounding(
+        found.error, None
+    ):
+        return OutputError(min(traits.limit, found.error * size / traits.input_size), None, _NEXT_TO_NOTHING)
+    parts = [(part, part.of(expected)) for part in split(expected)]
+    has_probabilities = bool(parts) and (traits.has_probabilities or _sums_to_one(expected))
+    probable = {
+        part: float(ours.max()) for part, ours in parts if has_probabilities and _is_within_unit(ours)
+    }
+    for part, ours in parts:
+        # Probabilities share one scale: an unlikely class counts for as much as it is likely.
+        floor = max(traits.floor, part.floor(traits.precision))
+        floor = max(NEXT_TO_NOTHING, *probable.values()) if part in probable else floor
+        error = error_above(floor, ours, part.of(actual))
+        if error > found.error and (part in probable or not is_rounding(error, part)):
             found = OutputError(error, part)
     return found
+
+
+def _is_within_unit(values: np.ndarray) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def _sums_to_one(values: np.ndarray) -> bool:
+    sums = (values.sum(axis, np.float64) for axis in range(values.ndim))
+    return _is_within_unit(values) and any(np.allclose(each, 1, atol=0.01) for each in sums)
 
 
 def _exact_error(expected: np.ndarray, actual: np.ndarray) -> float:
@@ -121,7 +146,9 @@ def _in_other_orders(
         ours, theirs = (each.reshape(before, each.shape[axis], -1) for each in (expected, actual))
         if ours.shape == theirs.shape:  # TopK orders each row or column by itself
             yield np.sort(expected, axis), np.sort(actual, axis)
-        if ours.size * theirs.shape[1] <= MOST_PAIRED_ELEMENTS:
+        # Among single numbers one is always near, so those pair by distance only where their count differs.
+        by_distance = ours.shape[2] > 1 or ours.shape != theirs.shape
+        if by_distance and ours.size * theirs.shape[1] <= MOST_PAIRED_ELEMENTS:
             with np.errstate(all="ignore"):
                 gaps = np.square(ours[:, :, None].astype(np.float64) - theirs[:, None]).sum(3)
             # Each item of either side beside the nearest of the other, so that a lost or an added one counts.

@@ -18,6 +18,7 @@ from onnxdbg.present.summary import (
     headline,
     may_repair,
     may_resume,
+    output_errors,
     produced,
     range_text,
     repeats,
@@ -61,7 +62,7 @@ def summary_html(result: Result, *, on_page: bool = False) -> str:
     for reason, steps in unchecked(result).items():
         amount = f"{count(len(steps), 'node')} {verdict_word(result, 'unchecked')}"
         parts.append(_line(f"<b>? {amount}</b>, {escape(reason)}: {_code(some([s.node for s in steps]))}"))
-    parts += [_sites(result.sites), (_final_ranges if result.traced else _final_errors)(result.outputs)]
+    parts += [_sites(result.sites), _final_ranges(result.outputs) if result.traced else _final_errors(result)]
     parts += [_line(f"<b>Note:</b> {_prose(note)}") for note in further_notes(result)]
     if may_repair(result) and not on_page:
         parts.append(
@@ -185,11 +186,10 @@ def _sites(sites: Sequence[Site]) -> str:
     )
 
 
-def _final_errors(outputs: Sequence[Tensor]) -> str:
+def _final_errors(result: Result) -> str:
     errors = [
-        f'{_code(tensor.name)} <span style="white-space:nowrap">{_number(tensor.error)}</span>'
-        for tensor in outputs
-        if tensor.error
+        f'{_code(name)} <span style="white-space:nowrap">{_number(error)}</span>'
+        for name, error in output_errors(result).items()
     ]
     return _line(f"Relative error of the final outputs: {some(errors)}") if errors else ""
 

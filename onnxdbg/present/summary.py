@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 from onnxdbg.base.phrases import count, some
 from onnxdbg.base.records import Finding, Result, Statistics, Step, Tensor
+from onnxdbg.base.status import ACCURACY
 
 # In a trace nothing is compared, so nothing is said to match or to diverge.
 _TRACE_WORDS = {"match": "ran", "diverged": "fault", "unchecked": "not run"}
@@ -53,6 +55,8 @@ def headline(result: Result) -> str:
 
 def _outcome(result: Result) -> str:
     nodes = count(len(result.steps), "node")
+    if result.findings and all(finding.kind == ACCURACY for finding in result.findings):
+        return f"the final outputs are too far off, with no fault found in {nodes}"
     if groups := repeats(result):
         doubted = sum(group[0].doubtful for group in groups)
         amounts = {"fault": len(groups) - doubted, "disagreement": doubted}
@@ -120,6 +124,16 @@ def further_facts(group: Sequence[Finding], most_places: int) -> list[str]:
 def produced(result: Result) -> dict[str, Tensor]:
     """The steps' outputs by name."""
     return {tensor.name: tensor for step in result.steps for tensor in step.outputs}
+
+
+def output_errors(result: Result) -> dict[str, float]:
+    """Of the outputs that differ: as `max_error` judges them, on their worst sample."""
+    judged = {name: [e for e in errors if not math.isnan(e)] for name, errors in result.output_errors.items()}
+    errors = {
+        tensor.name: max(judged.get(tensor.name, ()), default=tensor.error or 0.0)
+        for tensor in result.outputs
+    }
+    return {name: error for name, error in errors.items() if error}
 
 
 def further_notes(result: Result) -> list[str]:

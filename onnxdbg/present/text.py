@@ -10,6 +10,7 @@ from onnxdbg.present.summary import (
     headline,
     may_repair,
     may_resume,
+    output_errors,
     produced,
     range_text,
     repeats,
@@ -80,7 +81,7 @@ def _sites(result: Result) -> list[str]:
 
 
 def _errors(result: Result) -> list[str]:
-    errors = [f'"{tensor.name}" {tensor.error:.2g}' for tensor in result.outputs if tensor.error]
+    errors = [f'"{name}" {error:.2g}' for name, error in output_errors(result).items()]
     return [f"  Relative error of the final outputs: {some(errors)}"] if errors else []
 
 

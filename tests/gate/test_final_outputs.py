@@ -118,6 +118,7 @@ def test_probabilities_next_to_nothing_match():
     model = with_weights(text, c=np.float32(19), flat=[256])
     report = onnxdbg.diff(model, normal(16, 16), changing("Sigmoid", lambda p: [np.maximum(p, 6e-8)]))
     assert report.ok and report.outputs[0].error > 0.3 and not report.outputs_warning
+    assert "its values are next to nothing on both sides" in str(report)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-9])
@@ -184,3 +185,20 @@ def test_random_outputs_are_not_limited_unless_the_draw_was_shared(tmp_path):
     np.savez(tmp_path / "dump.npz", r=normal(300, seed=1), y=normal(300, seed=1) + normal(300))
     assert onnxdbg.diff(model, normal(300), "ort").ok
     assert not onnxdbg.diff(model, normal(300), targets.Recorded(tmp_path / "dump.npz")).findings
+
+
+@pytest.mark.parametrize("last", ["y = Softmax(s)", "l = LogSoftmax(s) y = Exp(l)"])
+def test_unlikely_classes_are_not_a_part_of_their_own(last):
+    text = "g (float[32,40] x) => (float[32,40] y) {{ {} s = Add({}, prior) {} }}"
+    coded = "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero)"
+    prior = np.float32([9] + [3] * 39)
+    model = with_weights(text.format("", "x", last), prior=prior)
+    copy = with_weights(text.format(coded, "d", last), prior=prior, step=np.float32(0.25), zero=np.int8(0))
+    assert onnxdbg.diff(model, normal(32, 40), converted=copy).final_error < 0.05
+
+
+def test_the_headline_and_the_files_say_where_an_adapter_helped(tmp_path):
+    report = replace(onnxdbg.diff(chain(1), X, "ort"), help=["opset raised from 11 to 17"])
+    loaded = onnxdbg.load(report.save(tmp_path / "r"))
+    assert str(loaded).splitlines()[0].endswith("only with help: opset raised from 11 to 17")
+    assert loaded.to_dict()["help"] == report.help

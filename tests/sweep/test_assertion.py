@@ -27,11 +27,11 @@ def test_an_inconclusive_run_fails_unless_its_coverage_is_accepted(converters, m
     monkeypatch.setattr("onnxdbg.testing.diff", lambda *_, **__: half)
     for options in ({}, {"min_coverage": 0.6}):
         with pytest.raises(AssertionError, match=r"Coverage is 0\.5"):
-            assert_matches(TOP_K, **options)
-    assert assert_matches(TOP_K, min_coverage=0.5) is half
+            assert_matches(TOP_K, None, "ort", **options)
+    assert assert_matches(TOP_K, None, "ort", min_coverage=0.5) is half
     half = dataclasses.replace(half, unexplained=True)
     with pytest.raises(AssertionError, match="final outputs"):
-        assert_matches(TOP_K, min_coverage=0.5)
+        assert_matches(TOP_K, None, "ort", min_coverage=0.5)
 
 
 def test_a_run_that_had_no_time_fails(converters):
