@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import size, soak, speed
+from benchmarks import disk, size, soak, speed
 
 JOBS = {
     job.__name__: job
@@ -17,6 +17,7 @@ JOBS = {
         size.many_nodes,
         size.large_weights,
         size.large_intermediates,
+        disk.peak_disk,
         soak.soak,
     )
 }

@@ -43,16 +43,16 @@ def used_bytes(workspace: Path) -> int:
     """Of this workspace and all others of the process that made it."""
     if not temporary.NAME.fullmatch(workspace.name):
         return 0
-    return sum(map(_folder_bytes, workspace.parent.glob(f"{workspace.name.rpartition('-')[0]}-*")))
+    return sum(map(folder_bytes, workspace.parent.glob(f"{workspace.name.rpartition('-')[0]}-*")))
 
 
-def _folder_bytes(folder: str | Path) -> int:
+def folder_bytes(folder: str | Path) -> int:
     total = 0
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with contextlib.suppress(OSError):  # it has just been removed
                 is_folder = entry.is_dir(follow_symlinks=False)
-                total += _folder_bytes(entry.path) if is_folder else entry.stat(follow_symlinks=False).st_size
+                total += folder_bytes(entry.path) if is_folder else entry.stat(follow_symlinks=False).st_size
     return total
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxdbg.base.disk import check_disk
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
 from onnxdbg.base.records import TargetInfo
 from onnxdbg.base.store import Stored
@@ -143,7 +144,8 @@ class Runner:
         """The model as a file, and what a worker needs to know without reading that."""
         path, graph = self.workspace.new_file(".onnx"), model.proto.graph
         try:
-            size = path.write_bytes(data := model.proto.SerializeToString())
+            check_disk(len(data := model.proto.SerializeToString()), self.workspace.path)
+            size = path.write_bytes(data)
             digest = hashlib.sha256(data).hexdigest()
             del data
             yield {
@@ -166,7 +168,7 @@ class Runner:
             if used and self.doubts_crashes and outcome.failure and outcome.failure.kind == "crash":
                 # An earlier graph may have corrupted that worker's heap.
                 outcome = self._attempt(request)
-        outcome.file = file
+        outcome.file, outcome.values = file, self.workspace.adopt(file, outcome.values)
         self._watch.see(self, model, feeds, outcome)
         return outcome
 
@@ -301,7 +303,7 @@ class Runner:
 
     def _refusal(self, reply: dict[str, Any], printed: str) -> OnnxdbgError:
         if "refused" in reply:
-            return OnnxdbgError(reply["refused"])
+            return (ResourceError if reply["resource"] else OnnxdbgError)(reply["refused"])
         if "exhausted" in reply:
             return exhausted(reply["exhausted"], self.workspace.path)
         name, python = self.target.name, self.target.python

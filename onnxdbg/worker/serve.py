@@ -57,12 +57,12 @@ class Server:
         self.replies.flush()
 
     def answer(self, request: dict[str, Any]) -> None:
-        from onnxdbg.base.errors import OnnxdbgError
+        from onnxdbg.base.errors import OnnxdbgError, ResourceError
 
         try:
             reply = getattr(self, request.pop("do"))(**request)
         except OnnxdbgError as error:
-            reply = {"refused": str(error)}
+            reply = {"refused": str(error), "resource": isinstance(error, ResourceError)}
         except BaseException as error:
             traceback.print_exc()
             reply = describe_exception(error)
