@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxdbg.graph.model import reads, walk
+from onnxdbg.graph.ops import find_schema
 from onnxdbg.graph.opset import STANDARD
 from onnxdbg.repairing.facts import NOTHING, Facts, Needs
 from onnxdbg.repairing.patch import Patch
@@ -33,14 +33,6 @@ class NotApplicableError(Exception):
 def require(condition: Any) -> None:
     if not condition:
         raise NotApplicableError
-
-
-@functools.cache
-def schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
-        return None
 
 
 @dataclass(frozen=True)
@@ -102,7 +94,7 @@ class Builder:
         self.node = node
         self.op = node.op_type
         self.opset = facts.opset
-        self.schema = schema(node.op_type, facts.opset) if node.domain in STANDARD else None
+        self.schema = find_schema(node.op_type, facts.opset) if node.domain in STANDARD else None
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, onnx.TensorProto] = {}
         self.assumptions = NOTHING
@@ -191,7 +183,7 @@ class Builder:
     def emit(
         self, op_type: str, operands: Sequence[Operand], keywords: dict[str, Any], count: int = 1
     ) -> list[str]:
-        known = schema(op_type, self.opset)
+        known = find_schema(op_type, self.opset)
         if known is None or known.deprecated:
             raise NotApplicableError
         operands = [one.name if isinstance(one, RunTimeSize) else one for one in operands]

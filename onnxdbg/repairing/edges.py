@@ -212,7 +212,7 @@ class Example:
         return any(not array.size for array in self.arrays.values())
 
     def wrong(
-        self, name: str, actual: np.ndarray, least: float = 0, *, on_target: bool = False
+        self, name: str, actual: np.ndarray, least: float | np.ndarray = 0, *, on_target: bool = False
     ) -> np.ndarray:
         """Where an output of the right shape is wrong. A difference of `least` is too small to count."""
         expected = self.expected[name]
@@ -298,7 +298,9 @@ class Example:
             other = self._changed(name, partial(_nudged, pattern, signed)).astype(np.float64)
             moved = np.fmax(moved, np.where(np.isfinite(other), np.abs(other - theirs), 0))
             overflows |= np.isinf(other) & (other == ours)
-        if self.edges.is_elementwise and len(self._floats) == 1 and not on_target:
+        if on_target:  # where not one digit is left in its precision, any number will do
+            moved = np.where(np.isfinite(ours) & (moved > np.abs(theirs) / 2) & (moved > 0.5), np.inf, moved)
+        elif self.edges.is_elementwise and len(self._floats) == 1:
             moved = np.minimum(
                 moved, 4 * step
             )  # nothing need round a lone operand, so sin(1e20) has one answer

@@ -75,7 +75,7 @@ class Reach:
     highest: float
     smallest: float = 1  # above zero, at full precision
     rounding: float = 0
-    special: tuple[float, ...] = ()  # the infinities and NaN
+    special: tuple[float, ...] = ()  # the infinities, NaN and -0
 
     @classmethod
     def of(cls, dtype: np.dtype) -> Reach:
@@ -84,7 +84,7 @@ class Reach:
         if not is_real_float(dtype):
             return cls(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
         known = ml_dtypes.finfo(dtype)
-        largest, special = float(known.max), (math.inf, -math.inf, math.nan)
+        largest, special = float(known.max), (math.inf, -math.inf, math.nan, -0.0)
         return cls(-largest, largest, float(known.smallest_normal), float(known.eps), special)
 
     @property
@@ -96,8 +96,8 @@ class Reach:
         overflow, whole = math.log(self.highest), 1 / self.rounding
         sizes = [*FLOATS, 1 - self.rounding, overflow + 0.5, 1.5 * overflow, whole / 2 + 0.5, whole + 1]
         sizes += [self.smallest, self.smallest**0.6, self.highest**0.6, self.highest]
-        held = [0.0, *(size for size in sizes if self.smallest <= size <= self.highest)]
-        return [*held, *(-size for size in held), *self.special]
+        held = [size for size in sizes if self.smallest <= size <= self.highest]
+        return [0.0, *held, *(-size for size in held), *self.special]
 
 
 def float_edges(shape: tuple[int, ...], reach: Reach, random: np.random.Generator) -> dict[str, np.ndarray]:
@@ -118,7 +118,7 @@ def float_edges(shape: tuple[int, ...], reach: Reach, random: np.random.Generato
         "huge values": ordinary * huge,
         "rows with an offset": ordinary + offset,
         "constant rows": np.full(shape, 0.7 * offset),
-        "zeros": ordinary * 0,
+        "zeros": np.zeros(shape),
         OUTLIERS: with_few(huge, tiny, -huge, 0),
     }
     for value in reach.special:

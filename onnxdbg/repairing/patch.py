@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import onnx
 
-from onnxdbg.graph.model import Model, reads
+from onnxdbg.graph.edit import replace_nodes
+from onnxdbg.graph.model import Model
 from onnxdbg.repairing.facts import NOTHING, Assumption
 
 IR_WITH_UNLISTED_INITIALIZERS = 4
@@ -69,53 +69,4 @@ def apply(graph: onnx.GraphProto, patches: Collection[Patch]) -> dict[str, str]:
     """In place. Nodes that only replaced ones needed go too; returns, for each of these, such a replaced node."""
     replaced = {name: nodes for patch in patches for name, nodes in patch.replaced.items()}
     constants = {name: tensor for patch in patches for name, tensor in patch.constants.items()}
-    outputs = {value.name for value in graph.output}
-    before = list(graph.node)
-    was_read = {name for node in before for name in reads(node)}
-    nodes, new = [], set[int]()
-    for node in before:
-        added = replaced.get(node.name, [node])
-        if node.name in replaced:
-            # Converters expect a node behind each output.
-            folded = [name for name in node.output if name in outputs and name in constants]
-            added = [*added, *(_constant_node(node, constants.pop(name)) for name in folded)]
-            new.update(map(id, added))
-        nodes += added
-    uses = Counter([*outputs, *(name for node in nodes for name in reads(node))])
-    kept = []
-    for node in reversed(nodes):
-        # A node that was never needed is none of our business.
-        if any(uses[name] for name in node.output) or (
-            id(node) not in new and was_read.isdisjoint(node.output)
-        ):
-            kept.append(node)
-        else:
-            uses.subtract(reads(node))
-    kept.reverse()
-    dropped = _owners(before, replaced, {id(node) for node in kept})
-    listed, written = {value.name for value in graph.input}, {name for node in kept for name in node.output}
-    tensors = [t for t in graph.initializer if uses[t.name] or t.name in listed or t.name not in was_read]
-    tensors += [tensor for name, tensor in constants.items() if uses[name]]
-    gone = {name for node in before for name in node.output} - written
-    gone |= {tensor.name for tensor in graph.initializer} - {tensor.name for tensor in tensors}
-    types = [value for value in graph.value_info if value.name not in gone]
-    result = onnx.GraphProto(node=kept, initializer=tensors, value_info=types)
-    del graph.node[:], graph.initializer[:], graph.value_info[:]
-    graph.MergeFrom(result)
-    return dropped
-
-
-def _constant_node(folded: onnx.NodeProto, tensor: onnx.TensorProto) -> onnx.NodeProto:
-    name = folded.name if tensor.name == folded.output[0] else f"{folded.name}_{tensor.name}"
-    return onnx.helper.make_node("Constant", [], [tensor.name], name, value=tensor)
-
-
-def _owners(before: list[onnx.NodeProto], replaced: Iterable[str], kept: set[int]) -> dict[str, str]:
-    roots, needed_by, owners = set(replaced), dict[str, str](), {}
-    for node in reversed(before):
-        if node.name in roots:
-            needed_by.update(dict.fromkeys(reads(node), node.name))
-        elif id(node) not in kept:
-            owners[node.name] = next(needed_by[name] for name in node.output if name in needed_by)
-            needed_by.update(dict.fromkeys(reads(node), owners[node.name]))
-    return owners
+    return replace_nodes(graph, replaced, constants)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +20,25 @@ from onnxdbg.graph.model import Model, walk
 from onnxdbg.graph.types import is_array, value_info
 from onnxdbg.measure.precision import coarsest, is_real_float
 from onnxdbg.repairing import fresh
+from onnxdbg.repairing.builder import GIVE_BOOL
 from onnxdbg.repairing.edges import Edges, Example, arrays_of
 from onnxdbg.repairing.facts import Facts, Needs
 from onnxdbg.repairing.patch import Patch, patched
 from onnxdbg.repairing.problems import Case
 from onnxdbg.repairing.runs import Runs, Values
 
+# Operators that no form of their kind can avoid: the second operand to try each with, and those that it stands for.
+BASIC = {
+    "Add": (0, ""),
+    "Mul": (1, "Mul"),
+    "Div": (1, "Div"),
+    "Less": (0, "Less LessOrEqual"),
+    "Greater": (0, "Greater GreaterOrEqual"),
+    "Equal": (0, "Equal"),
+    "Exp": (None, "Exp"),
+}
+APPROXIMATED = ops.APPROXIMATED | {"Exp", "Pow", "Tan", "Atan"}
+GATED = {"Mish", "Swish", "Gelu", "BiasGelu", "FastGelu", "QuickGelu"}  # x times such a kernel
 MOST_FAILURES = 2  # on the target, after which it is taken to refuse these nodes alone
 MOST_ATTRIBUTE_ITEMS = (
     16  # of a constant that may act like an attribute, as an exponent or a list of pads does
@@ -48,7 +62,7 @@ class Prover:
         self._cutters = [Cutter(facts.graph, trace) for trace in facts.traces]
         self._examples: dict[tuple[int, ...], list[_Example]] = {}
         self._verdicts: dict[Hashable, str | None] = {}
-        self._reaches: dict[Hashable, fresh.Reach] = {}
+        self._probed: dict[Hashable, list[float]] = {}
 
     def objection(self, patch: Patch) -> str | None:
         """Why the patch is not shown to be equivalent, or None if it is."""
@@ -127,103 +141,58 @@ class Prover:
         return None
 
     def _wrong_on_target(self, edges: Edges, form: Model, patch: Patch) -> str | None:
-        """A failure is no objection here: it is loud."""
-        failures = 0
-        approximates = any(node.op_type in ops.APPROXIMATED | {"Exp", "Pow"} for node in walk(patch.nodes))
-        least = 4 * edges.precision.rounding if approximates else 0  # such kernels are accurate next to 1
-
-        def reach(dtype: np.dtype) -> fresh.Reach:
-            held = self._reach(dtype)
-            asks = is_real_float(dtype) and edges.ops & {"IsInf", "IsNaN"}
-            return replace(held, special=fresh.Reach.of(dtype).special) if asks else held
-
-        for example, actual in _results(edges, form, reach, on_target=True):
-            if actual is None:
-                if (failures := failures + 1) == MOST_FAILURES:
-                    break
-                continue
-
-            def wrong(name: str, got: np.ndarray, example: Example = example) -> np.ndarray:
-                mask = example.wrong(name, got, least, on_target=True)
-                if mask.any() and got.dtype.kind not in "OUS":
-                    mask = mask & self._can_hold(example.expected[name])
-                return mask & ~self._kept_nodes_fail(example, form, mask.shape) if mask.any() else mask
-
-            if found := _difference(example, actual, patch, wrong):
-                return f"it is wrong on the target, {found}"
-        return None
-
-    def _can_hold(self, expected: np.ndarray) -> np.ndarray:
-        if expected.dtype.kind not in "iu" and not is_real_float(expected.dtype):
-            return np.ones((), bool)
-        reach = self._reach(expected.dtype)
-        if not is_real_float(expected.dtype):
-            return (expected >= reach.lowest) & (expected <= reach.highest)
-        values = expected.astype(np.float64)
-        special = np.isin(values, reach.special) | (np.isnan(values) & bool(np.isnan(reach.special).any()))
-        return special | (np.abs(values) <= reach.highest / 2)
-
-    def _kept_nodes_fail(self, example: Example, form: Model, shape: tuple[int, ...]) -> np.ndarray:
-        """Where the operators that the model had anyway are themselves wrong, which the edit has not caused."""
-        runs, edges = self.runs, example.edges
-        feeds = {**edges.feeds, **runs.workspace.store(example.arrays)}
-        form = edges.declared(form, example.arrays, feeds)
-        graph, found = Graph(form, feeds), np.zeros(shape, bool)
-        kept = [at for at, op in enumerate(graph.ops) if op in edges.ops]
-        if not kept:
-            return found
-        values = {**feeds, **runs.trace(form, feeds)}
-        alone = Cutter(graph, values).cut(kept, graph.boundary(kept), static=True)
-        actual = arrays_of(runs.on_target(alone.model, alone.feeds).values)
-        for name, expected in arrays_of({name: values[name] for name in actual if name in values}).items():
-            if actual[name].shape == expected.shape:
-                with np.errstate(all="ignore"):
-                    differs = ~example.close(actual[name], expected, example.cancellation(expected))
-                found |= differs if edges.is_elementwise and differs.shape == shape else differs.any()
+        """First on all that the target's precision holds. If that fails, on what its basic operators can carry."""
+        used = {node.op_type for node in walk(patch.nodes)}
+        basic = ["Add", *(op for op, (_, standing_for) in BASIC.items() if used & set(standing_for.split()))]
+        reaches = [partial(self._reach, edges, probes) for probes in ((), basic)]
+        found = _wrong_within(edges, form, patch, reaches[0])
+        dtypes = {edges.arrays[name].dtype for name in edges.free}
+        if found and any(reaches[0](dtype) != reaches[1](dtype) for dtype in dtypes):
+            return _wrong_within(edges, form, patch, reaches[1])
         return found
 
-    def _reach(self, dtype: np.dtype) -> fresh.Reach:
-        """What the target's precision holds, and of that what comes unchanged through adding 0.
+    def _reach(self, edges: Edges, probes: Sequence[str], dtype: np.dtype) -> fresh.Reach:
+        """No form can be right beyond this, as on an int64 that the target cuts to 32 bits."""
+        reach = fresh.Reach.of(dtype)
+        if is_real_float(dtype):
+            runtime = self.runs.runner(self.runs.target).info.precision
+            narrow = fresh.Reach.of(numpy_dtype(coarsest([runtime]).name))
+            highest = min(reach.highest, narrow.highest) / 4  # so that its reciprocal is a normal number
+            smallest = max(reach.smallest, narrow.smallest)
+            special = reach.special
+            if not edges.ops & {"IsInf", "IsNaN"}:  # which are there for nothing else
+                lost = [str(one) for op in probes for one in self._lost(op, (1, -1, *special), dtype)]
+                special = tuple(one for one in special if str(one) not in lost)  # as text, for NaN and -0
+            return fresh.Reach(-highest, highest, smallest, max(reach.rounding, narrow.rounding), special)
+        if dtype.itemsize == 1:
+            return reach
+        sizes = [abs(one) for op in probes if op != "Exp" for one in self._lost(op, reach.edges, dtype)]
+        held = [one for one in reach.edges if abs(one) < min(sizes, default=math.inf)]
+        return fresh.Reach(min(held), max(held))
 
-        No form can be right on other values, as on an int64 that the target cuts to 32 bits.
-        """
-        key = (id(self.runs.target), dtype)
-        if key not in self._reaches:
-            reach = fresh.Reach.of(dtype)
-            if is_real_float(dtype):
-                runtime = self.runs.runner(self.runs.target).info.precision
-                narrow = fresh.Reach.of(numpy_dtype(coarsest([runtime]).name))
-                highest, smallest = min(reach.highest, narrow.highest), max(reach.smallest, narrow.smallest)
-                rounding = max(reach.rounding, narrow.rounding)
-                special = self._carried([1, *reach.special], dtype)[1:]
-                reach = fresh.Reach(-highest, highest, smallest, rounding, tuple(special))
-            elif dtype.itemsize > 1:
-                carried = self._carried(reach.edges, dtype)
-                lost = min((abs(one) for one in reach.edges if one not in carried), default=math.inf)
-                held = [one for one in carried if abs(one) < lost]
-                reach = fresh.Reach(min(held), max(held))
-            self._reaches[key] = reach
-        return self._reaches[key]
-
-    def _carried(self, values: list[float], dtype: np.dtype) -> list[float]:
-        """All of them, if the target cannot add at all."""
-        row = np.array([values], dtype)
-        feeds = self.runs.workspace.store({"x": row, "zero": np.zeros_like(row)})
-        declared = [value_info(name, feeds["x"]) for name in ("x", "zero", "y")]
-        add = onnx.helper.make_node("Add", ["x", "zero"], ["y"], "add")
-        source = self.facts.graph.model.proto
-        proto = onnx.ModelProto(
-            ir_version=source.ir_version,
-            opset_import=source.opset_import,
-            graph=onnx.helper.make_graph([add], "add", declared[:2], declared[2:]),
-        )
-        got = arrays_of(self.runs.on_target(Model(proto), feeds).values).get("y")
-        if got is None or got.shape != row.shape:
-            return values
-        same = ((got == row) | ((got != got) & (row != row)))[0]
-        return (
-            [one for one, kept in zip(values, same, strict=True) if kept] if same[values.index(1)] else values
-        )
+    def _lost(self, op: str, values: Sequence[float], dtype: np.dtype) -> list[float]:
+        """The values on which the target gets this operator wrong. There are none if it does not even get 1 right."""
+        key = (id(self.runs.target), op, dtype)
+        if key not in self._probed:
+            row, other = np.array([values], dtype), BASIC[op][0]
+            arrays = {"x": row} if other is None else {"x": row, "other": np.full_like(row, other)}
+            if op == "Add" and is_real_float(
+                dtype
+            ):  # adding 0 may just copy bits that mean nothing to the target
+                arrays["other"] = -row
+            feeds = self.runs.workspace.store(arrays)
+            model = _one_node(self.facts.graph.model.proto, op, feeds)
+            expected, actual = (
+                arrays_of(run(model, feeds).values).get("y")
+                for run in (self.runs.on_reference, self.runs.on_target)
+            )
+            self._probed[key] = []
+            if expected is not None and actual is not None and actual.shape == row.shape:
+                same = np.isclose(actual, expected, 0.1, 1e-30, True) if op == "Exp" else actual == expected
+                same |= (actual != actual) & (expected != expected)
+                if same[row == 1].all():
+                    self._probed[key] = [one for one, kept in zip(values, same[0], strict=True) if not kept]
+        return self._probed[key]
 
     def _differs(self, model: Model, feeds: Values, expected: Values) -> str | None:
         outcome = self.runs.on_reference(model, feeds)
@@ -247,6 +216,70 @@ class Prover:
             outcome = self.runs.on_reference(model, feeds)
             if not outcome.failure:  # else these values are not valid for the nodes
                 yield _Example(model, feeds, outcome.values)
+
+
+def _wrong_within(
+    edges: Edges, form: Model, patch: Patch, reach: Callable[[np.dtype], fresh.Reach]
+) -> str | None:
+    """On the target. A failure is no objection here: it is loud."""
+    approximates = any(node.op_type in APPROXIMATED for node in walk(patch.nodes))
+    least = 4 * edges.precision.rounding if approximates else 0  # such kernels are accurate next to 1
+
+    def wrong(example: Example, name: str, got: np.ndarray) -> np.ndarray:
+        expected, operands = example.expected[name], list(example.arrays.values())
+        is_gated = edges.ops <= GATED and operands[0].shape == expected.shape
+        slack = least * np.fmax(1, np.abs(operands[0].astype(np.float64))) if is_gated else least
+        mask = example.wrong(name, got, slack, on_target=True)
+        if mask.any() and (expected.dtype.kind in "iu" or is_real_float(expected.dtype)):
+            mask = mask & ~_beyond(reach(expected.dtype), expected, got)
+        return mask & ~_kept_nodes_fail(example, form, mask.shape) if mask.any() else mask
+
+    failures = 0
+    for example, actual in _results(edges, form, reach, on_target=True):
+        if actual is not None and (found := _difference(example, actual, patch, partial(wrong, example))):
+            return f"it is wrong on the target, {found}"
+        if (failures := failures + (actual is None)) == MOST_FAILURES:
+            break
+    return None
+
+
+def _beyond(reach: fresh.Reach, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Where the target cannot hold the right result, or gives another sign that there is no finite one."""
+    if not is_real_float(expected.dtype):
+        return (expected < reach.lowest) | (expected > reach.highest)
+    theirs, ours = expected.astype(np.float64), actual.astype(np.float64)
+    held = np.isin(theirs, reach.special) | (np.isnan(theirs) & bool(np.isnan(reach.special).any()))
+    saturated = ~(np.abs(ours) <= reach.highest) & ~(np.sign(ours) * np.sign(theirs) < 0)
+    return np.asarray(~(np.abs(theirs) <= reach.highest) & (~held | saturated))
+
+
+def _kept_nodes_fail(example: Example, form: Model, shape: tuple[int, ...]) -> np.ndarray:
+    """Where the operators that the model had anyway are themselves wrong, which the edit has not caused."""
+    edges, runs = example.edges, example.edges.runs
+    feeds = {**edges.feeds, **runs.workspace.store(example.arrays)}
+    form = edges.declared(form, example.arrays, feeds)
+    graph, found = Graph(form, feeds), np.zeros(shape, bool)
+    kept = [at for at, op in enumerate(graph.ops) if op in edges.ops]
+    if not kept or runs.on_reference(form, feeds).failure:
+        return found
+    values = {**feeds, **runs.trace(form, feeds)}
+    alone = Cutter(graph, values).cut(kept, graph.boundary(kept), static=True)
+    actual = arrays_of(runs.on_target(alone.model, alone.feeds).values)
+    for name, expected in arrays_of({name: values[name] for name in actual if name in values}).items():
+        if actual[name].shape == expected.shape:
+            with np.errstate(all="ignore"):
+                differs = ~example.close(actual[name], expected, example.cancellation(expected))
+            found |= differs if edges.is_elementwise and differs.shape == shape else differs.any()
+    return found
+
+
+def _one_node(like: onnx.ModelProto, op: str, feeds: Values) -> Model:
+    result = value_info("y", feeds["x"])
+    if op in GIVE_BOOL:
+        result.type.tensor_type.elem_type = onnx.TensorProto.BOOL
+    inputs = [value_info(name, value) for name, value in feeds.items()]
+    graph = onnx.helper.make_graph([onnx.helper.make_node(op, list(feeds), ["y"], op)], op, inputs, [result])
+    return Model(onnx.ModelProto(ir_version=like.ir_version, opset_import=like.opset_import, graph=graph))
 
 
 def _replaced_nodes(patch: Patch, case: Case, facts: Facts) -> Subgraph | None:

@@ -130,10 +130,10 @@ def elements(example, name, dtype):
 
 
 @st.composite
-def rows(draw, shape, name):
+def rows(draw, shape, name, far):
     """Values of one magnitude, perhaps on an offset, perhaps with a few that are not finite."""
     if name != "x":
-        places = st.sampled_from([0, 0.3, -0.7, 1, -1, 1.2, -2.6] + [1e9, -1e12] * (name == "grid"))
+        places = st.sampled_from([0, 0.3, -0.7, 1, -1, 1.2, -2.6] + [1e9, -1e12] * far)
         return draw(arrays(np.float32, shape, elements=places.map(np.float32)))
     scale, offset = draw(st.sampled_from([(1, 0), (1e-10, 0), (100, 0), (1e22, 0), (1, 1024), (0, 1000.1)]))
     special = draw(st.sampled_from([0, 0, 0, math.inf, -math.inf, math.nan]))
@@ -144,7 +144,8 @@ def rows(draw, shape, name):
 @st.composite
 def inputs(draw, example, patch):
     model, _, facts = prepared(example)
-    least = int("hidden_size" in example)  # onnxruntime aborts on an empty batch there
+    # onnxruntime aborts on an empty recurrent batch, and leaves an integer sum of no products unwritten.
+    least = int(any(word in example for word in ("hidden_size", "Integer", "QLinear")))
     fixed = {one.input: one.kind for one in sorted(patch.assumptions)}
     sizes = {
         name: size
@@ -159,7 +160,7 @@ def inputs(draw, example, patch):
         if fixed.get(name) == "value":
             feeds[name] = np.array(facts.array(name))
         elif example in examples.SUMS and dtype.kind == "f":
-            feeds[name] = draw(rows(shape, name))
+            feeds[name] = draw(rows(shape, name, "GridSample" in example and "reflection" not in example))
         else:
             feeds[name] = draw(
                 arrays(dtype, shape, elements=elements(example, name, dtype), fill=st.nothing())

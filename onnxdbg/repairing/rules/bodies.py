@@ -11,9 +11,10 @@ import onnx
 
 from onnxdbg.graph.bodies import instantiate
 from onnxdbg.graph.model import reads, subgraphs, walk
+from onnxdbg.graph.ops import find_schema
 from onnxdbg.graph.opset import STANDARD
 from onnxdbg.graph.types import element_type, inferred_types
-from onnxdbg.repairing.builder import Builder, require, schema
+from onnxdbg.repairing.builder import Builder, require
 from onnxdbg.repairing.facts import NOTHING
 
 MOST_UNROLLED_NODES = 4000
@@ -53,7 +54,7 @@ def _call(b: Builder, function: onnx.FunctionProto, call: onnx.NodeProto) -> lis
     for node in walk(body.node):
         require(node.domain in imported or node.domain in STANDARD)
         if node.domain in STANDARD:
-            ours, theirs = schema(node.op_type, b.opset), schema(node.op_type, opset)
+            ours, theirs = find_schema(node.op_type, b.opset), find_schema(node.op_type, opset)
             require(ours and theirs and len(ours.inputs) == len(theirs.inputs))
     return splice(b, body, dict(zip(function.input, call.input, strict=False)))
 

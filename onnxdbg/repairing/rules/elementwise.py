@@ -19,7 +19,20 @@ from onnxdbg.repairing.builder import Builder, require
 
 
 def clamp(b: Builder, x: str, low: float, high: float) -> str:
-    return b.Min(b.Max(x, low), high)
+    """Some runtimes keep a NaN only in the last operand of Max and Min."""
+    return b.Min(high, b.Max(low, x))
+
+
+def _half_of_overflow(b: Builder, x: str) -> int:
+    """At twice this, exp has long been infinite, and its reciprocal is 0."""
+    return 374 if b.dtype(x) == np.float64 else 53
+
+
+def exp(b: Builder, x: str) -> str:
+    """As the square of exp(x / 2), which still reaches 0 and infinity. Beyond ±88 some accelerators wrap around."""
+    bound = _half_of_overflow(b, x)
+    root = b.Exp(clamp(b, b.Mul(x, 0.5), -bound, bound))
+    return b.Mul(root, root)
 
 
 def is_nan(b: Builder, x: str) -> str:
@@ -34,7 +47,7 @@ def _log1p(b: Builder, x: str) -> str:
 
 
 def _expm1(b: Builder, x: str) -> str:
-    return b.Mul(b.Tanh(b.Mul(x, 0.5)), b.Add(b.Exp(x), 1))
+    return b.Mul(b.Tanh(b.Mul(x, 0.5)), b.Add(exp(b, x), 1))
 
 
 def _near_zero(b: Builder, x: str, coefficients: Sequence[float], elsewhere: str) -> str:
@@ -55,7 +68,7 @@ def _opposed(b: Builder, x: str, y: str) -> str:
 
 def absolute(b: Builder, x: str) -> str:
     """Not Max(x, -x), which may give -0."""
-    return x if b.dtype(x).kind == "u" else b.Sub(b.Max(x, 0), b.Min(x, 0))
+    return x if b.dtype(x).kind == "u" else b.Sub(b.Max(0, x), b.Min(0, x))
 
 
 def sign(b: Builder, x: str) -> str:
@@ -103,7 +116,7 @@ def mod_with_sign_set(b: Builder, x: str, y: str) -> str:
 
 def sqrt_by_pow(b: Builder, x: str) -> str:
     """Pow gives infinity for -inf."""
-    return b.Where(b.Less(x, 0), math.nan, b.Pow(x, 0.5))
+    return b.Where(b.Less(x, 0), math.nan, b.Pow(b.Abs(x), 0.5))
 
 
 def whole_power(b: Builder, x: str, y: str) -> str:
@@ -155,7 +168,7 @@ def round_to_even(b: Builder, x: str) -> str:
 def is_inf(b: Builder, x: str) -> str:
     """Halving changes every finite number above 1. The largest number would depend on the target's precision."""
     sides = [x] * b.get("detect_positive") + [b.Neg(x)] * b.get("detect_negative")
-    tests = [b.And(b.Greater(side, 1), b.Not(b.Less(b.Mul(side, 0.5), side))) for side in sides]
+    tests = [b.And(b.Greater(side, 1), b.Equal(b.Mul(side, 0.5), side)) for side in sides]
     return reduce(b.Or, tests) if tests else b.Less(x, x)
 
 
@@ -184,7 +197,7 @@ def shrink(b: Builder, x: str) -> str:
 
 
 def sigmoid_by_exp(b: Builder, x: str) -> str:
-    return b.Div(1, b.Add(b.Exp(b.Neg(x)), 1))
+    return b.Div(1, b.Add(exp(b, b.Neg(x)), 1))
 
 
 def tanh_by_sigmoid(b: Builder, x: str) -> str:
@@ -192,7 +205,7 @@ def tanh_by_sigmoid(b: Builder, x: str) -> str:
 
 
 def softplus(b: Builder, x: str) -> str:
-    return b.Add(b.Relu(x), _log1p(b, b.Exp(b.Neg(b.Abs(x)))))
+    return b.Add(b.Max(0, x), _log1p(b, exp(b, b.Neg(b.Abs(x)))))
 
 
 def hard_sigmoid(b: Builder, x: str) -> str:
@@ -239,14 +252,14 @@ def cos_by_sin(b: Builder, x: str) -> str:
 
 def cosh(b: Builder, x: str) -> str:
     """From the root of exp(|x|), which itself overflows before its half does."""
-    root = b.Exp(b.Mul(b.Abs(x), 0.5))
+    root = b.Exp(b.Min(_half_of_overflow(b, x), b.Mul(b.Abs(x), 0.5)))
     return b.Add(b.Mul(b.Mul(root, 0.5), root), b.Div(b.Div(0.5, root), root))
 
 
 def asinh(b: Builder, x: str) -> str:
     """log(a + sqrt(a² + 1)), with the larger of a and 1 taken out of the logarithm."""
     size = b.Abs(x)
-    large, small = b.Max(size, 1), b.Min(size, 1)
+    large, small = b.Max(1, size), b.Min(1, size)
     ratio = b.Div(small, large)
     square = b.Mul(ratio, ratio)
     rest = b.Add(small, b.Div(square, b.Add(b.Sqrt(b.Add(square, 1)), 1)))

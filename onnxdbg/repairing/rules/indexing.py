@@ -117,7 +117,10 @@ def _best_place(b: Builder, x: str, axis: int, *, largest: bool, last: bool) -> 
     (best,) = b.emit("ReduceMax" if largest else "ReduceMin", [numbers], {"axes": [axis], "keepdims": 1})
     places = b.Where(b.Equal(x, best), positions(b, x, axis), 0 if last else b.dim(x, axis))
     (place,) = b.emit("ReduceMax" if last else "ReduceMin", [places], {"axes": [axis], "keepdims": 1})
-    return b.Where(is_nan(b, take(b, x, axis, [0])), 0, place) if b.is_float(x) else place
+    if not b.is_float(x):
+        return place
+    # A kernel that starts from the lowest finite number finds nothing in a row of -inf.
+    return b.Where(b.Or(is_nan(b, take(b, x, axis, [0])), b.Equal(place, b.dim(x, axis))), 0, place)
 
 
 def argument_by_equal(b: Builder, x: str) -> str:

@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from onnxdbg.repairing.builder import Builder, require
+from onnxdbg.repairing.rules.elementwise import clamp, exp
 from onnxdbg.repairing.rules.layout import take
 
 MOST_TERMS = 64
@@ -89,9 +90,10 @@ def log_sum_exp(b: Builder, x: str, *_: str) -> str:
     require(b.is_float(x))
     if not _axes(b):
         return x
-    largest = float(ml_dtypes.finfo(b.dtype(x)).max)  # so that a row of -inf is not shifted to NaN
-    top = b.Min(b.Max(over(b, "ReduceMax", x, 1), -largest), largest)
-    return b.Add(b.Log(over(b, "ReduceSum", b.Exp(b.Sub(x, top)))), _like_result(b, top))
+    largest, top = float(ml_dtypes.finfo(b.dtype(x)).max), over(b, "ReduceMax", x, 1)
+    shift = clamp(b, top, -largest, largest)  # so that a row of -inf is not shifted to NaN
+    total = over(b, "ReduceSum", exp(b, b.Sub(x, shift)))
+    return b.Add(b.Log(total), _like_result(b, top))
 
 
 def by_opposite(b: Builder, x: str, *_: str) -> str:
@@ -127,7 +129,7 @@ def term_by_term(b: Builder, x: str, *_: str) -> str:
 def softmax_by_exp(b: Builder, x: str) -> str:
     axes = [b.axis(x)] if b.opset >= 13 else list(range(b.axis(x), b.rank(x)))
     shifted = b.Sub(x, b.ReduceMax(x, axes=axes, keepdims=1))
-    powers = b.Exp(shifted)
+    powers = exp(b, shifted)
     total = b.ReduceSum(powers, axes=axes, keepdims=1)
     return b.Div(powers, total) if b.op == "Softmax" else b.Sub(shifted, b.Log(total))
 

@@ -280,7 +280,7 @@ TABLE: dict[Level, list[Rule]] = {
         expand("Round", "with Floor", elementwise.round_to_even),
         expand("IsInf", "by comparing", elementwise.is_inf),
         expand("IsNaN", "by comparing", elementwise.is_nan),
-        expand("Relu", "with Max", lambda b, x: b.Max(x, 0)),
+        expand("Relu", "with Max", lambda b, x: b.Max(0, x)),
         expand("Relu", "with Where", lambda b, x: b.Where(b.Less(x, 0), 0, x)),
         expand("LeakyRelu PRelu", "with Where", elementwise.leaky),
         expand("LeakyRelu PRelu", "with Relu", elementwise.leaky_by_relu),

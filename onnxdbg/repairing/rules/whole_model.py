@@ -11,9 +11,10 @@ import onnx
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model, subgraphs, walk
+from onnxdbg.graph.ops import find_schema
 from onnxdbg.graph.opset import STANDARD, fit_versions
 from onnxdbg.graph.order import sort_and_name
-from onnxdbg.repairing.builder import NotApplicableError, require, schema
+from onnxdbg.repairing.builder import NotApplicableError, require
 
 OLDEST_OPSET = 11
 COMMON_OPSETS = (21, 19, 17, 13, 11)  # at which converters tend to stop
@@ -66,7 +67,7 @@ def other_opsets(graph: Graph, ops: Collection[str], newest: int) -> Iterator[Mo
 
 def _form(op: str, opset: int) -> tuple[str, ...]:
     """Most releases of an operator only add types, and converters treat those alike."""
-    known = schema(op, opset)
+    known = find_schema(op, opset)
     return (op, *(one.name for one in known.inputs), "", *sorted(known.attributes)) if known else ()
 
 

@@ -43,7 +43,7 @@ class Window:
         window = cls(kernel, strides, dilations, b.get("pads", [0] * 2 * count))
         if not b.get("auto_pad").startswith("SAME") and not b.get("output_shape"):
             return window
-        totals = [window._total_padding(b, x, axis) for axis in range(count)]
+        totals = [window.same_padding(b, x, axis) for axis in range(count)]
         halves = [(total + int(b.get("auto_pad") != "SAME_UPPER")) // 2 for total in totals]
         # Where a transposed convolution must grow, it does so at the end.
         starts = [half if isinstance(half, RunTimeSize) else max(half, 0) for half in halves]
@@ -66,7 +66,8 @@ class Window:
     def span(self, axis: int) -> int:
         return (self.kernel_shape[axis] - 1) * self.dilations[axis] + 1
 
-    def _total_padding(self, b: Builder, x: str, axis: int) -> Size:
+    def same_padding(self, b: Builder, x: str, axis: int) -> Size:
+        """Of both ends together, for `auto_pad` or `output_shape`."""
         stride, span = self.strides[axis], self.span(axis)
         if b.op == "ConvTranspose":
             span += b.get("output_padding", [0] * len(self.strides))[axis]
