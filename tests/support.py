@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import json
 import os
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ import onnx
 import pytest
 
 import onnxdbg
+from onnxdbg.targets import NCNN, LiteRT
+from onnxdbg.targets.web import browser, nearest_package
 
 CASES = Path(__file__).parent / "cases"
 RELAY = ("numpy<2", "onnx==1.16.2", "tqdm", "tflite", "setuptools", "packaging", "pytest")
@@ -21,9 +24,12 @@ OTHER_RELEASES = {
     "onnxruntime==1.24.4": (("onnx",), None),
     "onnxruntime-openvino==1.24.1": ((), None),
     "hhb-tvm==3.2.3": (RELAY, "3.10"),
+    "onnx2tf==2.6.9": ((), "3.12", *LiteRT.environment.without),
+    "pnnx==20261020": (("ncnn==1.0.20261020",), None, *NCNN.environment.without),
 }
 TVM, OLD_TVM = "apache-tvm==0.27.0.post1", "apache-tvm==0.25.0.post1"
 OPENVINO, QNN, HHB = "openvino==2026.5.1", "onnxruntime-qnn==2.7.0", "hhb-tvm==3.2.3"
+LITERT, PNNX, WEB = "onnx2tf==2.6.9", "pnnx==20261020", "onnxruntime-web@1.31.1"
 
 
 def missing(reason):
@@ -40,9 +46,9 @@ def _interpreter(release):
         return sys.executable
     if release not in OTHER_RELEASES:
         return onnxdbg.OnnxdbgError("it is not installed")
-    others, python_version = OTHER_RELEASES[release]
+    others, python_version, *without = OTHER_RELEASES[release]
     try:
-        return str(onnxdbg.env(release, *others, python_version=python_version))
+        return str(onnxdbg.env(release, *others, python_version=python_version, without=without))
     except onnxdbg.OnnxdbgError as error:
         return error
 
@@ -53,6 +59,17 @@ def python_with(release):
     if isinstance(found, Exception):
         missing(f"needs {release}: {found}")
     return found
+
+
+def web_package():
+    """The folder of onnxruntime-web: the one that ONNXRUNTIME_WEB names, or else the nearest."""
+    folder = os.environ.get("ONNXRUNTIME_WEB") or nearest_package()
+    manifest = Path(folder or "absent", "package.json")
+    if not manifest.exists() or json.loads(manifest.read_bytes())["version"] != WEB.partition("@")[2]:
+        missing(f"needs `npm install --no-save --ignore-scripts {WEB}`")
+    if not browser.find_chromium():
+        missing("needs chromium on PATH")
+    return Path(folder)
 
 
 def download(repository, filename):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import json
 import shlex
@@ -179,7 +180,26 @@ def listing(python: option_checks.Interpreter = None) -> list[dict[str, Any]]:
 
     A row has a `warning` where its installation is damaged.
     """
-    interpreter = Target(python).python
+    ask, rows = functools.cache(_survey), []
+    for name, kind in known_targets().items():
+        own = kind.environment and python is None and kind.environment.unless_installed(kind.folders)
+        interpreter = own or Target(python).python
+        releases, found = ask(interpreter)
+        installed = kind.is_installed(found)
+        version = kind.release(releases) if installed else None
+        rows.append({"name": name, "installed": installed, "version": version, "install": kind.install})
+        if warning := kind.damage(interpreter, found):
+            rows[-1]["warning"] = warning
+    _, found = ask(Target(python).python)
+    for name, plugin in sorted(plugins().items()):  # a worker takes these from here if it lacks them
+        package = plugin.dist
+        version, install = (package.version, f"pip install {package.name}") if package else (None, "")
+        rows.append({"name": name, "installed": bool(found["onnx"]), "version": version, "install": install})
+    return rows
+
+
+def _survey(interpreter: str) -> tuple[dict[str, str], dict[str, str | None]]:
+    """The release of each of its packages, and the place of each built-in target's folders."""
     paths = ["onnx", *(path for kind in known_targets().values() for path in kind.folders)]
     try:
         keywords = {"env": variables_for(interpreter), "stderr": subprocess.DEVNULL}
@@ -190,17 +210,17 @@ def listing(python: option_checks.Interpreter = None) -> list[dict[str, Any]]:
         raise OnnxdbgError(
             f"Cannot ask the interpreter {interpreter!r}: {cause}. Give the path of a Python executable."
         ) from None
-    versions, rows = dict(releases), []
-    for name, kind in known_targets().items():
-        installed = kind.is_installed(found)
-        version = next(
-            (versions[each] for each in kind.distributions if installed and each in versions), None
-        )
-        rows.append({"name": name, "installed": installed, "version": version, "install": kind.install})
-        if warning := kind.damage(interpreter, found):
-            rows[-1]["warning"] = warning
-    for name, plugin in sorted(plugins().items()):  # a worker takes these from here if it lacks them
-        package = plugin.dist
-        version, install = (package.version, f"pip install {package.name}") if package else (None, "")
-        rows.append({"name": name, "installed": bool(found["onnx"]), "version": version, "install": install})
-    return rows
+    return dict(releases), found
+
+
+def install(name: str) -> None:
+    """Make the environment of a target that has one of its own. The target then uses it by default."""
+    kind = known_targets().get(_aliases().get(name.lower(), name.lower()))
+    if kind and kind.environment:
+        kind.environment.make()
+        return
+    apart = " and ".join(each.name for each in known_targets().values() if each.environment)
+    advice = (
+        f"For {name}, run: {kind.install}" if kind and kind.install else "`onnxdbg targets` lists the rest."
+    )
+    raise OnnxdbgError(f"Only {apart} get an environment of their own, not {name!r}. {advice}")

@@ -14,7 +14,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from onnxdbg.base.errors import OnnxdbgError
 
@@ -31,35 +35,71 @@ PIP_VARIABLES = {
 NOT_FOR_UV = ("UV_OVERRIDE", "UV_CONSTRAINT", "UV_EXCLUDE", "UV_PROJECT", "PYTHONPATH", "PYTHONHOME")
 
 
-def env(*requirements: str, python_version: str | None = None) -> str:
+def env(*requirements: str, python_version: str | None = None, without: Sequence[str] = ()) -> str:
     """Make, or reuse, a virtual environment with these packages, and return its interpreter for `python=`.
 
-    numpy, onnx and ml-dtypes are added unless they are named. Environments are kept in the user's cache
-    folder, or in the folder that ONNXDBG_CACHE names; delete one to have it made afresh.
+    numpy, onnx and ml-dtypes are added unless they are named. The packages in `without` are left out, although
+    others require them. Environments are kept in the user's cache folder, or in the folder that ONNXDBG_CACHE
+    names; delete one to have it made afresh.
     """
-    import filelock
+    return Environment(requirements, python_version, without).make()
 
-    wanted = _complete(requirements)
-    version = _check_version(python_version)
-    recipe = json.dumps({"requirements": wanted, "python": version, "on": [sys.platform, platform.machine()]})
-    folder = cache_folder() / "envs" / hashlib.sha256(recipe.encode()).hexdigest()[:16]
-    python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 
-    def is_ready() -> bool:
-        return (folder / READY).exists() and python.exists() and not _wrong_release(folder, wanted)
+@dataclass(frozen=True)
+class Environment:
+    """The arguments of `env`."""
 
-    try:
-        if not is_ready():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(folder.with_suffix(".lock")):
-                if not is_ready():
-                    _create(folder, python, wanted, version, recipe)
-    except OSError as error:
-        raise OnnxdbgError(
-            f"Cannot make an environment in {folder.parent}: {error.strerror}. "
-            "Set ONNXDBG_CACHE to a writable folder with free space."
-        ) from None
-    return str(python)
+    requirements: tuple[str, ...]
+    python_version: str | None = None
+    without: Sequence[str] = ()
+
+    def make(self) -> str:
+        import filelock
+
+        folder = self._folder
+        try:
+            if not self.find():
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                with filelock.FileLock(folder.with_suffix(".lock")):
+                    if not self.find():
+                        _create(folder, self._python, self._recipe)
+        except OSError as error:
+            raise OnnxdbgError(
+                f"Cannot make an environment in {folder.parent}: {error.strerror}. "
+                "Set ONNXDBG_CACHE to a writable folder with free space."
+            ) from None
+        return str(self._python)
+
+    def find(self) -> str | None:
+        """Its interpreter, if it has been made."""
+        is_there = all(map(os.path.exists, (self._folder / READY, self._python)))
+        is_right = is_there and not _wrong_release(self._folder, self._recipe["requirements"])
+        return str(self._python) if is_right else None
+
+    def unless_installed(self, packages: Sequence[str]) -> str | None:
+        """Its interpreter, if it has been made and the running one lacks some of these packages."""
+        return None if all(map(find_spec, packages)) else self.find()
+
+    @property
+    def _recipe(self) -> dict[str, Any]:
+        if isinstance(self.without, str) or not all(re.fullmatch(r"[\w.-]+", str(n)) for n in self.without):
+            raise OnnxdbgError(
+                f'without is a list of packages\' names, such as ["torch"], not {self.without!r}.'
+            )
+        return {
+            "requirements": _complete(self.requirements),
+            "python": _check_version(self.python_version),
+            "on": [sys.platform, platform.machine()],
+            **({"without": sorted(self.without)} if self.without else {}),
+        }
+
+    @property
+    def _folder(self) -> Path:
+        return cache_folder() / "envs" / hashlib.sha256(json.dumps(self._recipe).encode()).hexdigest()[:16]
+
+    @property
+    def _python(self) -> Path:
+        return self._folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 
 
 def cache_folder() -> Path:
@@ -126,7 +166,8 @@ def _check_version(version: str | None) -> str:
     return version
 
 
-def _create(folder: Path, python: Path, requirements: list[str], version: str, recipe: str) -> None:
+def _create(folder: Path, python: Path, recipe: dict[str, Any]) -> None:
+    requirements, version = recipe["requirements"], recipe["python"]
     print(f"Installing {', '.join(requirements)} for Python {version}, once...", file=sys.stderr)
     shutil.rmtree(folder, ignore_errors=True)
     try:
@@ -135,8 +176,13 @@ def _create(folder: Path, python: Path, requirements: list[str], version: str, r
             f"Python {version} was not found and could not be fetched. Install it (with pyenv, conda or "
             "`uv python install`) and put it on PATH.",
         )
+        install = ["pip", "install", "--compile-bytecode", "--python", str(python)]
+        if without := recipe.get("without"):
+            overrides = folder / "overrides.txt"
+            overrides.write_text("".join(f"{name}; sys_platform == 'none'\n" for name in without), "utf-8")
+            install += ["--override", overrides.as_uri()]  # uv splits a path at its spaces
         _uv(
-            ["pip", "install", "--compile-bytecode", "--python", str(python), "--", *requirements],
+            [*install, "--", *requirements],
             f"Cannot install {', '.join(requirements)} for Python {version}. Check the names, the releases "
             "and the network, or try another python_version.",
         )
@@ -145,7 +191,7 @@ def _create(folder: Path, python: Path, requirements: list[str], version: str, r
                 f"uv installed {wrong}. Remove the override that causes this from your uv.toml, "
                 "or set UV_NO_CONFIG=1."
             )
-        (folder / READY).write_text(recipe, encoding="utf-8")
+        (folder / READY).write_text(json.dumps(recipe), encoding="utf-8")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

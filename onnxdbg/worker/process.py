@@ -10,6 +10,7 @@ import queue
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from typing import IO, Any
 import psutil
 
 from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.temporary import remove_abandoned
 from onnxdbg.worker.environments import variables_for
 from onnxdbg.worker.serve import MARK
 
@@ -134,6 +136,7 @@ class Worker:
         assert self._process.stdin
         with contextlib.suppress(OSError):
             self._process.stdin.close()
+        remove_abandoned(Path(tempfile.gettempdir()))  # such as its browser's profile
         self._killed = True
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import onnx
 
     from onnxdbg.base.records import Cause
+    from onnxdbg.worker.environments import Environment
     from onnxdbg.worker.experiments import Experiments
 
 
@@ -83,6 +84,7 @@ class Target:
     aliases: ClassVar[Sequence[str]] = ()  # other names for `target=`
     folders: ClassVar[Sequence[str]] = ()  # of packages, such as "tvm/relax", that show it to be installed
     distributions: ClassVar[Sequence[str]] = ()  # the names under which the converter is published
+    environment: ClassVar[Environment | None] = None  # what `onnxdbg targets --install` makes for it
     reasons_in_log: ClassVar[str] = ""  # a pattern whose group finds them, if its exceptions give none
     compiles_slowly: ClassVar[bool] = False  # and on one core, so that a second worker pays off
     crash_handler_can_hang: ClassVar[bool] = False  # so the worker removes it, and a crash is seen at once
@@ -101,6 +103,8 @@ class Target:
             cls.name = cls.__name__.lower()
 
     def __init__(self, python: str | os.PathLike[str] | None = None) -> None:
+        if python is None and self.environment:
+            python = self.environment.unless_installed(self.folders)
         self.python = sys.executable if python is None else os.path.expanduser(os.fspath(python))  # noqa: PTH111 (keeps ./)
 
     def load(self) -> dict[str, Any]:
@@ -140,6 +144,10 @@ class Target:
         """
         return call_target(self, model)
 
+    def page(self, model: onnx.ModelProto) -> str | None:
+        """HTML for a reproducer's folder, which shows the case in a browser."""
+        return None
+
     def find_cause(self, experiments: Experiments) -> Cause | None:
         """In the parent: the part of the converter that experiments on a finding's minimal case show to be at fault."""
         return None
@@ -152,6 +160,11 @@ class Target:
     def is_installed(cls, found: Mapping[str, str | None]) -> bool:
         """`found` has the place of each built-in target's `folders` in some interpreter, or None."""
         return all(found[folder] for folder in ("onnx", *cls.folders))
+
+    @classmethod
+    def release(cls, releases: Mapping[str, str]) -> str | None:
+        """Its version, given that of each Python package in some interpreter."""
+        return next((releases[each] for each in cls.distributions if each in releases), None)
 
     @classmethod
     def damage(cls, python: str, found: Mapping[str, str | None]) -> str | None:
