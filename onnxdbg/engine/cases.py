@@ -112,6 +112,7 @@ def case_maker(
             limit=case.limit,
             timeout=timeout,
             python=target.python,
+            page=target.page(converted or proto),
             converted=converted.SerializeToString() if converted else None,
         )
 
