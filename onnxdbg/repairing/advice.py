@@ -7,11 +7,12 @@ import shlex
 from collections.abc import Sequence
 
 from onnxdbg.base.phrases import count, some
+from onnxdbg.engine.cases import RunnableCase
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.inputs.assumptions import VALUE
 from onnxdbg.repairing.facts import SIZED_BY_DATA, Facts
-from onnxdbg.repairing.problems import Case, Problem, locate
+from onnxdbg.repairing.problems import Problem, locate
 from onnxdbg.repairing.result import Repair
 from onnxdbg.repairing.rounds import History
 from onnxdbg.repairing.runs import Runs
@@ -84,5 +85,5 @@ def _runs(runs: Runs, facts: Facts, nodes: list[int], tensors: list[str]) -> boo
     trace = facts.traces[0]
     subgraph = Cutter(facts.graph, trace).cut(nodes, tensors)
     limit = runs.limit(subgraph.feeds.values(), on_target=True)
-    symptom = symptom_of(runs, Case(subgraph.model, subgraph.feeds, trace, limit), subgraph.model)
+    symptom = symptom_of(runs, RunnableCase(subgraph.model, subgraph.feeds, trace, limit), subgraph.model)
     return symptom is None or symptom.kind == "values"  # the check has judged the values, node by node

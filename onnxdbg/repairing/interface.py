@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import onnx
 
+from onnxdbg.engine.cases import RunnableCase
 from onnxdbg.graph.edit import keep_only, rename_reads, rename_writes
 from onnxdbg.graph.model import Model, reads
 from onnxdbg.graph.types import is_array, value_info
@@ -166,9 +167,9 @@ class Guards:
                 graph, opset_imports=source.opset_import, ir_version=max(source.ir_version, 4)
             )
         )
-        expected, outcome = runs.on_reference(model, feeds).values, runs.on_target(model, feeds)
-        limit = runs.limit(feeds.values(), on_target=True)
-        if outcome.failure or outcome.fallback or runs.difference(expected, outcome.values, limit):
+        expected, limit = runs.on_reference(model, feeds).values, runs.limit(feeds.values(), on_target=True)
+        run = runs.try_case(RunnableCase(model, feeds, expected, limit))
+        if not expected or run.kind or run.outcome.fallback:
             return False
         others = (
             np.zeros(shape, array.dtype) for shape in _other_shapes(array.shape, self.dynamic_axes(name))

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import onnx
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Cause, Finding, Limit
+from onnxdbg.base.records import Cause, Finding
 from onnxdbg.base.status import KINDS
+from onnxdbg.engine.cases import RunnableCase
 from onnxdbg.graph.cut import Cutter
 from onnxdbg.graph.index import Graph
-from onnxdbg.graph.model import Model, subgraphs
+from onnxdbg.graph.model import subgraphs
 from onnxdbg.repairing.patch import Patch, apply
 from onnxdbg.repairing.runs import Runs, Values
 from onnxdbg.search.comparison import Compared
@@ -36,20 +37,6 @@ class Problem:
     @property
     def cause(self) -> Cause | None:
         return self.finding.cause if self.finding else None
-
-
-@dataclass(frozen=True)
-class Case:
-    """A small model that shows a problem, with the reference's results."""
-
-    model: Model
-    feeds: Values
-    expected: Values
-    limit: Limit
-
-    @property
-    def names(self) -> set[str]:
-        return {node.name for node in self.model.proto.graph.node}
 
 
 class Site(NamedTuple):
@@ -88,30 +75,22 @@ def problems_in(check: Compared, graph: Graph, left_to_cpu: Collection[str]) -> 
     return found
 
 
-def finding_case(runs: Runs, finding: Finding | None) -> Case | None:
+def finding_case(runs: Runs, finding: Finding | None) -> RunnableCase | None:
     if finding is None or finding.make_case is None:
         return None
     try:
         case = finding.make_case()
     except OnnxdbgError:  # too large for one protobuf
         return None
-    feeds, expected = (
-        runs.workspace.store({name: source.read() for name, source in side.items()})
-        for side in (case.inputs, case.expected)
-    )
-    return (
-        None
-        if case.converted
-        else Case(Model(onnx.ModelProto.FromString(case.model)), feeds, expected, case.limit)
-    )
+    return None if case.converted else RunnableCase.of(case, runs.workspace)
 
 
-def cut_case(runs: Runs, graph: Graph, trace: Values, names: Collection[str]) -> Case:
+def cut_case(runs: Runs, graph: Graph, trace: Values, names: Collection[str]) -> RunnableCase:
     nodes = sorted(graph.position[name] for name in names if name in graph.position)
     outputs = graph.boundary(nodes)
     subgraph = Cutter(graph, trace).cut(nodes, outputs)
     expected = {name: trace[name] for name in outputs}
-    return Case(
+    return RunnableCase(
         subgraph.model,
         subgraph.feeds,
         expected,

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from onnxdbg.base.store import numpy_dtype
+from onnxdbg.engine.cases import RunnableCase
 from onnxdbg.graph import ops
 from onnxdbg.graph.cut import Cutter, Subgraph
 from onnxdbg.graph.index import Graph
@@ -24,7 +25,6 @@ from onnxdbg.repairing.builder import GIVE_BOOL
 from onnxdbg.repairing.edges import Edges, Example, arrays_of
 from onnxdbg.repairing.facts import Facts, Needs
 from onnxdbg.repairing.patch import Patch, patched
-from onnxdbg.repairing.problems import Case
 from onnxdbg.repairing.runs import Runs, Values
 
 # Operators that no form of their kind can avoid: the second operand to try each with, and those that it stands for.
@@ -89,18 +89,18 @@ class Prover:
                 return found
         return None
 
-    def objection_at_edges(self, patch: Patch, case: Case, facts: Facts) -> str | None:
+    def objection_at_edges(self, patch: Patch, case: RunnableCase, facts: Facts) -> str | None:
         """The same for extreme values and for other sizes, fed to the replaced nodes themselves.
 
         `case` holds those nodes, and `facts` are of their own graph, which may be a body.
         """
         return self._at_edges(patch, case, facts, on_target=False)
 
-    def objection_on_target(self, patch: Patch, case: Case, facts: Facts) -> str | None:
+    def objection_on_target(self, patch: Patch, case: RunnableCase, facts: Facts) -> str | None:
         """Where the target gets the form silently wrong, among the values that it can hold at all."""
         return self._at_edges(patch, case, facts, on_target=True)
 
-    def _at_edges(self, patch: Patch, case: Case, facts: Facts, *, on_target: bool) -> str | None:
+    def _at_edges(self, patch: Patch, case: RunnableCase, facts: Facts, *, on_target: bool) -> str | None:
         original = _replaced_nodes(patch, case, facts)
         if original is None:
             return None
@@ -199,7 +199,9 @@ class Prover:
         if outcome.failure:
             return "the reference cannot run it"
         limit = self.runs.limit([*expected.values(), *feeds.values()], on_target=False)
-        found = self.runs.difference(expected, {name: outcome.values[name] for name in expected}, limit)
+        found = RunnableCase(model, feeds, expected, limit).judge(
+            {name: outcome.values[name] for name in expected}, self.runs.workspace
+        )
         outcome.discard()
         return found and "it differs from the original on the reference"
 
@@ -282,7 +284,7 @@ def _one_node(like: onnx.ModelProto, op: str, feeds: Values) -> Model:
     return Model(onnx.ModelProto(ir_version=like.ir_version, opset_import=like.opset_import, graph=graph))
 
 
-def _replaced_nodes(patch: Patch, case: Case, facts: Facts) -> Subgraph | None:
+def _replaced_nodes(patch: Patch, case: RunnableCase, facts: Facts) -> Subgraph | None:
     """As a model of their own. None if the patch computes nothing from data, or draws random numbers."""
     graph = Graph(case.model, case.feeds)
     nodes = sorted(graph.position[name] for name in patch.replaced)

@@ -11,13 +11,14 @@ import numpy as np
 import onnx
 
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
+from onnxdbg.engine.cases import RunnableCase
 from onnxdbg.graph.bodies import standalone
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.model import subgraphs, walk
 from onnxdbg.inputs.assumptions import Assumption
 from onnxdbg.repairing import fresh
 from onnxdbg.repairing.facts import Facts
-from onnxdbg.repairing.problems import Case, Path, Problem, Site, cut_case
+from onnxdbg.repairing.problems import Path, Problem, Site, cut_case
 from onnxdbg.repairing.runs import Runs, Values
 from onnxdbg.repairing.search import Limitation, symptom_of
 
@@ -43,7 +44,7 @@ class Scope(NamedTuple):
     reached: bool  # by a sample, rather than by force
 
 
-def needs_values(runs: Runs, facts: Facts, case: Case) -> bool:
+def needs_values(runs: Runs, facts: Facts, case: RunnableCase) -> bool:
     """Whether the fault goes away on positive values near 1, so that other nodes can pass by luck."""
 
     def ordinary(array: np.ndarray, random: np.random.Generator) -> Any:
@@ -55,13 +56,13 @@ def needs_values(runs: Runs, facts: Facts, case: Case) -> bool:
     return bool(case.feeds) and (other is None or symptom_of(runs, other, other.model) is None)
 
 
-def provoked(runs: Runs, facts: Facts, case: Case) -> Case | None:
+def provoked(runs: Runs, facts: Facts, case: RunnableCase) -> RunnableCase | None:
     """The case with values on which the target gets it wrong, if there are any among the usual draws."""
     draws = (_redrawn(runs, facts, case, draw) for draw in (fresh.signed, fresh.round_numbers))
     return next((one for one in (case, *draws) if one and symptom_of(runs, one, one.model)), None)
 
 
-def _redrawn(runs: Runs, facts: Facts, case: Case, draw: fresh.Draw) -> Case | None:
+def _redrawn(runs: Runs, facts: Facts, case: RunnableCase, draw: fresh.Draw) -> RunnableCase | None:
     feeds = fresh.varied(case.feeds, facts.is_data, draw, runs.workspace)
     outcome = runs.on_reference(case.model, feeds)
     return None if outcome.failure else replace(case, feeds=feeds, expected=outcome.values)
@@ -141,7 +142,7 @@ class Repeats:
         ours, theirs = cure.nodes[-1], site.nodes[-1]
         return is_dynamic and bool(_modes(ours) or (ours.attribute and ours.attribute == theirs.attribute))
 
-    def case(self, site: Site) -> Case | None:
+    def case(self, site: Site) -> RunnableCase | None:
         scope = self.scope(site.path)
         return scope and cut_case(self.runs, scope.graph, scope.trace, site.names)
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from onnxdbg.engine.cases import RunnableCase
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model, subgraphs
 from onnxdbg.inputs.assumptions import SEPARATOR, Assumption
@@ -15,7 +16,6 @@ from onnxdbg.repairing.facts import NOTHING, Facts
 from onnxdbg.repairing.interface import GUARD, GUARDED, Guards, declare, unlist
 from onnxdbg.repairing.patch import Patch, patched
 from onnxdbg.repairing.problems import (
-    Case,
     Path,
     Problem,
     Site,
@@ -209,7 +209,7 @@ class Round:
         effort.finished = search.finished and not self.runs.out_of_time
         return found
 
-    def _case(self, problem: Problem, site: Site) -> Case | None:
+    def _case(self, problem: Problem, site: Site) -> RunnableCase | None:
         in_function = not site.path and site.names != list(problem.nodes)
         case = None if in_function else finding_case(self.runs, problem.finding)
         if case or site.path:
@@ -218,14 +218,14 @@ class Round:
             self.runs, self.graph, self.facts.traces[problem.sample], site.names or self.graph.names
         )
 
-    def _remember(self, problem: Problem, site: Site, case: Case, patch: Patch) -> None:
+    def _remember(self, problem: Problem, site: Site, case: RunnableCase, patch: Patch) -> None:
         has_repeats = PRECISION_RULES.isdisjoint(patch.rule.split("+")) and patch.rule not in OPENING_RULES
         cure = Cure(problem, site.nodes if has_repeats else [], patch.description, limitation(patch, NOTHING))
         if has_repeats and problem.kind not in ("unsupported", "dtype", "fallback"):
             cure = replace(cure, needs_values=needs_values(self.runs, self.facts, case))
         self.history.cures[problem.key] = cure
 
-    def _repeat(self, cure: Cure, site: Site, case: Case | None) -> bool:
+    def _repeat(self, cure: Cure, site: Site, case: RunnableCase | None) -> bool:
         """Whether the nodes got an edit, or are right on all values that were tried."""
         if case is None:
             return False
@@ -255,7 +255,7 @@ class Round:
         return self._take(outer, patch)
 
     def _try_model_rules(
-        self, rules: Iterable[ModelRule], problem: Problem, case: Case, attempts: list[Attempt]
+        self, rules: Iterable[ModelRule], problem: Problem, case: RunnableCase, attempts: list[Attempt]
     ) -> bool:
         for rule in rules:
             if self.runs.out_of_time or rule.description in self.history.applied[""]:
@@ -275,7 +275,7 @@ class Round:
         return False
 
     def _try_options(
-        self, problem: Problem, case: Case | None, ops: Sequence[str], attempts: list[Attempt]
+        self, problem: Problem, case: RunnableCase | None, ops: Sequence[str], attempts: list[Attempt]
     ) -> bool:
         """Without a case, only the next check can tell."""
         runs = self.runs

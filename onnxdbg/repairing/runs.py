@@ -1,24 +1,21 @@
-"""The workers of a repair, and the strict comparison by which it judges a run."""
+"""The workers and the clock of a repair."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from onnxdbg.base.records import Limit, Tensor
-from onnxdbg.base.store import Stored, numpy_dtype
+from onnxdbg.base.store import Stored
 from onnxdbg.base.workspace import Workspace
+from onnxdbg.engine.cases import CaseRun, RunnableCase, with_types
 from onnxdbg.engine.reference_run import run_reference
 from onnxdbg.engine.session import Session
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
-from onnxdbg.graph.types import is_array
-from onnxdbg.measure.compare import Mismatch, compare, mismatch
+from onnxdbg.measure.compare import compare
 from onnxdbg.measure.precision import coarsest
 from onnxdbg.repairing.facts import Facts
 from onnxdbg.repairing.request import Request
@@ -68,7 +65,7 @@ class Runs:
         return self._session
 
     def show(self, activity: str) -> None:
-        self._show(activity, self._conversions)
+        self._show(activity, self._conversions + self._conversions_now)
 
     def tell(self, activity: str) -> None:
         self.session.tell(activity)
@@ -91,12 +88,12 @@ class Runs:
         return self.runner(self.reference).run(model, _fed(model, feeds))
 
     def on_target(self, model: Model, feeds: Values, target: Target | None = None) -> Outcome:
-        runner = self.runner(target or self.target)
-        self._conversions -= runner.runs
-        try:
-            return runner.run(model, _fed(model, feeds))
-        finally:
-            self._conversions += runner.runs
+        return self.runner(target or self.target).run(model, _fed(model, feeds))
+
+    def try_case(
+        self, case: RunnableCase, variant: Model | None = None, target: Target | None = None
+    ) -> CaseRun:
+        return case.run(self.runner(target or self.target), variant)
 
     def limit(self, values: Iterable[Stored], *, on_target: bool) -> Limit:
         """The user's `tolerance` is for the target. On the reference an edit gets no more than rounding."""
@@ -108,16 +105,17 @@ class Runs:
     def compared(self, expected: Values, actual: Values, limit: Limit) -> list[Tensor]:
         """For each name in `actual`."""
         return [
-            compare(name, expected[name], self._typed(value, expected[name]), limit, "", self.workspace)
-            for name, value in actual.items()
+            compare(name, expected[name], value, limit, "", self.workspace)
+            for name, value in with_types(actual, expected, self.workspace).items()
         ]
 
-    def difference(self, expected: Values, actual: Values, limit: Limit) -> Mismatch | None:
-        """No allowance applies here: a form whose difference would need an excuse is not taken."""
-        return mismatch(*self.compared(expected, actual, limit))
+    @property
+    def _conversions_now(self) -> int:
+        return sum(runner.runs for runner in self._runners.values() if runner.target is not self.reference)
 
     def release(self) -> None:
-        self._session = None
+        self._conversions += self._conversions_now
+        self._session, self._runners = None, {}
         self._open.close()
 
     def __enter__(self) -> Runs:
@@ -125,22 +123,6 @@ class Runs:
 
     def __exit__(self, *error: Any) -> None:
         self._open.__exit__(*error)
-
-    def _typed(self, value: Stored, expected: Stored) -> Stored:
-        """A shape object has no dtype or rank of its own, and some targets narrow a dtype on purpose."""
-        narrowed = self.target.narrows.get(expected.dtype) == value.dtype
-        if not (value.untyped or narrowed) or not is_array(expected) or expected.dtype == "string":
-            return value
-        array = value.read()
-        cast = array.astype(numpy_dtype(expected.dtype))
-        if "float" not in expected.dtype and not np.array_equal(cast, array):
-            return value
-        typed = self.workspace.store({"": cast})[""]
-        return (
-            replace(typed, shape=expected.shape)
-            if value.untyped and value.size == expected.size == 1
-            else typed
-        )
 
 
 def graph_of(model: Model, feeds: Values) -> Graph:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import onnx
 
+from onnxdbg.engine.cases import RunnableCase
 from onnxdbg.graph.edit import keep_only
 from onnxdbg.graph.model import Model, reads
 from onnxdbg.graph.types import is_array, value_info
@@ -17,7 +18,7 @@ from onnxdbg.inputs.assumptions import Assumption
 from onnxdbg.repairing import fresh
 from onnxdbg.repairing.interface import freeze
 from onnxdbg.repairing.patch import Patch, patched
-from onnxdbg.repairing.problems import Case, Problem, Site, cut_case, lifted
+from onnxdbg.repairing.problems import Problem, Site, cut_case, lifted
 from onnxdbg.repairing.proof import Prover
 from onnxdbg.repairing.rules import ORDERED, Place, Rule
 from onnxdbg.repairing.rules.folding import fold, settled
@@ -33,7 +34,7 @@ MOST_STEPS = 4  # rules in one edit
 
 
 @dataclass(frozen=True)
-class Symptom:
+class Defect:
     """How a model goes wrong on the target."""
 
     kind: str
@@ -41,15 +42,16 @@ class Symptom:
     nodes: Sequence[str] = ()  # where the target says so
 
 
-def symptom_of(runs: Runs, case: Case, model: Model, target: Target | None = None) -> Symptom | None:
+def symptom_of(runs: Runs, case: RunnableCase, model: Model, target: Target | None = None) -> Defect | None:
     """`model` stands in for the case's. With another `target`, nodes may be left to the CPU."""
-    outcome = runs.on_target(model, case.feeds, target)
+    run = runs.try_case(case, model, target)
+    outcome, found = run.outcome, run.mismatch
     if failure := outcome.failure:
-        return Symptom(failure.kind, failure.message, [failure.node] if failure.node else [])
-    if found := runs.difference(case.expected, outcome.values, case.limit):
-        return Symptom(found.kind, found.message)
+        return Defect(failure.kind, failure.message, [failure.node] if failure.node else [])
+    if found:
+        return Defect(found.kind, found.message)
     if outcome.fallback and target is None:
-        return Symptom("fallback", "it falls back to the CPU", sorted(outcome.fallback))
+        return Defect("fallback", "it falls back to the CPU", sorted(outcome.fallback))
     return None
 
 
@@ -75,7 +77,7 @@ class _Candidate(NamedTuple):
     """A form to try."""
 
     patch: Patch
-    before: Symptom  # of the form that it goes on from
+    before: Defect  # of the form that it goes on from
     steps: int
 
 
@@ -84,10 +86,10 @@ class _FailedForm:
     """A form that was tried and failed, from which another rule may go on."""
 
     patch: Patch
-    case: Case
+    case: RunnableCase
     model: Model
-    symptom: Symptom
-    before: Symptom
+    symptom: Defect
+    before: Defect
     steps: int
 
 
@@ -98,7 +100,7 @@ class FormSearch:
         self,
         prover: Prover,
         problem: Problem,
-        case: Case,
+        case: RunnableCase,
         site: Site,
         assumed: frozenset[Assumption],
         banned: Collection[str] = (),
@@ -121,7 +123,7 @@ class FormSearch:
         self._start = self._place(
             case.model, {node.name for node in self.body.node}, site.names, problem.kind
         )
-        symptom = Symptom(problem.kind, problem.message)
+        symptom = Defect(problem.kind, problem.message)
         self._queue: deque[Iterator[_Candidate]] = deque(
             [(_Candidate(patch, symptom, 1) for patch in self._forms(self._start))]
         )
@@ -172,10 +174,10 @@ class FormSearch:
         results = (self._prove(patch) for patch in forms if limitation(patch, self.assumed) <= allowed)
         return next((proved[0] for proved in results if proved), None)
 
-    def _is_right(self, candidate: _Candidate, patch: Patch, case: Case, model: Model) -> bool:
+    def _is_right(self, candidate: _Candidate, patch: Patch, case: RunnableCase, model: Model) -> bool:
         symptom = self._on_target(case, model)
         if symptom is None and (objection := self.prover.objection_on_target(patch, case, self.facts)):
-            symptom = Symptom("values", objection)
+            symptom = Defect("values", objection)
         if symptom is None:
             return True
         self.tried.append((patch, symptom.text))
@@ -213,12 +215,12 @@ class FormSearch:
         nodes = [node for node in model.proto.graph.node if node.name in among]
         return Place(self.facts, nodes, [node for node in nodes if node.name in culprits], kind, alike)
 
-    def _prove(self, patch: Patch) -> tuple[Patch, Case, Model] | None:
+    def _prove(self, patch: Patch) -> tuple[Patch, RunnableCase, Model] | None:
         """The patch with its own constants folded, its case and that case patched, if the reference accepts it."""
         case = self.case
-        if not case.names.issuperset(patch.replaced):
+        if not (held := _names(case)).issuperset(patch.replaced):
             trace = self.facts.traces[self.problem.sample]
-            case = cut_case(self.runs, self.facts.graph, trace, {*case.names, *patch.replaced})
+            case = cut_case(self.runs, self.facts.graph, trace, {*held, *patch.replaced})
         model, names = self._patched(case, patch), {node.name for node in patch.nodes}
         new = [node for node in model.proto.graph.node if node.name in names]
         values = self._all_values(case, model, new)
@@ -237,7 +239,7 @@ class FormSearch:
             return None
         return patch, case, model
 
-    def _patched(self, case: Case, patch: Patch) -> Model:
+    def _patched(self, case: RunnableCase, patch: Patch) -> Model:
         model = Model(onnx.ModelProto(), case.model.weights)
         model.proto.CopyFrom(case.model.proto)
         graph = model.proto.graph
@@ -270,10 +272,10 @@ class FormSearch:
                     value.CopyFrom(value_info(value.name, case.feeds[value.name]))
         return model
 
-    def _all_values(self, case: Case, model: Model, nodes: Sequence[onnx.NodeProto]) -> Values:
+    def _all_values(self, case: RunnableCase, model: Model, nodes: Sequence[onnx.NodeProto]) -> Values:
         return self.runs.on_reference(_exposing(model, nodes), case.feeds).values if nodes else {}
 
-    def _on_target(self, case: Case, model: Model) -> Symptom | None:
+    def _on_target(self, case: RunnableCase, model: Model) -> Defect | None:
         if not model.proto.graph.output:  # all that the case computed is now a constant
             return None
         if symptom := symptom_of(self.runs, case, model):
@@ -286,7 +288,7 @@ class FormSearch:
         return (
             None
             if right.failure
-            else symptom_of(self.runs, Case(model, feeds, right.values, case.limit), model)
+            else symptom_of(self.runs, RunnableCase(model, feeds, right.values, case.limit), model)
         )
 
     def _follow_ups(self, failed: _FailedForm) -> Iterator[_Candidate]:
@@ -300,7 +302,7 @@ class FormSearch:
         )
         offered: Counter[Limitation] = Counter()
         for op in dict.fromkeys(
-            node.op_type for node in blamed if not (unchanged and node.name in self.case.names)
+            node.op_type for node in blamed if not (unchanged and node.name in _names(self.case))
         ):
             culprits = {
                 node.name for node in nodes if node.op_type == op and (node.name in own or node in blamed)
@@ -339,9 +341,13 @@ class FormSearch:
         expected = self._all_values(failed.case, failed.model, new)
         for node in new:
             own = {name: actual[name] for name in node.output if name in actual}
-            if self.runs.difference(expected, own, failed.case.limit):
+            if replace(failed.case, expected=expected).judge(own, self.runs.workspace):
                 return [node]
         return []
+
+
+def _names(case: RunnableCase) -> set[str]:
+    return {node.name for node in case.model.proto.graph.node}
 
 
 def _exposing(model: Model, nodes: Sequence[onnx.NodeProto]) -> Model:

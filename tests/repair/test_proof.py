@@ -80,7 +80,7 @@ def objections(example, rules, target=None):
     patches = [patch for rule in rules for patch in rule.patches(Place(facts, nodes, nodes, "values"))]
     assert patches
     with Runs(request, lambda *_: None) as runs:
-        prover, case = Prover(runs, facts), cut_case(runs, facts, facts.graph.names, 0)
+        prover, case = Prover(runs, facts), cut_case(runs, facts.graph, facts.traces[0], facts.graph.names)
         for patch in patches:
             np.testing.assert_allclose(
                 run(patched(Model(model), [patch])[0].proto, feeds)[0], run(model, feeds)[0], 1e-2, 1e-3
