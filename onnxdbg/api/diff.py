@@ -114,12 +114,12 @@ def diff(
         model_name=_file_name(model),
         reads=paths_in(model, inputs, converted, dump and dump.path),
     )
-    with Progress(progress) as bar:
+    with progress if isinstance(progress, Progress) else Progress(progress) as bar:
         compared = run_comparison(comparison, bar.show, bar.found)
     request = None
     if compared.loaded and not dump:  # no edit cures a fault of a dump or of an export
         request = Request(replace(comparison, model=compared.loaded.model, inputs=None), compared.loaded)
-    return Report.of(compared.result, Live(compared, request, progress))
+    return Report.of(compared.result, Live(compared, request, bool(progress)))
 
 
 def trace(

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.api.diff import BUDGET_SECONDS, diff
+from onnxdbg.present.progress import Progress
 
 if TYPE_CHECKING:
     from onnxdbg.repairing.result import Repair
@@ -19,6 +20,7 @@ def repair(
     *,
     fix: Iterable[str] = (),
     budget: float | None = BUDGET_SECONDS,
+    progress: bool = True,
     **keywords: Any,
 ) -> Repair:
     """Find the faults of a model on a target, work around each, and check the result.
@@ -27,5 +29,7 @@ def repair(
     frozen at the samples' value, and then removed from the repaired model. Your own model is never changed.
     """
     began = time.monotonic()
-    report = diff(model, inputs, target, budget=budget, **keywords)
+    # A terminal keeps the faults that it has listed, and they would look as if they were left.
+    shown: Any = progress and Progress(progress, lists_faults=False)
+    report = diff(model, inputs, target, budget=budget, progress=shown, **keywords)
     return report.repair(fix=fix, budget=budget and max(budget - (time.monotonic() - began), 0.0))

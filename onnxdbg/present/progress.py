@@ -20,8 +20,8 @@ MOST_FAULTS = 12  # under a cell
 class Progress:
     """A context manager that shows nothing until the work turns out to be long, and clears up after itself."""
 
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
+    def __init__(self, enabled: bool, *, lists_faults: bool = True) -> None:
+        self._enabled, self._lists_faults = enabled, lists_faults
         self._began = time.monotonic()
         self._due = self._began + QUIET_SECONDS
         self._thread = threading.current_thread()
@@ -39,6 +39,8 @@ class Progress:
         self._update(text, min(share, 1))
 
     def found(self, finding: Finding) -> None:
+        if not self._lists_faults:
+            return
         self._faults.setdefault(finding.repeat_key or title(finding), finding)
         self._due = min(self._due, self._began + QUIET_SECONDS)
         self._update(*self._state)

@@ -288,3 +288,32 @@ def test_a_finished_search_says_that_there_is_no_form():
     text = "g (float[4] x) => (int64[1,?] y) { y = NonZero(x) }"
     printed = str(repaired(text, {"x": floats(4)}, Lacking("NonZero")))
     assert "Not every form" not in printed and ("No rule has another form" in printed or "Tried:" in printed)
+
+
+@pytest.mark.parametrize(("command", "lists"), [("diff", True), ("repair", False)])
+def test_a_terminal_keeps_no_list_of_faults_that_are_then_cured(
+    command, lists, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("onnxdbg.present.progress.QUIET_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    onnx.save(parse(BY_SIZE), tmp_path / "model.onnx")
+    output = [] if lists else ["--output", str(tmp_path / "new.onnx")]
+    main(
+        [
+            command,
+            str(tmp_path / "model.onnx"),
+            "--target",
+            "repair.test_promise:needing_constant_shapes",
+            *output,
+        ]
+    )
+    assert ("found reshape" in capsys.readouterr().err) == lists
+
+
+def test_a_report_can_be_repaired_to_another_limit():
+    text = "g (float[64] x) => (float[64] y) { y = Tanh(x) }"
+    half = "g (float[64] x) => (float[64] y) { h = Cast <to=10> (x) t = Tanh(h) y = Cast <to=1> (t) }"
+    feeds = {"x": floats(64)}
+    report = onnxdbg.diff(parse(text), feeds, converted=parse(half), progress=False)
+    assert report.repair().status == "unneeded"
+    assert is_right(text, repair := report.repair(max_error=1e-6), Lacking(), feeds) and repair.edits
