@@ -87,8 +87,9 @@ def is_right(expected: np.ndarray, actual: np.ndarray, limit: float, flags_range
 def rerun(repair: onnxdbg.Repair, original: Any, feeds: Feeds, target: Any) -> Counter[str]:
     """How many valid inputs gave a right result, a loud failure, or a difference; prints each difference.
 
-    A difference is "allowed" only where a `diff` of the repaired model on those inputs has no finding at a node, as
-    for NaN through Relu, and the reference gives the original's outputs for the repaired model.
+    A `diff` of the original against the repaired model on those inputs tells what a difference is. It is "allowed"
+    with no finding, as for NaN through Relu, and "lost NaN" where the target mishandles NaN or infinity only in
+    operators that the model had before the repair. All else is "wrong".
     """
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -134,7 +135,7 @@ def rerun(repair: onnxdbg.Repair, original: Any, feeds: Feeds, target: Any) -> C
                 )
                 outcome = "right" if right else _difference(original, repair, values, target)
             outcomes[outcome] += 1
-            if outcome in ("wrong", "allowed"):
+            if outcome not in ("right", "loud"):
                 print(f"  {outcome} on {label}", flush=True)
     return outcomes
 
@@ -146,6 +147,11 @@ def _difference(original: Any, repair: onnxdbg.Repair, values: Feeds, target: An
         )
     except onnxdbg.OnnxdbgError:  # the inputs break what the model assumes, so the target should have failed
         return "wrong"
-    for finding in report.findings:
+    before = {step.op_type for step in report.steps}
+    brought = {node.name for node in repair.model.graph.node if node.op_type not in before}
+    faults = [one for one in report.findings if one.kind != "dtype"]  # which the outputs no longer show
+    for finding in faults:
         print(f"  {finding.kind} at {finding.replaced_by or finding.nodes} {finding.op_types}")
-    return "wrong" if report.findings else "allowed"
+    if any(one.kind != "nonfinite" or brought.intersection(one.replaced_by) for one in faults):
+        return "wrong"
+    return "lost NaN" if faults else "allowed"

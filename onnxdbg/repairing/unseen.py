@@ -54,14 +54,16 @@ class UnseenInputs:
 
     @cached_property
     def other_integers(self) -> list[Example]:
-        """Each steering input changed, so that another branch is taken or a loop runs longer."""
+        """Each steering input changed, so that another branch is taken, or a loop runs longer or not at all."""
         found: list[Example] = []
         for name in self.steering[:MOST_OTHER_INTEGERS]:
             array = self.feeds[name].read()
-            others = [~array] if array.dtype == bool else [array + 1, array * 2, array // 2]
-            changed = (np.asarray(other, array.dtype) for other in others if (other != array).any())
-            examples = (self._example(self._with({name: one}), has_value(name, one)) for one in changed)
-            found += islice(filter(None, examples), 1)
+            for others in (
+                ([~array],) if array.dtype == bool else ([array + 1, array * 2, array // 2], [-array - 1])
+            ):
+                changed = (np.asarray(other, array.dtype) for other in others if (other != array).any())
+                examples = (self._example(self._with({name: one}), has_value(name, one)) for one in changed)
+                found += islice(filter(None, examples), 1)
         return found
 
     def other_sizes(self, fixed: Collection[str]) -> Iterator[Example]:

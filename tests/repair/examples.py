@@ -60,6 +60,7 @@ EXACT = [
     "bool p, float[N,M] x, float[L,1] z | y = " + BRANCHES.format("Neg(x)", "Abs(z)"),
     "float[N] x | p = Identity(yes) y = " + BRANCHES.format("Neg(x)", "Abs(x)"),
     "float[N] x | v, y = Loop(three, yes, x) <" + PASS.format("Identity(c)") + ">",
+    "int64 i, float[N] x | v, y = Loop(i, yes, x) <" + PASS.format("Identity(c)") + ">",
     'float[N] x | v, y = Loop(three, "", x) <' + PASS.format("Less(n, one)") + ">",
     "float[3,N] x | y = Scan<num_scan_inputs=1, body = b (float[N] r) => (float[N] e) { e = Neg(r) }>(x)",
     "float[N] x | y = local.twice(x)",
@@ -176,7 +177,8 @@ SUMS = [
     RECURRENT.format(6, 12, f"y, v = GRU{BOTH_WAYS})"),
     RECURRENT.format(2, 4, f"v, y = RNN{BOTH_WAYS})"),
 ]
-EXAMPLES = [*ELEMENTWISE, *EXACT, *WITHOUT_NAN, *SUMS]
+BLAMED_FIRST = ["bool[N,M] q, float[N,M] x, float[N,1] z | p = Not(q) y = Where(p, x, z)"]
+EXAMPLES = [*BLAMED_FIRST, *ELEMENTWISE, *EXACT, *WITHOUT_NAN, *SUMS]
 
 # ONNX's function for these overflows or cancels. The proof turns it down, as test_proof.py shows.
 NAIVE_BODIES = """Softplus ReduceLogSumExp ReduceL2 LayerNormalization GroupNormalization

@@ -106,7 +106,8 @@ def offered(rule):
         facts = prepared(example)[2]
         nodes = facts.graph.nodes
         if rule.name != "function-body" or nodes[-1].op_type not in examples.NAIVE_BODIES:
-            for patch in rule.patches(Place(facts, nodes, nodes, "values")):
+            blamed = nodes[:1] if example in examples.BLAMED_FIRST else nodes
+            for patch in rule.patches(Place(facts, nodes, blamed, "values")):
                 yield example, patch
 
 

@@ -104,6 +104,12 @@ def scalar_condition(b: Builder, *inputs: str) -> list[str]:
     return b.again(*inputs, body=body)
 
 
+def non_negative_count(b: Builder, count: str, *rest: str) -> list[str]:
+    """A negative count means no pass in ONNX, but no limit in OpenVINO's own Loop."""
+    require(count and (b.facts.value_needs.get(count) != NOTHING or b.value(count) < 0))
+    return b.again(b.Where(b.Less(count, 0), 0, count), *rest)
+
+
 def both_branches(b: Builder, condition: str) -> list[str]:
     """Only for branches that cannot fail on the data for which they were not meant."""
     branches = [subgraphs(b.node)[name] for name in ("then_branch", "else_branch")]

@@ -111,10 +111,26 @@ def expand(ops: str, how: str, form: Form) -> Rule:
     return node("expand", ops, f"Computes {{op}} {how}.", form)
 
 
+def beside_the_culprits(rule: Rule) -> Rule:
+    """The rule for the other nodes that a fault needs. A node that only makes an operand constant can get the blame."""
+
+    def patches(place: Place) -> Iterable[Patch]:
+        others = [one for one in place.nodes if one not in place.culprits]
+        return () if place.alike else rule.patches(replace(place, culprits=others, alike=True))
+
+    return replace(rule, patches=patches)
+
+
 def _label(one: onnx.NodeProto) -> str:
     return one.op_type if one.domain in STANDARD else f"{one.domain}:{one.op_type}"
 
 
+EXPAND_OPERANDS = node(
+    "explicit-broadcast",
+    operands.BROADCASTING,
+    "Expands {op}'s operands to the shape of its result.",
+    operands.same_shape,
+)
 TABLE: dict[Level, list[Rule]] = {
     Level.FOLD: [
         node(
@@ -166,6 +182,12 @@ TABLE: dict[Level, list[Rule]] = {
             "Loop",
             "Makes the condition that the Loop's body returns a scalar.",
             bodies.scalar_condition,
+        ),
+        node(
+            "non-negative-count",
+            "Loop",
+            "Gives the Loop a trip count of 0 in place of a negative one.",
+            bodies.non_negative_count,
         ),
         node(
             "non-negative-indices",
@@ -332,12 +354,7 @@ TABLE: dict[Level, list[Rule]] = {
         expand("BitwiseXor", "with BitwiseAnd", lambda b, x, y: b.Sub(b.BitwiseOr(x, y), b.BitwiseAnd(x, y))),
         expand("BitwiseAnd", "with BitwiseOr", lambda b, x, y: b.Sub(b.BitwiseOr(x, y), b.BitwiseXor(x, y))),
         expand("Cast", "with its rounding or its test spelled out", elementwise.cast_in_steps),
-        node(
-            "explicit-broadcast",
-            operands.BROADCASTING,
-            "Expands {op}'s operands to the shape of its result.",
-            operands.same_shape,
-        ),
+        EXPAND_OPERANDS,
         # Layout
         expand("Split", "with Slice", layout.split_by_slices),
         expand("Slice", "with Gather", layout.slice_by_gather),
@@ -426,6 +443,7 @@ TABLE: dict[Level, list[Rule]] = {
             "Computes {op} by the function that defines it in ONNX.",
             bodies.function_body,
         ),
+        beside_the_culprits(EXPAND_OPERANDS),
     ],
     Level.PRECISION: [
         Rule("float32", precision.group_in_float32),
