@@ -81,7 +81,7 @@ class Repair:
         return self._model.with_weights()
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the model. Large weights go into a second file, named as the first with `.data` added."""
+        """Write the model. Large weights go into a second file beside it, whose name ends in `.data`."""
         from onnxdbg.graph.model import Model
         from onnxdbg.repairing.saving import save_model
 

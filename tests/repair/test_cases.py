@@ -22,7 +22,7 @@ RULES = {
     "tvm-isinf-sign-flag": "expand",
     "relay-split-uneven": "explicit-sizes",
     "relay-gather-negative": "non-negative-indices",
-    "openvino-loop-cond-rank-victims": "scalar-condition",
+    "openvino-loop-cond-rank-victims": "scalar-condition non-negative-count",
     "openvino-resize-antialias": "expand",
     "openvino-softmax-fusion-keepdims": "break-fusion",
     "ort-div-mul-integer": "break-fusion",
@@ -55,7 +55,9 @@ def test_a_real_fault_is_repaired(name, tmp_path):
         [],
         {},
     )
-    assert [(edit.rule, edit.assumes) for edit in repair.edits] == [(RULES[name], None)]
+    assert [(edit.rule, edit.assumes) for edit in repair.edits] == [
+        (one, None) for one in RULES[name].split()
+    ]
 
     original, repaired = (
         onnx.parser.parse_model(path.read_text()),
@@ -99,8 +101,8 @@ def test_what_no_form_cures_is_not_called_repaired():
 def test_an_option_of_the_target_is_the_last_resort(name, option, monkeypatch, tmp_path):
     monkeypatch.setattr("onnxdbg.repairing.search.ORDERED", [])
     monkeypatch.setattr("onnxdbg.repairing.rules.whole_model.MOST_OPSETS", 0)
-    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_: tmp_path)
     target = target_of(name)
+    monkeypatch.setenv("ONNXDBG_CACHE", str(tmp_path))
     repair = onnxdbg.repair(*case(name), target, progress=False)
     assert (repair.status, repair.edits, list(repair.options)) == ("repaired", [], [option])
     assert option not in target.options
