@@ -116,7 +116,7 @@ class _Loop:
         for _ in range(MOST_ROUNDS):
             count = len(restoration.edits)
             restoration.restore_faults(self.checked.mixer or mixer)
-            restoration.meet_goal()
+            restoration.meet_goal(self.report)
             if len(restoration.edits) == count:
                 break
             self.model = self.start = restoration.model

@@ -195,3 +195,69 @@ def test_a_rewrite_is_repaired_for_its_target_too(tmp_path):
     (got,) = Lacking("Gemm", "Tanh")(repair.model, feeds)
     (right,) = InferenceSession(model.SerializeToString()).run(None, feeds)
     assert np.linalg.norm(got - right) <= 1.05 * goal * np.linalg.norm(right)
+
+
+def with_weights(text, **arrays):
+    model = parse(text, opset=17)
+    model.graph.initializer.extend(numpy_helper.from_array(v.astype("f"), n) for n, v in arrays.items())
+    return model
+
+
+def test_small_sites_are_restored_before_a_large_one_that_costs_as_much(tmp_path):
+    random = np.random.default_rng(3)
+    model = with_weights(
+        """g (float[N,24] x) => (float[N,24] y) {
+            [one] a = MatMul(x, w1)  [two] b = MatMul(a, w2)  t = Tile(b, times)  [large] y = MatMul(t, w3)
+        }""".replace("y) {", "y) <int64[2] times = {1, 64}> {"),
+        w1=random.normal(size=(24, 24)),
+        w2=random.normal(size=(24, 24)),
+        w3=random.standard_t(6, size=(24 * 64, 24)),
+    )
+    feeds, rewrite = draw(), quantized(model, tmp_path, "dynamic")
+    report = onnxdbg.diff(model, feeds, converted=rewrite, max_error=None, progress=False)
+    assert report.sites[0].nodes == ["large"]
+    goal = (report.sites[0].cost + report.final_error) / 2
+    repair = onnxdbg.repair(model, feeds, converted=rewrite, max_error=goal, progress=False)
+    assert repair.status == "repaired" and error(model, repair.model, feeds) <= goal * 1.02
+    assert repair.model.ByteSize() < 1.2 * rewrite.ByteSize() < 0.5 * model.ByteSize()
+    assert any("size goes from" in note for note in repair.notes)
+
+
+def test_a_weight_that_the_rewrite_still_has_is_not_stored_twice(tmp_path):
+    model = with_weights(
+        "g (float[N,24] x) => (float[N,24] y, float[24,24] z) { [mm] y = MatMul(x, w)  z = Cos(w) }",
+        w=RANDOM.normal(size=(24, 24)),
+    )
+    repair = onnxdbg.repair(
+        model, draw(), converted=quantized(model, tmp_path, "dynamic"), max_error=1e-5, progress=False
+    )
+    assert repair.status == "repaired" and len(repair.model.graph.initializer) == 1
+
+
+@pytest.mark.parametrize("layout", [QuantFormat.QOperator, QuantFormat.QDQ], ids=str)
+def test_nodes_that_only_move_codes_do_not_keep_a_goal_out_of_reach(tmp_path, layout):
+    random = np.random.default_rng(4)
+    model = with_weights(
+        """g (float[2,3,8,8] x) => (float[2,4,2,2] y) {
+            [first] a = Conv(x, w1)  [relu] r = Relu(a)  [pool] p = MaxPool <kernel_shape=[2,2], strides=[2,2]> (r)
+            [turn] t = Transpose <perm=[0,1,3,2]> (p)  [second] y = Conv(t, w2)
+        }""",
+        w1=random.normal(size=(4, 3, 3, 3)),
+        w2=random.normal(size=(4, 4, 2, 2)),
+    )
+    feeds = {"x": random.normal(size=(2, 3, 8, 8)).astype("f")}
+    samples = iter([feeds])
+    reader = type("Reader", (), {"get_next": lambda self: next(samples, None)})()
+    onnx.save(model, tmp_path / "float.onnx")
+    quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", reader, layout)
+    repair = onnxdbg.repair(model, feeds, converted=tmp_path / "int8.onnx", max_error=1e-5, progress=False)
+    assert repair.status == "repaired" and error(model, repair.model, feeds) <= 1e-5
+
+
+def test_the_default_limit_restores_sites_only_after_its_own_finding(tmp_path):
+    model, feeds = mlp(), draw()
+    rewrite = quantized(model, tmp_path, "dynamic")
+    assert error(model, rewrite, feeds) > 0.05
+    next(node for node in rewrite.graph.node if node.name == "tanh2").op_type = "Sigmoid"
+    repair = onnxdbg.repair(model, feeds, converted=rewrite, progress=False)
+    assert repair.status == "repaired" and [edit.nodes[0] for edit in repair.edits] == ["tanh2", "first"]

@@ -13,12 +13,14 @@ import onnx
 from onnxdbg.base.store import Stored, numpy_dtype
 from onnxdbg.graph.edit import Editor, drop_dead, rename, rename_reads, rename_writes
 from onnxdbg.graph.index import Origin
-from onnxdbg.graph.model import Model, read_weights
+from onnxdbg.graph.model import Model, external_bytes, read_weights
 from onnxdbg.graph.order import sort_and_name
 from onnxdbg.graph.types import element_type, is_array, static_dims
 from onnxdbg.measure.distance import HALF_MAX
 from onnxdbg.measure.precision import FLOAT16, is_float
 from onnxdbg.search.rewrite.search import RewriteSearch
+
+MOST_FOLLOWER_BYTES = 1024
 
 
 class Mixer:
@@ -37,6 +39,9 @@ class Mixer:
             name: (first.runner.seen.get(other.name) or first.runner.fed(name, other)).dtype
             for name, other in self.pairs.items()
         }
+        lossy = (region for one in comparisons for region in one.regions if one.check(region).lossy)
+        self.lossy = sorted(set(lossy), key=lambda region: region.nodes[::-1])
+        self._shared: dict[str, bool] = {}
         self.overflows: list[list[str]] = []  # each stretch that does not fit float16
         self.faults: list[list[str]] = []  # the nodes of each other faulty region
         for one in comparisons:
@@ -52,6 +57,42 @@ class Mixer:
         """With these nodes of the original, and as many of their neighbours as it takes to reach paired tensors."""
         restored = self.ours.producers_of(self._paired_results(nodes), self.pairs)
         return _Splice(self, restored).model() if restored else self.theirs.model
+
+    def with_followers(self, sites: Sequence[list[str]]) -> list[list[str]]:
+        """Each site with the lossy regions after it that are no site, and have no weights to speak of.
+
+        A MaxPool on codes adds no error of its own, but it would round the restored values again.
+        """
+        ours, found = self.ours, [list(nodes) for nodes in sites]
+        site_of = {ours.position[name]: number for number, nodes in enumerate(sites) for name in nodes}
+        for region in self.lossy:
+            sources = [site_of[at] for name in region.inputs if (at := ours.producer.get(name)) in site_of]
+            nodes = [at for at in ours.main_nodes(region.nodes) if at not in site_of]
+            names = [ours.names[at] for at in nodes]
+            if sources and nodes and self.added_bytes(names) <= MOST_FOLLOWER_BYTES:
+                site_of |= dict.fromkeys(nodes, sources[0])
+                found[sources[0]] += names
+        return found
+
+    def added_bytes(self, nodes: Collection[str]) -> int:
+        """Of the original's weights that these nodes bring back. One that several read counts once."""
+        ours = self.ours
+        restored = ours.producers_of(self._paired_results(nodes), self.pairs)
+        names = {name for at in restored for name in ours.reads[at] if name in ours.initializers}
+        tensors = [ours.initializers[name] for name in names if not self.is_shared(name)]
+        tensors += filter(
+            None, (ours.attribute(at, "value") for at in restored if ours.ops[at] == "Constant")
+        )
+        return sum(tensor.ByteSize() for tensor in tensors) + external_bytes(tensors)
+
+    def is_shared(self, name: str) -> bool:
+        """Whether the rewrite still has this weight of the original, as it was."""
+        if name not in self._shared:
+            ours, theirs = self.ours.initializers[name], self.theirs.initializers.get(name)
+            alike = theirs is not None and (ours.data_type, ours.dims) == (theirs.data_type, theirs.dims)
+            values = (graph.initializer_value(name) for graph in (self.ours, self.theirs))
+            self._shared[name] = alike and np.array_equal(*values)
+        return self._shared[name]
 
     def outputs(self, values: Mapping[str, Stored]) -> dict[str, Any] | None:
         """The results of a mixed model by the original's names and in its types; None if one has no counterpart."""
@@ -120,10 +161,10 @@ class _Splice:
     def model(self) -> Model:
         ours, graph = self.ours, self.graph
         needed = list(dict.fromkeys(name for at in self.restored for name in ours.reads[at]))
-        weights = [name for name in needed if name in ours.initializers]
+        weights = [name for name in needed if name in ours.initializers and not self.mixer.is_shared(name)]
         self._make_room([*ours.all_writes(self.restored), *weights])
         for name in needed:
-            if name not in self.written and name not in weights:
+            if name not in self.written and name not in ours.initializers:
                 self._hand_in(name)
         copies = onnx.ModelProto()
         copies.graph.node.extend(ours.nodes[at] for at in self.restored)

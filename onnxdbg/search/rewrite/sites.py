@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Site
+from onnxdbg.base.records import Site, Tensor
 from onnxdbg.base.store import Stored
+from onnxdbg.engine.final_outputs import Metric, final_error
 from onnxdbg.engine.session import Session
 from onnxdbg.graph.cut import Subgraph
 from onnxdbg.graph.edit import Editor, keep_only, rename_writes
 from onnxdbg.graph.types import element_type, is_array, value_info
-from onnxdbg.measure.distance import SMALLEST_MASK, mask_threshold, measure
+from onnxdbg.measure.distance import SMALLEST_MASK, mask_threshold
+from onnxdbg.measure.parts import error_above, split
 from onnxdbg.measure.precision import is_float
 from onnxdbg.search.regions.cut import Region
 from onnxdbg.search.rewrite.mixing import Mixer
@@ -32,7 +33,6 @@ from onnxdbg.search.rewrite.search import RewriteSearch
 from onnxdbg.worker.runner import OutOfTimeError
 
 Outputs = dict[str, Any]
-Metric = Callable[[Outputs, Outputs], float]
 
 TIER = 64  # sites are measured this many at a time, those with the largest own error first
 TOGETHER = 16
@@ -56,15 +56,6 @@ class _MeasuredSite:
     own: list[float] = field(default_factory=list)
 
 
-def largest_error(expected: Outputs, actual: Outputs) -> float:
-    """The default metric: the largest relative L2 error among the float outputs, or else among all."""
-    floats = [
-        n for n, value in expected.items() if isinstance(value, np.ndarray) and is_float(value.dtype.name)
-    ]
-    differences = [measure(expected[name], actual[name]) for name in floats or expected]
-    return max(math.inf if d is None or d.nonfinite else d.l2 for d in differences)
-
-
 class Ranking:
     """Measures what each site costs the final outputs."""
 
@@ -72,7 +63,11 @@ class Ranking:
         self.mixer = Mixer(comparisons)
         self.session = session
         self.comparisons = comparisons
-        self.metric = metric or largest_error
+        self.metric = metric
+        self.expected = [
+            {name: one.expected[name].read() for name in one.graph.outputs} for one in comparisons
+        ]
+        self._parts = [{name: split(value) for name, value in each.items()} for each in self.expected]
 
     def run(self) -> list[Site]:
         places = sorted(self._places(), key=lambda place: -max(place.own))
@@ -122,8 +117,9 @@ class Ranking:
         self.session.tell("restoring the costliest sites")
         restored: list[str] = []
         began = time.monotonic()
+        extended = self.mixer.with_followers([site.nodes for site in sites])
         for rank, site in enumerate(sites[:TIER]):
-            restored += site.nodes
+            restored += extended[rank]
             if time.monotonic() - began < (MOST_SECONDS if rank < SHOWN else MOST_SECONDS_UNSHOWN):
                 sites[rank] = replace(site, remaining=self._whole_error(restored))
         remaining = [site.remaining for site in sites if site.remaining is not None]
@@ -150,22 +146,20 @@ class Ranking:
         model = None if mixer.theirs.random else mixer.mixed(restored)
         if model is None or model.proto.ByteSize() > MOST_PROTOBUF_BYTES:
             return None
-        for comparison, feeds in zip(self.comparisons, mixer.feeds, strict=True):
+        for sample, (comparison, feeds) in enumerate(zip(self.comparisons, mixer.feeds, strict=True)):
             runner = comparison.runner
             outcome = comparison.untouched
             if restored:
                 with runner.limited(runner.worker):
                     outcome = runner.worker.run(model, feeds)
             actual = None if outcome.failure else mixer.outputs(outcome.values)
-            expected = {name: comparison.expected[name].read() for name in mixer.ours.outputs}
             if actual is None or any(
                 np.shape(actual[name]) != value.shape
-                for name, value in expected.items()
+                for name, value in self.expected[sample].items()
                 if isinstance(value, np.ndarray)
             ):
                 return None
-            error = abs(self._ask(expected, actual) - self._ask(expected, expected))
-            errors.append(math.inf if math.isnan(error) else error)
+            errors.append(self._error(sample, actual))
         return statistics.fmean(errors)
 
     def _costs(self, places: Sequence[_MeasuredSite], settings: np.ndarray) -> list[float]:
@@ -183,32 +177,21 @@ class Ranking:
                 {name: error for _, name, error in columns},
                 settings[:, [i for i, _, _ in columns]],
             )
-            expected = {name: runner.trace.expected[name].read() for name in runner.ours.outputs}
-            perfect = self._ask(expected, expected)  # 1 for a similarity or an accuracy
-            costs = (
-                math.inf if a is None else abs(self._ask(expected, a) - perfect)
-                for a in _injected(runner, errors, rows)
-            )
-            each.append([math.inf if math.isnan(cost) else cost for cost in costs])
+            each.append([self._error(sample, actual) for actual in _injected(runner, errors, rows)])
         return [statistics.fmean(costs) for costs in zip(*each, strict=True)]
 
-    def _ask(self, expected: Outputs, actual: Outputs) -> float:
-        try:
-            # Copies, since a metric may well mask its arguments in place.
-            answer: Any = self.metric(
-                *({n: _copy(v) for n, v in side.items()} for side in (expected, actual))
-            )
-        except Exception as error:
-            raise OnnxdbgError(
-                f"The metric raised {type(error).__name__}: {error}. It gets two dicts, expected and actual, "
-                f"with the outputs {', '.join(map(repr, expected))}."
-            ) from error
-        answer = (
-            answer.item() if isinstance(answer, (np.ndarray, np.generic)) and answer.size == 1 else answer
-        )
-        if not isinstance(answer, Real):
-            raise OnnxdbgError(f"The metric must return one number, not {type(answer).__name__}.")
-        return float(answer)
+    def _error(self, sample: int, actual: Outputs | None) -> float:
+        """By default, the largest relative L2 error of a float output or of a part of it; with none, of any."""
+        expected = self.expected[sample]
+        if actual is None:
+            return math.inf
+        if self.metric:
+            return _metric_error(self.metric, expected, actual)
+        floats = [n for n, v in expected.items() if isinstance(v, np.ndarray) and is_float(v.dtype.name)]
+        errors = [error_above(0, expected[name], actual[name]) for name in floats or expected]
+        for name in floats if max(errors) < math.inf else ():
+            errors += [part.error(expected[name], actual[name]) for part in self._parts[sample][name]]
+        return max(errors)
 
     def _places(self) -> list[_MeasuredSite]:
         places: dict[tuple[str, ...], _MeasuredSite] = {}
@@ -259,8 +242,24 @@ def _errors(comparison: RewriteSearch, region: Region) -> dict[str, Stored]:
     return comparison.session.workspace.store(errors) if errors else {}
 
 
-def _copy(value: Any) -> Any:
-    return np.array(value) if isinstance(value, (np.ndarray, np.generic)) else value
+def _metric_error(metric: Metric, expected: Outputs, actual: Outputs) -> float:
+    tensors = [
+        Tensor(
+            name, actual_dtype="", expected_source=_Copy(expected[name]), actual_source=_Copy(actual[name])
+        )
+        for name in expected
+    ]
+    return final_error(tensors, metric) or 0.0
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """A value that is copied for each reader, since a metric may well mask its arguments in place."""
+
+    value: Any
+
+    def read(self) -> Any:
+        return copy.deepcopy(self.value)
 
 
 def _injected(
