@@ -190,3 +190,40 @@ def test_a_fault_inside_a_function():
     original, wrong = map(onnx.parser.parse_model, (text, text.replace("axis=1", "axis=2")))
     assert diff(original, "r = Sin(x) y = Softmax <axis=1> (r)").status == "match"
     assert found(diff(original, wrong)) == [("call/soft", "values")]
+
+
+def test_a_later_sample_that_runs_out_of_time_keeps_the_findings(monkeypatch):
+    from onnxdbg.search import rewrite
+    from onnxdbg.worker.runner import OutOfTimeError
+
+    real, calls = rewrite.run_reference, iter([True, False])
+
+    def only_once(*arguments):
+        if next(calls):
+            return real(*arguments)
+        raise OutOfTimeError
+
+    monkeypatch.setattr(rewrite, "run_reference", only_once)
+    report = diff("[abs] y = Abs(x)", "y = Relu(x)", [X, X])
+    assert found(report) == [("abs", "values")] and report.out_of_time
+
+
+def test_a_rewrite_that_fails_only_at_a_node_of_no_use_is_no_match():
+    assert diff("y = Sin(x)", "y = Sin(x) z = NoSuchOp(x)").status == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("assumes", "other", "message"),
+    [
+        ("x is [2,4]", {"x": np.ones((3, 4), "f")}, r"x is \[2,4\], but here x is \[3,4\]"),
+        ("k has the value 2.0", {"k": np.float32(3)}, "k has the value 2.0, but here k has the value 3.0"),
+    ],
+)
+def test_inputs_that_a_repaired_copy_does_not_take_are_refused(assumes, other, message):
+    original = parse("g (float[N,4] x, float k) => (float[N,4] y) { y = Mul(x, k) }")
+    repaired = parse("g (float[N,4] x) => (float[N,4] y) { y = Add(x, x) }")
+    repaired.metadata_props.add(key="onnxdbg.assumes", value=assumes)
+    kept = {"x": X["x"][:, 0], "k": np.float32(2)}
+    assert diff(original, repaired, kept).ok
+    with pytest.raises(onnxdbg.OnnxdbgError, match=message):
+        diff(original, repaired, [kept, kept | other])

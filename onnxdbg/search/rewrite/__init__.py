@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.store import Stored
+from onnxdbg.engine.final_outputs import Metric
 from onnxdbg.engine.found import Found, Inspector, gather
-from onnxdbg.engine.reference_run import run_reference
+from onnxdbg.engine.reference_run import out_of_time, run_reference
 from onnxdbg.engine.results import GraphResult, blamed_nodes
 from onnxdbg.engine.session import Session
 from onnxdbg.graph.model import Model
 from onnxdbg.search.rewrite.bodies import compare_bodies
 from onnxdbg.search.rewrite.calibration import clips_heavily, unsuitable_scales
-from onnxdbg.search.rewrite.load import Rewrite, load_rewrite
+from onnxdbg.search.rewrite.load import Rewrite, check_assumptions, load_rewrite
 from onnxdbg.search.rewrite.mixing import Mixer
 from onnxdbg.search.rewrite.on_target import add_target, search_target
 from onnxdbg.search.rewrite.results import RewriteResults, note_error_on_this_cpu, outputs_note
 from onnxdbg.search.rewrite.runner import RewriteRunner
 from onnxdbg.search.rewrite.search import RewriteSearch
-from onnxdbg.search.rewrite.sites import Metric, Ranking, exclusions
+from onnxdbg.search.rewrite.sites import Ranking, exclusions
+from onnxdbg.worker.runner import OutOfTimeError
 
 __all__ = ["Mixer", "compare_with_rewrite", "exclusions"]
 
@@ -36,10 +38,12 @@ def compare_with_rewrite(
     metric: Metric | None,
 ) -> tuple[Found, Mixer]:
     """The rewrite is judged on the reference, then the target on the rewrite: each fault has one owner."""
-    if metric is not None and not callable(metric):
-        raise OnnxdbgError("metric must be a function (expected, actual) -> float of two dicts of outputs.")
     rewrite = load_rewrite(session, model, converted, names)
-    comparisons = [_compare(session, model, feeds, rewrite) for feeds in samples]
+    check_assumptions(rewrite, samples)
+    comparisons = [_compare(session, model, samples[0], rewrite)]
+    with contextlib.suppress(OutOfTimeError):  # what the earlier samples showed still holds
+        for feeds in samples[1:]:
+            comparisons.append(_compare(session, model, feeds, rewrite))
     _judge_scales(session, comparisons)
     each: list[GraphResult] = []
     searched: list[GraphResult] = []
@@ -53,6 +57,7 @@ def compare_with_rewrite(
         result.findings = [f for f in result.findings if not f.nodes or not known.issuperset(f.nodes)]
         result.outputs_note = outputs_note(comparison, result)
         each.append(result)
+    each += [out_of_time(session, model, feeds) for feeds in samples[len(each) :]]
     runs = not any(comparison.untouched.failure for comparison in comparisons)
     sites = Ranking(session, comparisons, metric).run() if runs else []
     if runs and session.target is session.reference:

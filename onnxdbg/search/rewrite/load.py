@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +10,13 @@ import numpy as np
 import onnx
 
 from onnxdbg.base.errors import OnnxdbgError, ResourceError
+from onnxdbg.base.store import Stored
 from onnxdbg.engine.session import Session
 from onnxdbg.graph.load import load_model, read_source
 from onnxdbg.graph.model import Model, read_weights, reads
 from onnxdbg.graph.opset import fit_versions
 from onnxdbg.graph.weights import locate_weights
+from onnxdbg.inputs.assumptions import assumed, check_sample
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,15 @@ def load_rewrite(session: Session, original: Model, source: Any, names: Any) -> 
     rewrite = Rewrite(model, _checked(names, original, model), dangling)
     _check_inputs(original, rewrite)
     return rewrite
+
+
+def check_assumptions(rewrite: Rewrite, samples: Sequence[Mapping[str, Stored]]) -> None:
+    """A repaired model is not at fault on inputs that it says it does not take."""
+    proto = rewrite.model.proto
+    limited = {one.input for one in assumed(proto)}
+    for sample in samples:
+        renamed = {rewrite.name_of(name): value for name, value in sample.items()}
+        check_sample(proto, {name: value.read() for name, value in renamed.items() if name in limited})
 
 
 def _load(session: Session, source: Any, notes: list[str]) -> tuple[Model, frozenset[str]]:

@@ -63,6 +63,7 @@ def add_target(results: RewriteResults, result: GraphResult, theirs: GraphResult
             if node.name in blamed:
                 node.decision = Reason.AT_FAULT(blamed[node.name].message.partition("\n")[0])
     result.findings += findings
+    result.help = theirs.help
     finals = {tensor.name: tensor for tensor in theirs.outputs}
     pairs = results.alignment.pairs
     result.outputs = [
@@ -217,6 +218,7 @@ class _Groups:
         limit = trace.limit(whole.nodes)
         for note in whole.outcome.notes:
             trace.session.note(note)
+        found.help = list(whole.outcome.help)
         found.outputs = [trace.compare(n, value, limit, "untouched") for n, value in whole.values.items()]
         for at in self.sound:
             node = found.nodes[at]

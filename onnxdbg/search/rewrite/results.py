@@ -38,7 +38,7 @@ class RewriteResults(RegionResults[RewriteSearch]):
         self.runner, self.alignment = search.runner, search.alignment
 
     def graph_result(self) -> GraphResult:
-        result = replace(super().graph_result(), case_of=self._case_of)
+        result = replace(super().graph_result(), case_of=self._case_of, help=list(self.search.untouched.help))
         for at, node in enumerate(result.nodes):
             if region := self.region_of(at):
                 node.replaced_by, node.fallback = (
@@ -173,7 +173,7 @@ def outputs_note(comparison: RewriteSearch, result: GraphResult) -> str:
         for check, region in zip(checks, comparison.regions, strict=True)
         if check.verdict == "tolerated"
     ]
-    cause = "Each region is right on the inputs that it gets, and their rounding adds up."
+    cause = "Each region is right on the inputs that it gets."
     if any(check.lossy for check in checks):
         cause = "The rewrite gives up precision, and no region loses more than its types and scales explain."
     elif allowed:
