@@ -115,6 +115,15 @@ def test_the_advice_on_precision_works(record):
     assert onnxdbg.diff(MODEL, FEEDS, record(tensors, precision="float16")).status == "match"
 
 
+def test_small_values_that_are_lost_are_not_put_down_to_precision(record):
+    model = parse("g (float[8,64] x) => (float[8,64] y) { [abs] y = Abs(x) }")
+    x = RANDOM.uniform(1, 2, (8, 64)).astype("f") * np.float32([[640]] * 2 + [[0.5]] * 6)
+    y = np.where(x > 1, x, 0)
+    report = onnxdbg.diff(model, x, record({"y": y}))
+    assert report.first.nodes == ["abs"] and 'precision="float16"' not in " ".join(report.notes)
+    assert onnxdbg.diff(model, x, record({"y": y}, precision="float16")).status == "diverged"
+
+
 def test_inputs_come_from_the_dump_and_other_inputs_are_refused(every_tensor, record):
     tensors = every_tensor(MODEL, FEEDS)
     with pytest.raises(onnxdbg.OnnxdbgError, match="lacks the input 'x'"):

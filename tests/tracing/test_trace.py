@@ -56,7 +56,7 @@ def test_the_maker_is_one_finding_and_its_victims_are_inherited():
     report = trace(
         """g (float[2,3] x) => (float[2,3] y, float[2,3] z, bool[2,3] bad) <int64 zero = {0}> {
             [root] r = Sqrt(x)  [pack] s = SequenceConstruct(r)  [unpack] t = SequenceAt(s, zero)
-            [log] y = Log(t)  [aside] z = Neg(x)  [test] bad = IsNaN(y) }""",
+            [exp] y = Exp(t)  [aside] z = Neg(x)  [test] bad = IsNaN(y) }""",
         X,
     )
     assert (report.status, blamed(report), report.first.tensor) == ("diverged", [("root", "nonfinite")], "r")
@@ -64,7 +64,7 @@ def test_the_maker_is_one_finding_and_its_victims_are_inherited():
     assert [name for name, verdict in verdicts(report).items() if verdict == "inherited"] == [
         "pack",
         "unpack",
-        "log",
+        "exp",
     ]
 
 
@@ -216,3 +216,10 @@ def test_the_command(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert "float32[2,3]  0 to 4" in done.stdout
     assert "report." not in done.stdout
+
+
+def test_a_nan_beside_an_unrelated_infinity_is_a_finding_of_its_own():
+    text = "g (float[4] x) => (float[4] y) { [r] r = Reciprocal(x) [q] q = Sqrt(r) [y] y = Neg(q) }"
+    for x, nodes in (([0, -4, 1, 4], ["r", "q"]), ([-0.0, 4, 1, 4], ["r"])):
+        report = trace(text, np.float32(x))
+        assert [finding.nodes[0] for finding in report.findings] == nodes

@@ -10,7 +10,7 @@ from typing import Any
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import TargetInfo
 from onnxdbg.base.store import Stored, numpy_dtype
-from onnxdbg.base.thresholds import FLOAT16_L2, WIDEST_USEFUL_BOUND
+from onnxdbg.base.thresholds import FLOAT16_L2, MAX_ERROR, WIDEST_USEFUL_BOUND
 from onnxdbg.engine.found import Found, Inspector, gather
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference_run import run_reference
@@ -22,9 +22,12 @@ from onnxdbg.graph.model import Model
 from onnxdbg.inputs.signature import signature
 from onnxdbg.inputs.tensor_files import read_raw
 from onnxdbg.measure.compare import mismatch
+from onnxdbg.measure.parts import worst_part
+from onnxdbg.measure.precision import FLOAT16
 from onnxdbg.search.dumps.names import pair
 from onnxdbg.search.dumps.search import DumpResults, DumpSearch
 from onnxdbg.search.dumps.values import Entry, Reader, entries
+from onnxdbg.search.regions.judge import Check
 from onnxdbg.search.target import search_graph
 from onnxdbg.targets import Recorded
 
@@ -54,7 +57,7 @@ def compare_with_dump(
     with session.reference_within_budget():
         search.run()
     results = DumpResults(search, dump)
-    small = sum(fault.check.error <= FLOAT16_L2 for fault in results.faults)
+    small = sum(_fits_16_bits(fault.check) for fault in results.faults)
     if small > len(results.faults) / 2 and reader.precision == "float32":
         session.note(
             'These errors are no larger than rounding in 16 bits. If the device computes so, give precision="float16".'
@@ -63,6 +66,12 @@ def compare_with_dump(
         return replace(gather(session, model, [results.graph_result()], inspectors), target=info)
     result = _combine(search, results.graph_result(), search_graph(SubgraphRunner(trace), set()))
     return replace(gather(session, model, [result], inspectors), reference=info)
+
+
+def _fits_16_bits(check: Check) -> bool:
+    """In every part, since large values can hide that the small ones are all wrong."""
+    parts = (worst_part(tensor.expected, tensor.actual, FLOAT16) for tensor in check.own.values())
+    return check.error <= FLOAT16_L2 and all(error <= MAX_ERROR for _, error in filter(None, parts))
 
 
 def _paired(session: Session, model: Model, dump: Recorded) -> dict[str, Entry]:

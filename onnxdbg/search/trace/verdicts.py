@@ -25,7 +25,7 @@ from onnxdbg.search.trace.run import Run, flat, holds, is_finite, run_exposed
 # Each element of the output belongs to the elements of the inputs that broadcast to its place.
 ELEMENTWISE = frozenset(
     """Add Sub Mul Div Pow Mod Sum Mean Max Min Where Neg Abs Exp Log Sqrt Reciprocal Cast Sinh Cosh Asin Acos
-    Acosh Atanh Softplus LogSoftmax""".split()
+    Acosh Atanh Softplus CastLike""".split()
 )
 # These turn a mask into weights of zero; Exp does so in a Softmax that is written out.
 MASK_READERS = frozenset("Softmax LogSoftmax Exp ReduceLogSumExp Attention MultiHeadAttention".split())
@@ -105,7 +105,8 @@ class Judge:
         if not names:
             return Reason.FINITE_AGAIN(source) if source else Reason.WITHIN_LIMIT()
         if source:
-            return Reason.INPUT_NOT_FINITE(source)
+            facts = _facts_if_made(run, at, run.uncompared(names[0]), inherits=True)
+            return self._blame(at, "nonfinite", names[0], facts) if facts else Reason.INPUT_NOT_FINITE(source)
         stored = next((self.stored[name] for name in reads if name in self.stored), None)
         is_literal = node.op_type in ("Constant", "ConstantOfShape")
         if is_literal or (stored and self.graph.node_origin(at) != Origin.DATA):
@@ -208,8 +209,13 @@ def _is_intended(tensor: Tensor) -> bool:
     return bool((values < np.inf).all() or np.isinf(values).all())
 
 
-def _facts_if_made(run: Run, at: int, output: Tensor) -> list[str]:
-    """What to say of a node that made them. There is nothing to say where it only passes on a mask."""
+def _facts_if_made(run: Run, at: int, output: Tensor, *, inherits: bool = False) -> list[str]:
+    """What to say of a node that made NaN or infinity. There is nothing to say where it only passes on a mask.
+
+    Where it `inherits` some from an input, only the elements whose own operands are finite count.
+    """
+    if inherits and run.graph.ops[at] not in ELEMENTWISE:
+        return []
     inputs = {name: run.uncompared(name) for name in run.graph.reads[at]}
     value = output.actual
     result = as_floats(value if isinstance(value, np.ndarray) else flat(value))
@@ -219,12 +225,17 @@ def _facts_if_made(run: Run, at: int, output: Tensor) -> list[str]:
     else:
         masked = np.asarray(not all(map(is_finite, inputs.values())))
     nan, infinite = np.isnan(result), np.isinf(result) & ~masked
+    if inherits:
+        own = np.full(result.shape, bool(operands))
+        for array in operands.values():
+            own &= np.isfinite(as_floats(array))
+        nan, infinite = nan & own, infinite & own
     if not nan.any() and not infinite.any():
         return []
     index = tuple(map(int, np.unravel_index(np.argmax(nan if nan.any() else infinite), result.shape)))
     made = " and ".join(kind for kind, where in (("NaN", nan), ("infinity", infinite)) if where.any())
     first = f"Makes {made} in {np.count_nonzero(nan | infinite):,} of {result.size:,} elements"
-    masks = [name for name, tensor in inputs.items() if not is_finite(tensor)]
+    masks = [name for name, tensor in inputs.items() if not is_finite(tensor) and not inherits]
     facts = [
         f'{first}; its input "{masks[0]}" holds {holds(inputs[masks[0]])}.'
         if masks
@@ -256,7 +267,7 @@ def _aligned_operands(
 ) -> dict[str, np.ndarray]:
     op_type, node = run.graph.ops[at], run.graph.nodes[at]
     if (
-        op_type not in ELEMENTWISE | {"CastLike"}
+        op_type not in ELEMENTWISE | {"LogSoftmax"}
         or node.domain not in ("", "ai.onnx")
         or run.graph.function(node)
     ):
