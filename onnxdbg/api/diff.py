@@ -159,7 +159,8 @@ def trace(
 
 
 def is_module(reference: Any) -> bool:
-    return "torch" in sys.modules and isinstance(reference, sys.modules["torch"].nn.Module)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(reference, (torch.nn.Module, torch.export.ExportedProgram))
 
 
 def refuse_reproducer(model: Any, inputs: Any) -> None:

@@ -67,6 +67,16 @@ def test_awkward_operations_raise_no_alarm(dynamo):
     assert {"TopK", "RandomNormalLike"} & {s.op_type for s in report.steps if s.verdict == "tolerated"}
 
 
+def test_ties_are_free_on_a_target_too_and_hide_no_fault_after_them():
+    module, x = Network(Call(lambda x: x.relu().topk(6)[1].float())), image()
+    model = export(module, x, dynamo=False)
+    report = diff(model, x, module, "ort")
+    assert report.ok and any("Among equal values" in note for note in report.notes)
+    [node for node in model.graph.node if node.op_type == "Relu"][-1].op_type = "Sigmoid"
+    (finding,) = diff(model, x, module).findings
+    assert "Sigmoid" in finding.op_types
+
+
 def test_a_wrong_index_is_not_taken_for_a_tie():
     module, x = Network(Call(lambda x: x.topk(6)[1].float())), image()
     model = export(module, x, dynamo=False)
@@ -169,7 +179,7 @@ def test_control_flow_is_compared_at_the_boundaries_of_modules():
     report = diff(export(module, x), x, module)
     assert report.ok
     assert "If" in [step.op_type for step in paired(report)]
-    assert module(x).shape == (2, 3)  # what torch.cond compiles was not spoilt
+    assert module(x).shape == (2, 3)  # what torch.cond compiles still works
 
 
 def test_a_module_that_cannot_be_watched_is_compared_at_the_boundaries_of_modules():
@@ -195,3 +205,63 @@ def test_a_module_that_cannot_be_watched_is_compared_at_the_boundaries_of_module
 def test_a_module_or_inputs_that_do_not_fit_are_refused(inputs, module, message):
     with pytest.raises(OnnxdbgError, match=message):
         diff(export(Network(), image(), dynamo=False), inputs, module)
+
+
+CAPTURES = {
+    "script": lambda module, x: torch.jit.script(module),
+    "trace": lambda module, x: torch.jit.trace(module, x, check_trace=False),
+    "program": lambda module, x: torch.export.export(module, (x,)),
+}
+
+
+def state_of(reference):
+    state = reference.state_dict
+    return {name: value.clone() for name, value in (state() if callable(state) else state).items()}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("capture", CAPTURES)
+def test_a_captured_program_is_a_reference(capture):
+    module, x = Network(), image()
+    model, reference = export(module, x, dynamo=False), CAPTURES[capture](module, x)
+    assert diff(model, x, reference).ok and diff(model, {"x": x}, reference).ok
+    next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Sigmoid"
+    assert diff(model, x, reference).status == "diverged"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("capture", CAPTURES)
+def test_a_program_captured_in_training_mode_blames_no_export_and_is_left_as_it_was(capture):
+    module, x = Network(), image()
+    model = export(module, x, dynamo=False)
+    reference = CAPTURES[capture](module.train(), x)
+    before = state_of(reference)
+    if capture == "script":  # the only one that can still leave that mode
+        assert diff(model, x, reference).ok and reference.training
+    else:
+        with pytest.raises(OnnxdbgError, match="training mode"):
+            diff(model, x, reference)
+    assert all(torch.equal(value, before[name]) for name, value in state_of(reference).items())
+
+
+def test_an_exported_program_takes_its_arguments_in_either_way():
+    class Scaled(nn.Module):
+        def forward(self, x, shift, scale):
+            return (x - shift) * scale
+
+    x, shift, scale = torch.randn(3, 2)
+    program = torch.export.export(Scaled().eval(), (x,), {"scale": scale, "shift": shift})
+    model = export(program)
+    assert diff(model, {"shift": shift, "x": x, "scale": scale}, program).ok
+    assert diff(model, (x, {"shift": shift, "scale": scale}), program).ok
+
+
+@both_exporters
+def test_inputs_whose_names_differ_only_in_case(dynamo):
+    class Cased(nn.Module):
+        def forward(self, X, x):
+            return X - 2 * x
+
+    module, (a, b) = Cased().eval(), torch.randn(2, 3)
+    model = export(module, a, b, dynamo=dynamo, input_names=["X", "x"])
+    assert diff(model, (a, b), module).ok and diff(model, {"x": b, "X": a}, module).ok

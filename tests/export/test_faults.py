@@ -165,9 +165,70 @@ def test_what_is_shared_has_the_source_and_no_path(epsilon, tmp_path):
     assert json.loads(json.dumps(report.to_dict()))["findings"][0]["source"]["module"] == "middle"
     contents = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not [secret for secret in secrets for content in contents if secret in content]
-    assert onnx.load(folder / "model.onnx").graph.node[-1].metadata_props
+    assert not onnx.load(folder / "model.onnx").graph.node[-1].metadata_props
     text = (folder / "report.md").read_text("utf-8")
     assert all(
         part in text for part in ("exported by PyTorch", "add_0_rule", "+ 1e-8)", "reproduces the fault")
     )
     assert subprocess.run([sys.executable, "reproduce.py"], cwd=folder, capture_output=True).returncode == 1
+
+
+class Token(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token = nn.Parameter(torch.randn(1, 1, 8, 8))
+
+    def forward(self, x):
+        return torch.cat([self.token.expand(len(x), -1, -1, -1), x], 1)[:, 1:]
+
+
+@pytest.mark.parametrize(
+    ("middle", "guilty"),
+    [
+        (Token(), ["Expand"]),
+        (Call(lambda x: x + torch.arange(len(x), dtype=x.dtype).view(-1, 1, 1, 1)), ["Constant"]),
+        (Call(lambda x: (x.view(len(x), 4, -1) @ torch.ones(64, 64)).view_as(x)), ["Reshape"]),
+        (Call(lambda x: x.view(len(x), 4, 8, 8).relu().exp()), ["Reshape"]),
+    ],
+)
+def test_a_frozen_size_names_the_node_that_holds_it(middle, guilty):
+    module = Network(middle)
+    model = export(module, image(), dynamo=False, input_names=["x"], dynamic_axes={"x": [0]})
+    assert diff(model, image(), module).ok
+    assert [f.op_types for f in diff(model, torch.randn(4, 4, 8, 8), module).findings] == [guilty]
+
+
+def test_an_export_that_fails_only_as_a_whole_is_no_match():
+    module, x = Network(), image()
+    model = export(module, x, dynamo=False)
+    inner = model.graph.node[0].output[0]
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info(inner, onnx.TensorProto.INT32, None))
+    assert [finding.kind for finding in diff(model, x, module).findings] == ["error"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "remark"), [("Tanh", "may be onnxruntime's"), ("Sin", "check it again")]
+)
+def test_one_fault_is_not_charged_to_the_export_and_the_target(operator, remark):
+    def target(model, feeds):
+        import onnxruntime
+
+        for node in model.graph.node:
+            node.op_type = operator if node.op_type == "Sigmoid" else node.op_type
+        return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+
+    module, x = Network(), image()
+    model = export(module, x, dynamo=False)
+    next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Sigmoid"
+    (finding,) = diff(model, x, module, target).findings
+    assert finding.op_types == ["Sigmoid"] and remark in finding.message
+
+
+def test_an_exported_program_is_a_reference_that_names_the_node():
+    module, x = Network(DivisorOverride()), image()
+    program = torch.export.export(module, (x,))
+    (finding,) = diff(export(program), {"x": x}, program).findings
+    assert (finding.op_types, finding.source.line) == (
+        ["AveragePool"],
+        line_of(DivisorOverride, "avg_pool2d"),
+    )

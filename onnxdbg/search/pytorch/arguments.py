@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +37,55 @@ class Sample:
     feeds: dict[str, Any]  # the same as arrays
 
 
-def samples_for(
-    module: torch.nn.Module, model: Model, inputs: Any, notes: list[str], shapes: Any
-) -> list[Sample]:
+@dataclass
+class Program:
+    """The user's reference as a module that can be watched, and how it is called."""
+
+    module: torch.nn.Module
+    parameters: inspect.Signature
+    keywords: Collection[str] | None = None  # of a captured program, which takes only these by keyword
+
+    @classmethod
+    def of(cls, reference: Any) -> Program:
+        module = getattr(reference, "_orig_mod", reference)  # what torch.compile wrapped
+        if isinstance(module, torch.export.ExportedProgram):
+            spec = module.call_spec.in_spec
+            keywords = spec.unflatten([None] * spec.num_leaves)[1]
+            parameters = inspect.signature(module.module().forward)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return cls(torch.export.unflatten(module), parameters, keywords)  # with its submodules back
+        if isinstance(module, torch.jit.ScriptModule):
+            # A copy, since its attributes live outside Python, where we could not put them back.
+            return cls(copy.deepcopy(module).eval(), _script_parameters(module), ())
+        keywords = () if isinstance(module, torch.fx.GraphModule) else None
+        return cls(module, inspect.signature(module.forward), keywords)
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether it is a graph, which may have kept the mode that it was made in."""
+        return self.keywords is not None
+
+
+def _script_parameters(module: Any) -> inspect.Signature:
+    if not hasattr(getattr(module, "forward", None), "schema"):
+        raise OnnxdbgError(
+            "The TorchScript module has no compiled forward(). Pass the module that was exported."
+        )
+    kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+    return inspect.Signature(
+        [
+            inspect.Parameter(
+                re.sub(r"\W", "_", each.name),
+                kind,
+                default=each.default_value if each.has_default_value() else empty,
+            )
+            for each in module.forward.schema.arguments[1:]
+        ]
+    )
+
+
+def samples_for(program: Program, model: Model, inputs: Any, notes: list[str], shapes: Any) -> list[Sample]:
     listed = isinstance(inputs, (list, tuple)) and len(inputs) > 0
     if inputs is None or all(
         isinstance(item, (str, os.PathLike)) for item in (inputs if listed else [inputs])
@@ -45,11 +94,11 @@ def samples_for(
     else:
         several = isinstance(inputs, list) and listed and all(isinstance(item, Mapping) for item in inputs)
         given = inputs if several else [inputs]
-    return [_sample(module, model, each, notes, shapes) for each in given]
+    return [_sample(program, model, each, notes, shapes) for each in given]
 
 
-def _sample(module: torch.nn.Module, model: Model, inputs: Any, notes: list[str], shapes: Any) -> Sample:
-    parameters = inspect.signature(module.forward)
+def _sample(program: Program, model: Model, inputs: Any, notes: list[str], shapes: Any) -> Sample:
+    module, parameters = program.module, program.parameters
     names = [value.name for value in signature(model.proto.graph) if not value.has_default]
     try:
         bound = _bind(parameters, inputs, names)
@@ -81,7 +130,14 @@ def _sample(module: torch.nn.Module, model: Model, inputs: Any, notes: list[str]
         spread = parameters.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
         bound.arguments[name] = {key: arguments[key] for key in value} if spread else arguments[name]
     args, kwargs = bound.args, bound.kwargs
-    if isinstance(inputs, Mapping) and inputs.keys() <= parameters.parameters.keys():
+    if program.keywords:
+        args = tuple(value for name, value in bound.arguments.items() if name not in program.keywords)
+        kwargs = {name: bound.arguments[name] for name in program.keywords}
+    elif (
+        not program.is_captured
+        and isinstance(inputs, Mapping)
+        and inputs.keys() <= parameters.parameters.keys()
+    ):
         args, kwargs = (), dict(bound.arguments)  # a decorator of forward() may look for a keyword
     return Sample(args, kwargs, {name: leaves[at] for name, at in places.items()}, feeds)
 
@@ -123,9 +179,12 @@ def _input_places(model: Model, names: list[str], labels: list[str], leaves: lis
     original = {
         value.name: metadata(value).get(ORIGINAL_NAME, value.name) for value in model.proto.graph.input
     }
-    by_label = {label.lower(): at for at, label in enumerate(labels) if leaves[at] is not None}
-    if all(original[name].lower() in by_label for name in names):
-        return {name: by_label[original[name].lower()] for name in names}
+    # The exporter writes names in lower case, which tells nothing where two arguments differ only in case.
+    for spell in (str, str.lower):
+        named = [(spell(label), at) for at, label in enumerate(labels) if leaves[at] is not None]
+        by_label, wanted = dict(named), [spell(original[name]) for name in names]
+        if len(by_label) == len(named) and len(by_label.keys() & wanted) == len(names):
+            return {name: by_label[label] for name, label in zip(names, wanted, strict=True)}
     for kinds in (_ARRAYS, (*_ARRAYS, bool, int, float)):  # the legacy exporter makes inputs of numbers too
         places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, kinds)]
         if len(places) == len(names):

@@ -25,6 +25,7 @@ from onnxdbg.base.store import Stored, append_value, numpy_dtype
 from onnxdbg.graph.source import Frame, short_path
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
+_GENERATED = "<eval_with_key>"  # the code that torch.fx writes for a graph
 # These return their argument's values, and an exported program may leave them out or put them in.
 _COPIES = frozenset({"alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy"})
 
@@ -66,6 +67,16 @@ class Call:
     def is_under(self, file: str | None, line: int | None) -> bool:
         """The exporter keeps only the frames of forward(), so its line may be a caller's of the innermost one."""
         return any((frame.file, frame.line) == (file, line) for frame in self.stack)
+
+    @property
+    def trains(self) -> bool:
+        """Whether it drops values at random or updates running statistics, as in training mode."""
+        slots = (slot.name for slot in self.op._schema.arguments)
+        given = dict(zip(slots, self.args, strict=False)) | self.kwargs
+        updates = given.get("running_mean") is not None and (
+            given.get("training") or given.get("use_input_stats")
+        )
+        return bool(updates or (self.random and "dropout" in self.name))
 
     @property
     def inputs(self) -> list[Value]:
@@ -192,7 +203,11 @@ def _restored(module: torch.nn.Module) -> Iterator[None]:
         for each, _ in training:
             each.training = False
         torch.backends.mha.set_fastpath_enabled(False)  # one opaque kernel, which no export uses
-        with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.compiler.set_stance("force_eager"),
+            torch.jit.optimized_execution(False),
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
@@ -236,8 +251,8 @@ class _Recorder(TorchDispatchMode):
     @contextlib.contextmanager
     def watching(self, operations: bool) -> Iterator[None]:
         self._sees_writes = operations
-        if not operations:
-            self._undo = [(buffer, buffer.detach().clone()) for buffer in self._buffers]
+        # All buffers, since batch_norm does not declare that it writes its running statistics.
+        self._undo = [(buffer, buffer.detach().clone()) for buffer in self._buffers]
         try:
             with (
                 register_module_forward_pre_hook(self._enter),
@@ -249,7 +264,8 @@ class _Recorder(TorchDispatchMode):
         finally:
             with torch.inference_mode():
                 for tensor, content in reversed(self._undo):
-                    tensor.copy_(content)
+                    if tensor.layout != torch.strided or not torch.equal(tensor, content):
+                        tensor.copy_(content)
 
     def value(self, tensor: torch.Tensor, *, keep: bool = False) -> Value:
         """With `keep`, even a weight is stored."""
@@ -346,7 +362,9 @@ def _user_stack() -> tuple[Frame, ...]:
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code is record.__code__:
             break
-        if (file := frame.f_code.co_filename) != __file__ and not file.startswith(_TORCH_FOLDER):
+        if (file := frame.f_code.co_filename) != __file__ and not file.startswith(
+            (_TORCH_FOLDER, _GENERATED)
+        ):
             stack.append(_frame(file, line))
     return tuple(stack)
 

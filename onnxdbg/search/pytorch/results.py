@@ -56,7 +56,7 @@ class ExportResults(RegionResults[ExportSearch]):
         if expected is None:
             return Tensor(name)
         if name in self.graph.producer:
-            return self.search.accumulated(name) or self.uncompared(name)
+            return (not self.search.failure and self.search.accumulated(name)) or self.uncompared(name)
         actual = self.trace.feeds.get(name) or session.workspace.store({name: self.trace.array(name)})[name]
         limit = session.precision([expected.dtype]).limit(session.tolerance)
         return compare(name, expected, actual, limit, "exposed", session.workspace)
@@ -66,7 +66,10 @@ class ExportResults(RegionResults[ExportSearch]):
         return all(t.expected_dtype and t.actual_dtype for t in outputs) and all(f.nodes for f in self.faults)
 
     def finding(self, fault: RegionFault) -> Finding:
-        search, graph, check, region = self.search, self.graph, fault.check, fault.regions[0]
+        search, graph, check = self.search, self.graph, fault.check
+        if not fault.regions:
+            return make_finding([], check.kind, None, fault.facts)
+        region = fault.regions[0]
         facts, case = list(fault.facts), search.case(region, {"torch": str(torch.__version__)})
         if not fault.nodes:
             return make_finding([], check.kind, check.tensor, facts, case=case)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from onnxdbg.graph.types import is_array
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.measure.precision import is_float
 from onnxdbg.search.pytorch.pairing import Pairing
-from onnxdbg.search.pytorch.recording import Call, Recording, Value, calls_behind
+from onnxdbg.search.pytorch.recording import Call, Recording, Value, calls_behind, to_numpy
 from onnxdbg.search.pytorch.replay import movement
 from onnxdbg.search.regions import RegionFault
 from onnxdbg.search.regions.cut import Region
@@ -28,6 +30,7 @@ from onnxdbg.search.regions.recorded import RecordedSearch, replay
 from onnxdbg.worker.outcome import Failure
 
 MOST_REGIONS_JOINED = 12  # in a row, to show an error that a later node magnifies
+MOST_SIZES_TRIED = 12
 LARGE_OVER_LIMIT = 100
 WRONG_TYPE = ("dtype", "shape")
 
@@ -55,7 +58,25 @@ class ExportSearch(RecordedSearch):
         session.tell("running the export")
         recorded = {name: value.stored for name, value in self.values.items() if value.stored}
         computed, _ = replay(ReferenceTrace(session, graph, feeds, {**recorded, **feeds}), used, {})
+        # The runs in parts leave out the declared types and the unused nodes, at which the user's own can fail.
+        self.failure = (untouched := session.reference.run(graph.model, feeds)).failure
+        untouched.discard()
+        self.ties: dict[str, Stored] = {}  # PyTorch's indices, where it picked others among equal values
         super().__init__(ReferenceTrace(session, graph, feeds, {**feeds, **computed}), recorded, trusted=True)
+
+    def search(self) -> None:
+        """Either choice among equal values is right, so what follows from one is computed from PyTorch's."""
+        super().search()
+        if self.ties:
+            after = sorted({self.graph.producer[name] for name in self.after_ties() - self.ties.keys()})
+            values, _ = replay(self.trace, after, self.ties)
+            self.trace = replace(self.trace, expected=self.trace.overlaid(values | self.ties))
+            self._accumulated.clear()
+
+    def after_ties(self) -> set[str]:
+        """The tensors that depend on a choice among equal values."""
+        graph, choosing = self.graph, [self.graph.producer[name] for name in self.ties]
+        return {*self.ties, *graph.all_writes(graph.downstream(choosing, range(len(graph))))}
 
     def calls(self, region: Region) -> list[Call]:
         """What PyTorch ran in the place of the region."""
@@ -68,8 +89,7 @@ class ExportSearch(RecordedSearch):
         return {*self.recording.inputs.values(), *(self.values[name] for name in region.inputs)}
 
     def failed(self, region: Region, failure: Failure) -> Check:
-        fact = f"onnxruntime cannot run it: {failure.message}"
-        return Check(failure=failure).fail(failure.kind, region.outputs[0], fact)
+        return Check(failure=failure).fail(failure.kind, region.outputs[0], _cannot_run(failure))
 
     def judge(self, region: Region, check: Check) -> Check:
         trace, found = self.replays[region], mismatch(*check.own.values())
@@ -81,6 +101,7 @@ class ExportSearch(RecordedSearch):
             drawn = any(call.random for call in self.calls(region))
             return check.decide(Reason.RANDOM()) if drawn else check.differs(found)
         if self._picks_equal_values(region, check):
+            self.ties |= self.recorded(region)
             return check.decide(Reason.BY_RULE("PyTorch gives equal values in any order"))
         if self._is_unstable_translation(region, check):
             return check.differs(found)
@@ -166,7 +187,61 @@ class ExportSearch(RecordedSearch):
                 found.append(
                     RegionFault([], [whole], check, [*check.facts, f"The export is at fault. {why}"])
                 )
+        if self.failure and not any(fault.check.failure or fault.check.kind in WRONG_TYPE for fault in found):
+            check = Check(failure=self.failure).fail(self.failure.kind, None, _cannot_run(self.failure))
+            found.append(
+                RegionFault(
+                    [], [], check, [*check.facts, "The export is at fault, though each part of it runs."]
+                )
+            )
         return found
+
+    def fault(self, region: Region, cleared: set[int]) -> RegionFault:
+        """A wrong size often shows only in a later node, so the region is narrowed to where it arises."""
+        graph, fault = self.graph, super().fault(region, cleared)
+        inputs = {name: self.pairs[name] for name in region.inputs}
+        values, failures = replay(self.trace, region.nodes, inputs) if fault.check.failure else ({}, {})
+        trace = self.replays.get(region) or replace(self.trace, expected=self.trace.overlaid(values | inputs))
+        for name, right in islice(self._wrong_sizes(region, trace, failures), MOST_SIZES_TRIED):
+            if self._is_right_with(region, trace, {**inputs, name: right}):
+                fault.nodes = [graph.producer[name]] if name in graph.producer else fault.nodes
+                fault.facts.append(
+                    f'"{name}" has the shape {list(trace.shape(name))}. With PyTorch\'s {list(right.shape)}, '
+                    "the nodes after it are right. An export freezes a size that passes through Python, "
+                    "as in int(x.size(0)) or len(x)."
+                )
+                return fault
+        if failing := [at for at in region.nodes if not failures.keys().isdisjoint(graph.writes[at])]:
+            fault.nodes = graph.main_nodes(graph.ancestors(failing[0], region.nodes))
+        return fault
+
+    def _wrong_sizes(
+        self, region: Region, trace: ReferenceTrace, missing: Collection[str]
+    ) -> Iterator[tuple[str, Stored]]:
+        """The region's tensors whose shape PyTorch never had there, in order, each with a value that it had."""
+        results = (v for call in self.calls(region) for v in call.outputs if v is not self.value(region))
+        theirs = [stored for value in results if (stored := value.stored or self._stored(value))]
+        read = dict.fromkeys(name for at in region.nodes for name in self.graph.reads[at])
+        shapes = {n: trace.shape(n) for n in read if n not in missing and n not in region.inputs}
+        known = {value.shape for value in theirs}
+        spare = [value for value in theirs if value.shape not in shapes.values()]
+        for name, shape in shapes.items():
+            for value in spare if shape not in known else ():
+                if (value.dtype, len(value.shape)) == (trace.dtype(name), len(shape)):
+                    yield name, value
+
+    def _is_right_with(self, region: Region, trace: ReferenceTrace, given: Mapping[str, Stored]) -> bool:
+        nodes = self.graph.producers_of(region.outputs, given)
+        values, failures = replay(trace, nodes, given)
+        for name, right in self.recorded(region).items():
+            limit = self.session.precision([right.dtype]).limit(self.session.tolerance)
+            if name in failures or mismatch(trace.compare(name, values[name], limit, "", right)):
+                return False
+        return True
+
+    def _stored(self, value: Value) -> Stored | None:
+        """A view of a weight is not recorded."""
+        return None if value.held is None else self.session.workspace.store({"": to_numpy(value.held)})[""]
 
     def _after(self, regions: Iterable[Region]) -> set[int]:
         ends = {region.nodes[-1] for region in regions}
@@ -210,3 +285,7 @@ class ExportSearch(RecordedSearch):
         if joined:
             self.origins[self.merged(region, joined)] = min(joined, key=self.graph.producer.__getitem__)
         return self.merged(region, joined)
+
+
+def _cannot_run(failure: Failure) -> str:
+    return f"onnxruntime cannot run it: {failure.message}"
