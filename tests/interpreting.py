@@ -10,6 +10,13 @@ from planting import on_onnxruntime
 
 
 @dataclass
+class Retyped:
+    """A changed value that is not cast back to the tensor's dtype."""
+
+    value: np.ndarray
+
+
+@dataclass
 class Interpreter:
     """`changes` holds (tensor, function). The function gets the value and the run, and returns the new value.
 
@@ -34,7 +41,9 @@ class Interpreter:
             for name, change in self.changes:
                 if name in node.output:
                     with np.errstate(all="ignore"):
-                        values[name] = np.asarray(change(values[name], run)).astype(values[name].dtype)
+                        new = change(values[name], run)
+                        kept = isinstance(new, Retyped)
+                        values[name] = new.value if kept else np.asarray(new).astype(values[name].dtype)
         return [values[name] for name in outputs]
 
     def _node(self, model, node, values):

@@ -17,7 +17,9 @@ from onnxdbg.targets.web import browser, nearest_package
 
 CASES = Path(__file__).parent / "cases"
 RELAY = ("numpy<2", "onnx==1.16.2", "tqdm", "tflite", "setuptools", "packaging", "pytest")
+OLD_RUNTIMES = ("opencv-python-headless==5.0.0.93", "tract==0.23.3", "mnn==3.0.0")  # in one environment
 OTHER_RELEASES = {
+    **dict.fromkeys(OLD_RUNTIMES, ((*OLD_RUNTIMES, "onnx"), None)),
     "apache-tvm==0.25.0.post1": (("apache-tvm-ffi==0.1.12", "onnx"), None),
     "apache-tvm==0.26.0": (("onnx",), None),
     "openvino==2026.1.0": (("onnx",), None),
@@ -48,7 +50,8 @@ def _interpreter(release):
         return onnxdbg.OnnxdbgError("it is not installed")
     others, python_version, *without = OTHER_RELEASES[release]
     try:
-        return str(onnxdbg.env(release, *others, python_version=python_version, without=without))
+        requirements = others if release in others else (release, *others)
+        return str(onnxdbg.env(*requirements, python_version=python_version, without=without))
     except onnxdbg.OnnxdbgError as error:
         return error
 

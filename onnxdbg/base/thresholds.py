@@ -45,6 +45,7 @@ MOST_REFERENCE_ERROR = 1e-3  # chosen: a reference further than this from float6
 NOISE_MARGIN = 4  # chosen: times the effect that perturbing by one rounding step has on the reference
 NODE_DRAWS, MOST_NODE_DRAWS = 4, 20  # chosen: random perturbations of the inputs, at first and at most
 AS_FAR_FACTOR = 2  # chosen: times the reference's own distance from a float64 evaluation
+BEYOND_ANY_AXIS = 2**28  # chosen: as a Slice bound it means "to the end"; MNN keeps 2**30
 FEW_CODES = 2  # chosen: so few codes may all go the same way by chance
 
 # Several nodes together

@@ -118,6 +118,7 @@ class Container:
             node.name, node.placement = path + node.name, self.result.placement
             node.inputs = [names.get(name, name) for name in node.inputs]
             node.outputs = [replace(tensor, name=names[tensor.name]) for tensor in node.outputs]
+            node.operands = [replace(one, name=names.get(one.name, one.name)) for one in node.operands]
         inner.findings = [
             replace(
                 finding,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,12 @@ HARMLESS_OPS = (
     "Identity",
     "Max",
 )  # two, so that a fault in one of them is not taken for a trait of the target
+InputKind = tuple[str, int, bool]  # the dtype, the rank, and whether it is empty
+ORDINARY_INPUTS = {("float32", rank, False) for rank in (1, 2, 3, 4)}
+
+
+def input_kind(value: Stored) -> InputKind:
+    return value.dtype, len(value.shape), not value.size
 
 
 class Probes:
@@ -29,6 +36,25 @@ class Probes:
 
     def fails_on_anything(self, failure: Failure) -> bool:
         return all(same_fault(failure, self._run(op).outcome.failure) for op in HARMLESS_OPS)
+
+    def refused_inputs(self, feeds: Mapping[str, Stored], failure: Failure) -> dict[str, Stored]:
+        """The inputs with which even a model that does nothing fails in this way."""
+        kinds = {
+            n: input_kind(value) for n, value in feeds.items() if is_array(value) and value.dtype != "string"
+        }
+        odd = {name: kind for name, kind in kinds.items() if kind not in ORDINARY_INPUTS}
+        return {name: feeds[name] for name, kind in odd.items() if same_fault(failure, self._refusal(kind))}
+
+    def _refusal(self, kind: InputKind) -> Failure | None:
+        known, (dtype, rank, empty) = self.trace.session.refusals, kind
+        if kind not in known:
+            shape = (0 if empty else 2,) * rank
+            found = self._run("Identity", dtype, shape).outcome.failure
+            again = found and self._run("And" if dtype == "bool" else "Max", dtype, shape).outcome.failure
+            known[kind] = (
+                found if found and same_fault(found, again) and not self._run().outcome.failure else None
+            )
+        return known[kind]
 
     def runs_no_other_model(self) -> bool:
         """Whether the target is bound to one model, as a function that calls a compiled file is."""
@@ -83,7 +109,7 @@ class Probes:
         values = np.random.default_rng(0).uniform(0, 7, shape).astype(numpy_dtype(dtype))
         value = session.workspace.store({"~x": values})["~x"]
         result = value_info("~y", value, None if sized else [None] * len(shape))
-        node = onnx.helper.make_node(op, ["~x"] * (2 if op == "Max" else 1), ["~y"], name="~control")
+        node = onnx.helper.make_node(op, ["~x"] * (1 if op == "Identity" else 2), ["~y"], name="~control")
         body = onnx.helper.make_graph([node], "control", [value_info("~x", value)], [result])
         proto = onnx.ModelProto(ir_version=source.ir_version, opset_import=source.opset_import, graph=body)
         limit = session.precision([dtype]).limit(session.tolerance)

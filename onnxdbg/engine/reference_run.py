@@ -45,7 +45,8 @@ def out_of_time(session: Session, model: Model, feeds: Mapping[str, Stored]) -> 
         loops = any(node.op_type == "Loop" for node in result.nodes)
         hint = " Check that each Loop ends on these inputs." if loops else ""
         session.note(f"The reference ({session.reference.target.name}) was still running the model.{hint}")
-    return replace(result, outputs=list(map(Tensor, graph.outputs)), outputs_explained=False)
+    inputs, outputs = list(map(Tensor, feeds)), list(map(Tensor, graph.outputs))
+    return replace(result, inputs=inputs, outputs=outputs, outputs_explained=False)
 
 
 def _every_value(graph: Graph, feeds: Mapping[str, Stored], session: Session) -> dict[str, Stored]:

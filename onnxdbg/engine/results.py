@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx
 
 from onnxdbg.base.records import Case, Finding, Step, Tensor
-from onnxdbg.base.status import SEVERITY, Verdict
+from onnxdbg.base.status import FAILURES, SEVERITY, Verdict
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.graph.bodies import bodies
 from onnxdbg.graph.describe import attribute_texts, input_names
 from onnxdbg.graph.index import Graph
-from onnxdbg.worker.outcome import Failure
+from onnxdbg.worker.outcome import WORD, Failure
 
 STAGES = {"import": "The import", "compile": "Compiling", "run": "Running"}
 
@@ -25,7 +25,7 @@ class NodeResult:
         self.name, self.op_type = node.name, node.op_type
         self.inputs, self.attributes = input_names(node), attribute_texts(node)
         self.outputs = [Tensor(name) for name in node.output if name]
-        self.operands: list[Tensor] = []  # the arguments of its body that it reads
+        self.operands: list[Tensor] = []  # what it read, where the other steps do not show that
         self.decision = decision
         self.ran = ran  # False in a branch that was not taken
         self.fallback = False  # the user's own run left it to the CPU
@@ -107,17 +107,36 @@ def uniform(graph: Graph, body: onnx.GraphProto, decision: Decision, *, ran: boo
 def merge(each: Sequence[GraphResult]) -> GraphResult:
     """Merge the results of several samples, or of a loop's iterations.
 
-    Tensors come from the first result that has a finding, but each node keeps its worst verdict.
+    Tensors come from the first result that has a finding, but each node keeps its worst verdict. A node
+    whose neighbours come from another result gets what it really read as its operands.
     """
     shown = next((one for one in each if one.findings), each[0])
-    nodes = {node.name: node for node in shown.nodes}
+    chosen = {node.name: (node, shown) for node in shown.nodes}
     findings: dict[tuple[str, ...], Finding] = {}
     for one in each:
-        nodes |= {node.name: node for node in one.nodes if _severity(node) > _severity(nodes[node.name])}
+        chosen |= {n.name: (n, one) for n in one.nodes if _severity(n) > _severity(chosen[n.name][0])}
         for finding in one.findings:
-            findings.setdefault((finding.kind, *finding.nodes), finding)
+            findings.setdefault(_identity(finding), finding)
+    nodes = {name: node for name, (node, _) in chosen.items()}
+    merged = _tensors(shown.inputs, nodes.values())
+    own = {id(one): _tensors(one.inputs, one.nodes) for one in each} if len(each) > 1 else {id(shown): merged}
+    for node, one in chosen.values():
+        held = {tensor.name for tensor in node.operands}
+        read = (own[id(one)].get(name) for name in dict.fromkeys(node.inputs) if name not in held)
+        node.operands += [tensor for tensor in read if tensor and tensor is not merged.get(tensor.name)]
     explained = all(one.outputs_explained for one in each)
     return GraphResult(list(nodes.values()), list(findings.values()), shown.outputs, explained, shown.inputs)
+
+
+def _tensors(inputs: Iterable[Tensor], nodes: Iterable[NodeResult]) -> dict[str, Tensor]:
+    return {tensor.name: tensor for tensor in (*inputs, *(t for node in nodes for t in node.outputs))}
+
+
+def _identity(finding: Finding) -> tuple[str, ...]:
+    """One node, and the model as a whole, can fail in several ways."""
+    if finding.kind in FAILURES:
+        return finding.kind, *finding.nodes, finding.repeat_key or " ".join(WORD.findall(finding.message))
+    return finding.kind, *(finding.nodes or [str(finding.tensor)])
 
 
 def blamed_nodes(each: Sequence[GraphResult]) -> set[str]:

@@ -56,6 +56,8 @@ class Session:
         self.notes: list[str] = []
         self.out_of_time = False
         self.lasting_errors: list[tuple[Failure, bool]] = []  # and whether each leaves the worker broken
+        self.refusals: dict[object, Failure | None] = {}  # by kind of input: how any model fails on it
+        self.own_failures: list[Failure] = []  # of the untouched model, on the samples so far
         self.on_finding: Callable[[Finding], None] = lambda finding: None  # told as soon as one is confirmed
         self._show = show
         self._activity = "starting"

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from onnx import numpy_helper
+
 from onnxdbg.base.records import Case, Limit, Tensor
 from onnxdbg.base.store import Stored
 from onnxdbg.engine.cases import RunnableCase, case_maker, with_types
-from onnxdbg.engine.probes import Probes
+from onnxdbg.engine.probes import InputKind, Probes, input_kind
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph.cut import Cutter, Subgraph
+from onnxdbg.graph.edit import keep_only
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.worker.outcome import Failure, Outcome
 from onnxdbg.worker.runner import Runner
@@ -33,6 +36,7 @@ class SubgraphRun:
     outputs: tuple[str, ...]
     outcome: Outcome
     rerun: Rerun | None = None  # without it, a difference that needs a retest stays unchecked
+    feeds: Mapping[str, Stored] = field(default_factory=dict)
     is_untouched: bool = False
     apart: bool = False
     until: str | None = None
@@ -72,12 +76,34 @@ class SubgraphRun:
         return max((math.inf if error is None else error for error in errors), default=0.0)
 
 
+class TargetCutter(Cutter[Stored]):
+    """Gives constants in place of the kinds of input that the target refuses."""
+
+    frozen: frozenset[InputKind] = frozenset()
+
+    def cut(self, *arguments: Any, **keywords: Any) -> Subgraph[Stored]:
+        subgraph = super().cut(*arguments, **keywords)
+        return freeze(
+            subgraph, [n for n, value in subgraph.feeds.items() if input_kind(value) in self.frozen]
+        )
+
+
+def freeze(subgraph: Subgraph[Stored], names: Collection[str]) -> Subgraph[Stored]:
+    """Turn these inputs into constants, in place."""
+    body = subgraph.model.proto.graph
+    for name in names:
+        keep_only(body.input, lambda value: value.name not in names)
+        body.initializer.append(numpy_helper.from_array(subgraph.feeds.pop(name).read(), name))
+    return subgraph
+
+
 class SubgraphRunner:
     """Runs subgraphs on the target and remembers the runs. It learns what the target needs, and judges nothing."""
 
     def __init__(self, trace: ReferenceTrace) -> None:
         self.trace, self.graph, self.session = trace, trace.graph, trace.session
-        self.cutter = Cutter(trace.graph, trace.expected)
+        self.cutter = TargetCutter(trace.graph, trace.expected)
+        self.own: SubgraphRun | None = None  # the untouched run, once it has been made
         self.unexposable: set[str] = set()  # tensors that make the target fail merely by being outputs
         self.unstable = False  # the target's answer changes, so a subgraph is run until it goes wrong
         self.lowered: dict[str, str] = {}
@@ -92,6 +118,7 @@ class SubgraphRunner:
             + self.cutter.sized_outputs
             + (not self.cutter.keeps_value_info)
             + self.unstable
+            + len(self.cutter.frozen)
         )
 
     def declare_output_sizes(self) -> None:
@@ -107,15 +134,22 @@ class SubgraphRunner:
         self.unstable = True
         self._runs.clear()
 
+    def freeze_inputs(self, kinds: Iterable[InputKind]) -> None:
+        self.cutter = copy.copy(self.cutter)
+        self.cutter.frozen = self.cutter.frozen.union(kinds)
+        self._runs.clear()
+
     def untouched(self) -> SubgraphRun:
-        """The user's model, exactly as the user would run it."""
-        run = self.submit(
-            range(len(self.graph)), self.graph.outputs, Subgraph(self.graph.model, dict(self.trace.feeds))
-        )
-        run.is_untouched = True
-        if len(self.graph) == 1 and not run.failure:
-            self._runs[run.nodes, run.outputs, False] = run
-        return run
+        """The user's model, exactly as the user would run it. It runs once."""
+        if self.own is None:
+            self.own = self._run_untouched()
+            if len(self.graph) == 1 and not self.own.failure:
+                self._runs[self.own.nodes, self.own.outputs, False] = self.own
+        return self.own
+
+    def _run_untouched(self) -> SubgraphRun:
+        model = Subgraph(self.graph.model, dict(self.trace.feeds))
+        return replace(self.submit(range(len(self.graph)), self.graph.outputs, model), is_untouched=True)
 
     def run(self, nodes: Iterable[int], also: Iterable[str] = (), *, until: str | None = None) -> SubgraphRun:
         """These nodes with their links intact, exposing only what the rest of the model sees, and `also`.
@@ -139,7 +173,7 @@ class SubgraphRunner:
 
     def repeat(self, run: SubgraphRun) -> SubgraphRun:
         if run.is_untouched:
-            return self.untouched()
+            return self._run_untouched()
         subgraph = self.cutter.cut(run.nodes, self._produced(run.outputs), apart=run.apart)
         return self.submit(run.nodes, self._produced(run.outputs), subgraph)
 
@@ -154,7 +188,15 @@ class SubgraphRunner:
         until: str | None = None,
         worker: Runner | None = None,
     ) -> SubgraphRun:
-        run = SubgraphRun(self.trace, tuple(nodes), tuple(outputs), Outcome(), self.rerun, cutter=self.cutter)
+        run = SubgraphRun(
+            self.trace,
+            tuple(nodes),
+            tuple(outputs),
+            Outcome(),
+            self.rerun,
+            subgraph.feeds,
+            cutter=self.cutter,
+        )
         if run.outputs:
             explain = worker is None and not self._explained.issuperset(run.nodes)
             run.outcome = (worker or self.session.target).run(

@@ -15,7 +15,7 @@ from onnxdbg.graph.index import Origin
 from onnxdbg.measure.distance import measure
 from onnxdbg.measure.precision import REAL_FLOATS, is_float
 from onnxdbg.tolerance.error_bound import offset_bound
-from onnxdbg.tolerance.mismatch import NodeMismatch, gap
+from onnxdbg.tolerance.mismatch import NodeMismatch, gap, is_misshapen
 from onnxdbg.tolerance.rounding import LARGE_OFFSET, is_rounding_of_codes
 
 if TYPE_CHECKING:
@@ -25,13 +25,9 @@ if TYPE_CHECKING:
 def magnified_rounding(group: FusedMismatch) -> str | Decision | None:
     """The node that wrote the tensor is right on what the nodes before it, still fused, give it."""
     graph, at = group.graph, group.at
-    others = set(group.run.nodes).difference([at], graph.downstream([at], group.run.nodes))
-    if not others:
+    check, decides = group.last_on_its_inputs(), makes_decision(group.trace, at)
+    if check is None or (whole := group.with_all_outputs()) is None:
         return None
-    whole = group.with_all_outputs()
-    if whole is None or not group.is_sound(upstream := group.runner.run(others)):
-        return None
-    check, decides = whole.check_last(upstream.values), makes_decision(group.trace, at)
     if check.is_allowed and check.decision.reason is not Reason.FLIP:
         return check.decision
     if not decides and group.is_beyond(replace(group.criteria, whole_limit=True, any_draw=True)):
@@ -74,7 +70,7 @@ def _is_on_the_boundary(group: FusedMismatch, at: int) -> bool:
     tensors = [group.run.tensors[name] for name in graph.writes[at]]
     for tensor in tensors:
         node = NodeMismatch(group.run, at, {}, tensor, tensors)
-        if tensor.difference is None or tensor.actual_dtype != tensor.expected_dtype:
+        if is_misshapen(tensor):
             return False
         moved = ({n: trace.array(n) * (1 + sign * step)} for n in rounded for sign in (-1, 1))
         answers = [answer == node.actual for answer in map(node.on_reference, moved) if answer is not None]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from onnxdbg.base.records import Tensor
-from onnxdbg.base.store import Stored
+from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.measure.compare import Mismatch, mismatch
+from onnxdbg.tolerance.mismatch import is_misshapen
 from onnxdbg.tolerance.nodes import NodeCheck, check_alone, check_exposed
 from onnxdbg.tolerance.rules import Scope, explain
 
@@ -71,8 +72,27 @@ class FusedMismatch(GroupMismatch):
     def is_beyond(self, criteria: Criteria) -> bool:
         return unexplained(self.run, criteria, [self.tensor.name]) is not None
 
-    def is_sound(self, other: SubgraphRun) -> bool:
-        return not other.failure and not unexplained(other, self.criteria)
+    def excuse(self) -> Decision | None:
+        """A shape can follow from values, as NonZero's does. The reference must then give this very shape."""
+        if not is_misshapen(self.tensor):
+            return explain(Scope.FUSED, self)
+        last = self.last_on_its_inputs()
+        return Reason.FLIP(self.graph.ops[self.at]) if last and last.decision.verdict != "unchecked" else None
+
+    def last_on_its_inputs(self) -> NodeCheck | None:
+        """The node that wrote the tensor, taken to have read what the nodes before it give, if those are sound."""
+        others = set(self.run.nodes).difference([self.at], self.graph.downstream([self.at], self.run.nodes))
+        whole = self.with_all_outputs() if others else None
+        if (
+            whole is None
+            or (upstream := self.runner.run(others)).failure
+            or unexplained(upstream, self.criteria)
+        ):
+            return None
+        values = upstream.values | {name: whole.run.values[name] for name in self.graph.writes[self.at]}
+        return check_exposed(SubgraphRun.of(self.trace, [self.at], values, self.run.rerun), self.nodes)[
+            self.at
+        ]
 
     def with_all_outputs(self) -> FusedMismatch | None:
         """The same, from a run that also gives the other outputs of the node that wrote the tensor."""
@@ -80,10 +100,3 @@ class FusedMismatch(GroupMismatch):
         if not run.values.keys() >= set(writes):
             run = self.runner.run(run.nodes, writes)
         return None if run.failure else FusedMismatch(self.runner, run, self.tensor, self.criteria)
-
-    def check_last(self, inputs: Mapping[str, Stored]) -> NodeCheck:
-        """The node that wrote the tensor, taken to have read these inputs."""
-        own = {name: self.run.values[name] for name in self.graph.writes[self.at]}
-        return check_exposed(
-            SubgraphRun.of(self.trace, [self.at], {**inputs, **own}, self.run.rerun), self.nodes
-        )[self.at]

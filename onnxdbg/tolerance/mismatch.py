@@ -29,7 +29,6 @@ class NodeMismatch:
     given: Mapping[str, Stored]  # the inputs, where they are not the reference's
     tensor: Tensor  # the output that differs
     siblings: list[Tensor]  # all of the node's outputs
-    compared_inputs: Sequence[Tensor] = ()  # in the scope DRIFT
     fused_with: Sequence[int] = ()  # nodes that ran with it, unexposed, so that a retest needs them too
 
     @property
@@ -120,6 +119,11 @@ class NodeMismatch:
         ]
         exact = in_float64(self.trace, [self.at], self.tensor.name, self.given, also)
         return exact if exact is not None and exact.shape == self.expected.shape else None
+
+
+def is_misshapen(tensor: Tensor) -> bool:
+    """Whether its dtype or its shape is wrong, so that there are no values to compare."""
+    return tensor.actual_dtype != tensor.expected_dtype or tensor.difference is None
 
 
 def _is_inline(tensor: onnx.TensorProto) -> bool:

@@ -12,8 +12,10 @@ from onnxdbg.base.store import Stored
 from onnxdbg.engine.batches import parts, run_together
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.subgraphs import SubgraphRun
+from onnxdbg.graph import ops
 from onnxdbg.measure.compare import Mismatch, mismatch
-from onnxdbg.tolerance.mismatch import NodeMismatch, is_compared_exactly, wrongly_moved
+from onnxdbg.measure.precision import is_float
+from onnxdbg.tolerance.mismatch import NodeMismatch, is_compared_exactly, is_misshapen, wrongly_moved
 from onnxdbg.tolerance.rules import Scope, explain
 
 
@@ -58,7 +60,7 @@ def check_exposed(run: SubgraphRun, fused_with: Sequence[int] = ()) -> dict[int,
     tensors = {n: trace.compare(n, seen[n], trace.limit([graph.producer[n]]), label) for n in names}
     outputs = {at: [tensors[name] for name in graph.writes[at]] for at in nodes}
     drifted = {name: seen[name] for name, tensor in tensors.items() if tensor.difference != Difference()}
-    unfit = {n for n, t in tensors.items() if t.difference is None or t.actual_dtype != t.expected_dtype}
+    unfit = {n for n, t in tensors.items() if is_misshapen(t)}
     checks = {at: NodeCheck(Reason.CANNOT_REPLAY(), tensors=outputs[at]) for at in sorted(nodes)}
     to_replay = []
     for at in nodes:
@@ -82,9 +84,17 @@ def check_exposed(run: SubgraphRun, fused_with: Sequence[int] = ()) -> dict[int,
     for at, check in checks.items():
         if check.decision.verdict == "match" and (found := mismatch(*check.tensors)):
             inputs = [tensors[name] for name in graph.reads[at] if name in tensors]
-            node = NodeMismatch(run, at, {}, found.tensor, check.tensors, inputs)
-            check.decision = explain(Scope.DRIFT, node) or check.decision
+            if _flips(graph.ops[at], found, mismatch(*inputs)):
+                check.decision = Reason.FLIP(graph.ops[at])
     return checks
+
+
+def _flips(op: str, found: Mismatch, in_inputs: Mismatch | None) -> bool:
+    """Whether a node that is right on the inputs that it got has turned their rounding into another answer."""
+    if in_inputs and not (in_inputs.kind == "values" and is_float(str(in_inputs.tensor.actual_dtype))):
+        return False
+    discrete = not is_float(str(found.tensor.expected_dtype).removeprefix("sequence("))
+    return found.kind != "values" or discrete or op in ops.STEP_FUNCTIONS
 
 
 def _check(

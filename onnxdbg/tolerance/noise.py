@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
 from onnxdbg.base.records import Difference, Limit
 from onnxdbg.base.thresholds import (
@@ -25,6 +24,7 @@ from onnxdbg.base.thresholds import (
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.subgraphs import SubgraphRun
 from onnxdbg.graph import ops
+from onnxdbg.graph.edit import Editor, rename_writes
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.model import Model
 from onnxdbg.measure.distance import measure
@@ -157,6 +157,36 @@ def rounded_outputs(trace: ReferenceTrace, precision: Precision) -> list[dict[st
     return [{name: value.read() for name, value in run.values.items()} for run in runs]
 
 
+def noisy_values(run: SubgraphRun, name: str, margin: float) -> Iterator[np.ndarray]:
+    """A few draws of one output on the reference, with noise that reaches its smallest values too.
+
+    The caller allows `margin` times their effect, so what a node may get wrong outright is divided by that.
+    """
+    trace, graph = run.trace, run.trace.graph
+    noises = _noises(trace, graph.all_writes(run.nodes)) if graph.opset >= FIRST_OPSET else {}
+    for written, noise in noises.items():
+        at = graph.producer[written]
+        precision, bound = trace.precision([at]), error_bound(trace, [at])[0].l2
+        floor = (
+            2 * precision.rounding if graph.ops[at] in ops.APPROXIMATED | ops.MULTI_STEP else precision.tiny
+        )
+        floor += bound * noise.typical if bound > precision.l2 else 0
+        noises[written] = replace(noise, absolute=max(noise.absolute, 2 * floor / margin))
+    subgraph, precision = trace.cutter.cut(run.nodes, [name], static=True), trace.precision(run.nodes)
+    floats = {n: value.read() for n, value in subgraph.feeds.items() if value.dtype in PERTURBED_TYPES}
+    for draw in range(GROUP_DRAWS):
+        random = np.random.default_rng(draw)
+        moved = {
+            n: (v * (1 + precision.rounding * random.uniform(-1, 1, v.shape) * (v != np.rint(v)))).astype(
+                v.dtype
+            )
+            for n, v in floats.items()
+        }
+        feeds = subgraph.feeds | trace.session.workspace.store(moved)
+        outcome = trace.session.reference.run(perturb_floats(subgraph.model, noises, draw), feeds)
+        yield from (value.read() for value in outcome.values.values())
+
+
 def _noises(trace: ReferenceTrace, names: list[str]) -> dict[str, Noise]:
     """In a large graph a sample of the tensors is moved further, since independent errors add up as squares."""
     known = trace.memo.setdefault("noises", {})
@@ -227,37 +257,30 @@ def perturb_floats(model: Model, noises: Mapping[str, Noise], draw: int) -> Mode
     graph = proto.graph
     del graph.node[:]
     random = np.random.default_rng(draw)
+    editor = Editor(graph, {name for node in model.proto.graph.node for name in (node.name, *node.output)})
     for node in model.proto.graph.node:
-        copy = graph.node.add()
-        copy.CopyFrom(node)
-        for slot, name in enumerate(node.output):
-            if name in noises:
-                copy.output[slot] = f"{name}~exact"
-                _add_noise(graph, name, noises[name], random.uniform(1e3, 3e3))
+        graph.node.append(node)
+        exact = {name: editor.fresh(f"{name}~exact") for name in node.output if name in noises}
+        rename_writes(graph.node[-1:], exact)
+        for name in exact:
+            _add_noise(editor, exact[name], name, noises[name], random.uniform(1e3, 3e3))
     return Model(proto, model.weights)
 
 
-def _add_noise(graph: onnx.GraphProto, name: str, noise: Noise, frequency: float) -> None:
+def _add_noise(editor: Editor, exact: str, name: str, noise: Noise, frequency: float) -> None:
     wide = np.dtype("float64" if noise.dtype == "float64" else "float32")
 
-    def constant(role: str, value: float) -> str:
-        graph.initializer.append(numpy_helper.from_array(np.array(value, wide), f"{name}~{role}"))
-        return f"{name}~{role}"
+    def by(op: str, source: str, number: float) -> str:
+        return editor.add(op, source, editor.constant(np.array(number, wide)))
 
-    def emit(op: str, inputs: list[str], role: str, **attributes: Any) -> str:
-        graph.node.append(helper.make_node(op, inputs, [f"{name}~{role}"], **attributes))
-        return f"{name}~{role}"
-
-    def cast(source: str, dtype: np.dtype, role: str) -> str:
-        if noise.dtype == wide.name:
-            return source
-        return emit("Cast", [source], role, to=helper.np_dtype_to_tensor_dtype(dtype))
-
-    exact = cast(f"{name}~exact", wide, "wide")
-    phase = emit("Mul", [exact, constant("frequency", frequency / noise.typical)], "phase")
-    size = emit("Mul", [exact, constant("relative", noise.relative)], "size")
-    if noise.absolute:
-        size = emit("Add", [size, constant("absolute", noise.absolute)], "larger")
-    added = emit("Mul", [emit("Sin", [phase], "wave"), size], "noise")
-    cast(emit("Add", [exact, added], "noisy"), np.dtype(noise.dtype), "narrow")
-    graph.node[-1].output[0] = name
+    if noise.dtype != wide.name:
+        exact = editor.add("Cast", exact, to=onnx.TensorProto.FLOAT)
+    wave, size = (
+        editor.add("Sin", by("Mul", exact, frequency / noise.typical)),
+        by("Mul", exact, noise.relative),
+    )
+    added = editor.add("Mul", wave, by("Add", size, noise.absolute) if noise.absolute else size)
+    if noise.dtype == wide.name:
+        editor.add("Add", exact, added, output=name)
+    else:
+        editor.add("Cast", editor.add("Add", exact, added), output=name, to=onnx.TensorProto.FLOAT16)

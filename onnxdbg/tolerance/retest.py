@@ -54,6 +54,8 @@ def is_right_on(
     actual = rerun(given, nodes, [name]).get(name)
     if actual is None:
         return None
+    if actual.dtype != expected.dtype:
+        return False
     difference, bound = measure(expected.read(), actual.read(), masks=False), error_bound(trace, nodes)[0]
     if difference is None or difference.nonfinite:
         return False

@@ -18,7 +18,6 @@ from onnxdbg.base.thresholds import (
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Origin
-from onnxdbg.measure.compare import mismatch
 from onnxdbg.measure.distance import HALF_MAX, measure
 from onnxdbg.measure.precision import Precision, coarsest, is_float
 from onnxdbg.tolerance.error_bound import error_bound, offset_bound, row_length
@@ -114,31 +113,33 @@ def requantized(node: NodeMismatch) -> str | None:
         return None  # one division: `flip` can tell a near half from an exact one
     if not is_rounding_of_codes(node.actual, node.expected, 1.0 if reduced else MOST_FLIPPED_SHARE):
         return None
-    if node.op != "QuantizeLinear" or (scale := node.input(1)).size > 1:
-        return reason
+    if node.op == "DynamicQuantizeLinear" and node.tensor is node.siblings[0] and len(node.siblings) > 1:
+        scale = node.siblings[1].expected
+        exact = not reduced and _is_power_of_two(scale) and np.array_equal(scale, node.siblings[1].actual)
+    elif node.op == "QuantizeLinear" and node.input(1).size == 1:
+        scale, exact = node.input(1), False
+    else:  # an integer kernel, which has only its scales to round by
+        scales = list(node.float_inputs.values()) if node.op.startswith(("QLinear", "QGemm")) else []
+        return None if scales and not reduced and all(map(_is_power_of_two, scales)) else reason
     steps = node.input(0).astype(np.float64) / float(scale.item())
     reach = (
         BOUNDARY_STEPS
         * node.precision.rounding
         * np.maximum(np.abs(steps), np.abs(node.expected.astype(np.float64)))
     )
-    return reason if node.agrees_outside(np.abs(steps % 1 - 0.5) <= reach) else None
+    off = np.abs(steps % 1 - 0.5)
+    return reason if node.agrees_outside((off <= reach) & ~(exact & (off == 0))) else None
+
+
+def _is_power_of_two(scale: np.ndarray) -> bool:
+    """Dividing by such a scale rounds nothing, so a tie is exact and must go to the even code."""
+    return bool((np.frexp(scale.astype(np.float64))[0] == 0.5).all())
 
 
 def flip(node: NodeMismatch) -> Decision | None:
     if node.op in ops.REQUANTIZING and node.precision.reduced and node.expected.dtype in (np.int8, np.uint8):
         return None  # `requantized` has the tighter bound
     return Reason.FLIP(node.op) if _jumps(node) and _is_sensitive(node) else None
-
-
-def flip_on_rounded_inputs(node: NodeMismatch) -> Decision | None:
-    """A node that is right on its inputs can still turn their rounding into a different answer."""
-    found, inputs = mismatch(node.tensor), mismatch(*node.compared_inputs)
-    only_rounded = inputs is None or (inputs.kind == "values" and is_float(str(inputs.tensor.actual_dtype)))
-    discrete = not is_float(str(node.tensor.expected_dtype).removeprefix("sequence("))
-    if found and only_rounded and (found.kind != "values" or discrete or node.op in ops.STEP_FUNCTIONS):
-        return Reason.FLIP(node.op)
-    return None
 
 
 def ill_conditioned(node: NodeMismatch) -> str | None:

@@ -16,6 +16,7 @@ from onnxdbg.base.records import Tensor
 from onnxdbg.base.thresholds import RETEST_FACTOR, WIDEST_USEFUL_BOUND
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.tolerance import fused, noise, rounding, spec
+from onnxdbg.tolerance.mismatch import is_misshapen
 from onnxdbg.tolerance.retest import passes_retest
 
 
@@ -24,7 +25,6 @@ class Scope(Enum):
 
     NODE = auto()  # a NodeMismatch: one node differs, on the very same inputs
     TEXT = auto()  # the same, for an output of strings
-    DRIFT = auto()  # a NodeMismatch: one node is right, and differs because its inputs were rounded
     GROUP = auto()  # a GroupMismatch: is the output of several nodes that ran together within rounding?
     FUSED = auto()  # a FusedMismatch: it is not, no smaller group shows it, and it may still be no fault
 
@@ -64,7 +64,6 @@ RULES = (
     Rule("near_tie", Scope.NODE, rounding.near_tie),
     Rule("requantized", Scope.NODE, rounding.requantized),
     Rule("saturated", Scope.NODE, rounding.saturated),
-    Rule("flip_on_rounded_inputs", Scope.DRIFT, rounding.flip_on_rounded_inputs),
     # Rounding that is larger than the limit, for a reason
     Rule("too_small_to_hold", Scope.NODE, rounding.too_small_to_hold, by_size=True, retest=True),
     Rule("within_error_bound", Scope.NODE, rounding.within_error_bound, by_size=True),
@@ -84,7 +83,12 @@ RULES = (
 
 
 def explain(scope: Scope, subject: Any) -> Decision | None:
-    """The decision of the first rule that has one. It is `unchecked` where a rule needs a retest and gets none."""
+    """The decision of the first rule that has one. It is `unchecked` where a rule needs a retest and gets none.
+
+    Rules are about values. None is ever asked about a wrong dtype or shape, so none can excuse one.
+    """
+    if is_misshapen(subject.tensor):
+        return None
     by_size, undecided = subject.trace.session.tolerance is None, None
     with np.errstate(all="ignore"):
         for rule in RULES:

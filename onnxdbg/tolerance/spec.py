@@ -8,11 +8,18 @@ from typing import Literal
 import numpy as np
 
 from onnxdbg.base.store import numpy_dtype
-from onnxdbg.base.thresholds import LEAST_DRAWS, RANDOM_SIGMAS, RANDOM_SPREAD_FACTOR, TEXT_DECIMALS_ERROR
+from onnxdbg.base.thresholds import (
+    BEYOND_ANY_AXIS,
+    LEAST_DRAWS,
+    RANDOM_SIGMAS,
+    RANDOM_SPREAD_FACTOR,
+    TEXT_DECIMALS_ERROR,
+)
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph import ops
 from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import subgraphs, walk
 from onnxdbg.measure.precision import is_float, outside_range
 from onnxdbg.tolerance.mismatch import NodeMismatch
 from onnxdbg.tolerance.retest import is_right_on
@@ -119,19 +126,23 @@ def unused_dropout_mask(node: NodeMismatch) -> str | None:
 
 
 def clamped_slice_bound(node: NodeMismatch) -> Decision | None:
-    """Exporters write "to the end" as the largest int64, and a converter may keep it in 32 bits."""
+    """Exporters write "to the end" as the largest int64, and a converter may keep a smaller number for it."""
     if node.expected.dtype != np.int64 or not _only_bounds_slices(node.trace.graph, node.tensor.name):
         return None
-    narrow = np.iinfo(np.int32)
-    if node.agrees(node.actual.clip(-narrow.max, narrow.max), node.expected.clip(-narrow.max, narrow.max)):
-        return Reason.SLICE_BOUND()
-    return None
+    actual, expected = (side.clip(-BEYOND_ANY_AXIS, BEYOND_ANY_AXIS) for side in (node.actual, node.expected))
+    return Reason.SLICE_BOUND() if node.agrees(actual, expected) else None
 
 
 def _only_bounds_slices(graph: Graph, name: str) -> bool:
     def is_bound(at: int) -> bool:
-        if graph.ops[at] in ops.PACKING:
+        if graph.ops[at] in ops.PACKING | {"Min", "Max", "Clip", "Where", "Gather"}:
             return _only_bounds_slices(graph, graph.writes[at][0])
+        if inner := subgraphs(graph.nodes[at]).values():
+            nodes = walk([graph.nodes[at]])
+            leaves = any(output.name == name for body in inner for output in body.output)
+            return not leaves and all(
+                n.op_type == "Slice" and name != n.input[0] for n in nodes if name in n.input
+            )
         return graph.ops[at] == "Slice" and name != graph.nodes[at].input[0]
 
     return name not in graph.outputs and all(map(is_bound, graph.consumers.get(name, ())))

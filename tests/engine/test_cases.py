@@ -29,7 +29,9 @@ def test_the_culprit_is_named_and_a_fixed_release_matches(release, name):
         return
     kinds = {facts["kind"]} | ({"unsupported"} if facts["kind"] == "error" else set())
     kinds |= {"values"} if facts.get("flaky") else set()
-    assert [finding.nodes for finding in report.findings] == [facts["culprit"]], report
+    assert [finding.nodes for finding in report.findings] == [
+        facts.get("together_with", []) + facts["culprit"]
+    ], report
     assert report.first.kind in kinds
     assert report.coverage == 1
 

@@ -105,7 +105,7 @@ FAULTY = {
 @pytest.mark.parametrize("reason", ALLOWED)
 def test_tolerated_with_its_reason(reason):
     text, x, op_type, kernel = ALLOWED[reason]
-    report = onnxdbg.diff(parse(text), x, with_kernel(op_type, kernel))
+    report = onnxdbg.diff(parse(text), x, with_kernel(op_type, kernel), max_error=None)
     assert (report.status, report.step("n").verdict) == ("match", "tolerated")
     assert reason in report.step("n").reason
 
@@ -117,12 +117,13 @@ def test_a_fault_next_to_an_allowed_difference_is_found(name):
     assert blamed(onnxdbg.diff(parse(text), x, with_kernel(op_type, kernel))) == [(kind, ["n"])]
 
 
-def test_a_flip_that_changes_shapes_downstream_is_no_fault():
+def test_a_flip_that_changes_shapes_downstream_is_no_fault_of_a_node():
     model = parse("""g (float x, float[3] z) => (float[3] y) <float zero={0}, float one={1}> {
         [drift] a=Abs(x) [flip] c=Ceil(a) [range] r=Range(zero,c,one) [add] y=Add(r,z)}""")
     target = with_kernel("Abs", lambda x: np.nextafter(x, np.float32(9)))
     report = onnxdbg.diff(model, [np.float32(3), floats(3)], target)
-    assert (report.status, report.step("flip").verdict) == ("match", "tolerated")
+    assert (blamed(report), report.step("flip").verdict) == ([("error", [])], "tolerated")
+    assert "flip (Ceil)" in report.first.message
 
 
 def test_a_flip_in_the_untouched_run_alone_is_no_fault():
@@ -131,7 +132,7 @@ def test_a_flip_in_the_untouched_run_alone_is_no_fault():
         return with_kernel("Sqrt", lambda x: np.sqrt(x) * np.float32(1 + 2e-7 * fused))(model, feeds)
 
     model = parse("g (float[2] x) => (float[2] y) {[drift] a=Sqrt(x) [flip] c=Ceil(a) [neg] y=Neg(c)}")
-    report = onnxdbg.diff(model, np.float32([9, 2]), rounds_up_when_hidden)
+    report = onnxdbg.diff(model, np.float32([9, 2]), rounds_up_when_hidden, max_error=None)
     assert (report.status, report.step("flip").verdict) == ("match", "tolerated")
 
 
@@ -183,7 +184,7 @@ def test_a_target_that_changes_between_runs_is_said_to():
 def test_a_fusion_that_avoids_an_overflow_is_no_fault():
     model = parse("g (float[3] x) => (float[3] y) <float one={1}> {e=Exp(x) s=Add(e,one) y=Log(s)}")
     target = OpenVINO(INFERENCE_PRECISION_HINT="f32", python=python_with(OPENVINO))
-    report = onnxdbg.diff(model, np.float32([-1, 2, 100]), target)
+    report = onnxdbg.diff(model, np.float32([-1, 2, 100]), target, max_error=None)
     assert report.ok, report
     assert np.isinf(report.outputs[0].expected[2])
     assert any("overflows" in step.reason for step in report.steps if step.verdict == "tolerated")
@@ -197,7 +198,7 @@ DISTANCES = np.float32([0, 0.1, 30, 2])
 def test_what_follows_an_undefined_cast_is_no_fault():
     target = OpenVINO(INFERENCE_PRECISION_HINT="f32", python=python_with(OPENVINO))
     model = parse(BUCKETS.replace("=> (", "=> (int64[4] a, "))
-    report = onnxdbg.diff(model, DISTANCES, target)
+    report = onnxdbg.diff(model, DISTANCES, target, max_error=None)
     assert (report.status, report.step("cast").verdict) == ("match", "tolerated"), report
 
 

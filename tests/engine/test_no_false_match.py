@@ -124,9 +124,9 @@ def first_lines(report):
 
 def test_a_match_with_outputs_far_apart_says_so_first_with_the_measured_cause():
     model = parse("g (float[3] x) => (float[3] y) {[cast] c=Cast<to=3>(x) y=Cast<to=1>(c)}")
-    report = onnxdbg.diff(
-        model, np.float32([300, 1, 2]), Interpreter([("c", lambda c, run: run.values["x"].clip(-128, 127))])
-    )
+    target = Interpreter([("c", lambda c, run: run.values["x"].clip(-128, 127))])
+    assert blamed(onnxdbg.diff(model, np.float32([300, 1, 2]), target)) == [("accuracy", [])]
+    report = onnxdbg.diff(model, np.float32([300, 1, 2]), target, max_error=None)
     assert report.ok
     assert all(part in first_lines(report) for part in ('"y" differs by', "cast (Cast)", "the error is 0"))
 

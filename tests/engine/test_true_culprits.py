@@ -138,7 +138,7 @@ def test_a_failure_that_our_cut_makes_is_avoided_and_hides_no_fusion(faults):
             np.where(y < 0, 7, y) if y.dtype == np.int32 else y for y in results
         ]  # out of range, so allowed
 
-    report = onnxdbg.diff(model, X | {"big": np.float32([1, -1e20])}, target)
+    report = onnxdbg.diff(model, X | {"big": np.float32([1, -1e20])}, target, max_error=None)
     assert [finding.nodes for finding in report.findings] == [[a, b] for b, (_, a) in faults.items()]
     assert report.ok == (not faults), report
 

@@ -73,7 +73,7 @@ def _outputs_contradict(runner: SubgraphRunner, state: SearchState, run: Subgrap
 def _made_wrong(
     trace: ReferenceTrace, run: SubgraphRun, name: str, nodes: Sequence[int], results: Sequence[str]
 ) -> list[str]:
-    """Replay `nodes` on the reference with the target's value of `name`, and return the results that this spoils."""
+    """Replay `nodes` on the reference with the target's value of `name`, and return the results that go wrong."""
     if not trace.expected[name].size:  # it has no values to be wrong about, so any result tells
         return list(results)
     # The reference refuses many a wrong dtype or shape, which a target may then mend or not.

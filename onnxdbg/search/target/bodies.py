@@ -125,7 +125,7 @@ class _SearchedContainer(Container):
         """Where the container is right, what goes wrong only once its body is cut out is our own doing."""
         if self.own or self.result.verdict == "diverged" or self.at in self.trace.random:
             return inner
-        # A wrong value stands unless it spoils the body's outputs, which the container has right.
+        # A wrong value stands unless it reaches the body's outputs, which the container has right.
         outputs = [tensor for outputs in self.iterations for tensor in outputs]
         right = all(tensor.actual_dtype for tensor in outputs) and not mismatch(*outputs)
         vouched = self.result.verdict not in ("tolerated", "unchecked") and not right

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.base.store import Stored
+from onnxdbg.engine.cases import RunnableCase
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner, freeze
 from onnxdbg.graph import ops
+from onnxdbg.graph.cut import Subgraph
+from onnxdbg.graph.edit import Editor, keep_only
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.types import is_array, value_info
-from onnxdbg.measure.compare import mismatch
 from onnxdbg.worker.outcome import Failure, same_fault
 
 MOST_SWAPS = 4
@@ -22,9 +25,11 @@ def culprits_of_failure(runner: SubgraphRunner, group: list[int], run: SubgraphR
     """Those members of a smallest failing group that are at fault. Members after them are their victims."""
     graph = runner.graph
     members = without_operands(graph, group)
+    assert run.failure
+    while len(members) > 1 and _fails_on_its_constant(runner, group, members[0], run.failure):
+        members = members[1:]
     if len(members) == 1:
         return members
-    assert run.failure
     # Importers go node by node, so nothing is fused there: the last trips over what the first produced.
     importing = run.failure.stage == "import" and run.failure.node == graph.names[group[-1]]
     # Elsewhere a failure that survives exposing, after a node that may lose its static shape, is no fusion.
@@ -35,6 +40,17 @@ def culprits_of_failure(runner: SubgraphRunner, group: list[int], run: SubgraphR
     if len(members) > MOST_SWAPS:
         return members
     return [at for at in members if not _fails_with_any_other(runner, group, at, run.failure)] or members
+
+
+def _fails_on_its_constant(runner: SubgraphRunner, group: list[int], member: int, failure: Failure) -> bool:
+    """Whether a member that reads no data only provides a constant: the fault stays with that in its place."""
+    graph, rest = runner.graph, [at for at in group if at != member]
+    if graph.on_data([member]) or not all(is_array(runner.trace.expected[n]) for n in graph.writes[member]):
+        return False
+    outputs = graph.boundary(rest)
+    subgraph = runner.cutter.cut(rest, outputs)
+    freeze(subgraph, subgraph.feeds.keys() & graph.writes[member])
+    return same_fault(failure, runner.submit(rest, outputs, subgraph).failure)
 
 
 def _fails_with_any_other(runner: SubgraphRunner, group: list[int], member: int, failure: Failure) -> bool:
@@ -57,20 +73,15 @@ def _fails_with_any_other(runner: SubgraphRunner, group: list[int], member: int,
     subgraph = runner.cutter.cut(rest, seen)
     body = subgraph.model.proto.graph
     for name in names:
-        value, other = runner.trace.expected[name], f"{name}~other"
+        value = runner.trace.expected[name]
         op = "Not" if value.dtype == "bool" else "Neg" if graph.ops[member] == "Abs" else "Abs"
-        if reads:
-            body.node.append(onnx.helper.make_node(op, [name], [other], name=other))
-        else:
-            body.node.insert(0, onnx.helper.make_node(op, [other], [name], name=other))
-            kept = [declared for declared in body.input if declared.name != name]
-            if writes and len(kept) == len(body.input):  # it was frozen into a constant
-                return False
-            body.ClearField("input")
-            body.input.extend([*kept, value_info(other, value)])
-            subgraph.feeds[other] = subgraph.feeds.pop(name, value)
+        if writes and name not in subgraph.feeds:  # it was frozen into a constant
+            return False
+        result = Editor(body).add(op, name) if reads else _feed_through(subgraph, name, op, value)
         if not writes:
-            body.output.append(value_info(other if reads else name, value, [None] * len(value.shape)))
+            body.output.append(value_info(result, value, [None] * len(value.shape)))
+        elif name in graph.outputs:  # the fault may need it to be an output
+            body.output.append(graph.outputs[name])
     return same_fault(failure, runner.submit(rest, [output.name for output in body.output], subgraph).failure)
 
 
@@ -84,18 +95,25 @@ def is_wrong_after_any_other(runner: SubgraphRunner, run: SubgraphRun, member: i
     subgraph = runner.cutter.cut(rest, [name])
     if written not in subgraph.feeds or trace.expected[written].dtype not in SIGNED_TYPES:
         return False
-    body, other, value = subgraph.model.proto.graph, f"{written}~other", trace.array(written)
-    op, reads, fed = (
-        ("Max", [other, other], value) if graph.ops[member] == "Neg" else ("Neg", [other], -value)
+    op, value = (
+        ("Max", trace.array(written)) if graph.ops[member] == "Neg" else ("Neg", -trace.array(written))
     )
-    body.node.insert(0, onnx.helper.make_node(op, reads, [written], name=other))
-    next(declared for declared in body.input if declared.name == written).name = other
-    del subgraph.feeds[written]
-    subgraph.feeds.update(runner.session.workspace.store({other: np.asarray(fed)}))
-    swapped = runner.submit(rest, [name], subgraph)
-    return not swapped.failure and not mismatch(
-        trace.compare(name, swapped.values[name], trace.limit(rest), expected=run.values[name])
-    )
+    _feed_through(subgraph, written, op, runner.session.workspace.store({"": np.asarray(value)})[""])
+    case = RunnableCase(subgraph.model, subgraph.feeds, run.values, trace.limit(rest))
+    return case.run(runner.session.target).kind is None
+
+
+def _feed_through(subgraph: Subgraph[Stored], name: str, op: str, value: Stored) -> str:
+    """Have a first node `op` compute the input `name` from `value`."""
+    body = subgraph.model.proto.graph
+    other = Editor(body).fresh(f"{name}~other")
+    body.node.insert(0, onnx.helper.make_node(op, [other] * (2 if op == "Max" else 1), [name], other))
+    like = next((declared for declared in body.input if declared.name == name), value_info(other, value))
+    body.input.add(name=other, type=like.type)
+    keep_only(body.input, lambda declared: declared.name != name)
+    subgraph.feeds.pop(name, None)
+    subgraph.feeds[other] = value
+    return name
 
 
 def without_operands(graph: Graph, group: Sequence[int]) -> list[int]:
@@ -129,6 +147,17 @@ def may_lose_shape(graph: Graph, at: int, group: Sequence[int]) -> bool:
         return graph.attribute(at, "axes") is None
     unknown = any(graph.origin[name] == Origin.DATA for name in parameters)
     return unknown or graph.ops[at] in ops.SIZED_BY_DATA or _has_computed_parameter(graph, at, set(group))
+
+
+def is_sized_by_data(graph: Graph, name: str) -> bool:
+    """Whether other values could give this tensor another shape."""
+    return any(
+        graph.ops[at] in ops.SIZED_BY_DATA
+        or graph.is_container(at)
+        or "Sequence" in graph.ops[at]
+        or any(graph.origin[n] == Origin.DATA for n in _parameters(graph, at) if n)
+        for at in graph.producers_of([name])
+    )
 
 
 def _has_computed_parameter(graph: Graph, at: int, inside: set[int]) -> bool:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnxdbg.engine.reference import evaluate
+from onnxdbg.base.thresholds import WIDEST_USEFUL_BOUND
+from onnxdbg.engine.reference import ReferenceTrace, evaluate
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph import ops
-from onnxdbg.graph.index import Graph
 from onnxdbg.graph.ops import default_attributes
 from onnxdbg.measure.compare import Mismatch, mismatch, worst_element
 from onnxdbg.measure.distance import HALF_MAX
+from onnxdbg.measure.precision import is_float
 from onnxdbg.search.target.state import Blame
 
 SMALL, SMALL_REPEATS = 64, 4  # a graph of this many nodes is worth running this often
@@ -22,32 +23,44 @@ def wrong_output(
 ) -> Blame:
     """`run` holds just the nodes that are needed to show `found`."""
     lines = [found.message]
-    if found.kind in ("values", "nonfinite"):
+    if found.kind in ("values", "nonfinite") and mismatch(found.tensor):
         lines += filter(None, [worst_element(found.tensor), _overflow(runner, found)])
     lines += facts
     if context := [at for at in run.nodes if at not in nodes]:
         lines.append(f"It shows only together with {runner.graph.labels(context)}.")
     if runner.graph.unused.issuperset(nodes):
         lines.append("No output of the model depends on it.")
-    opinion, doubtful = _second_opinion(runner, run, found)
+    opinion, doubtful = _second_opinion(runner, run, found) if mismatch(found.tensor) else (None, False)
     lines += filter(None, [opinion])
-    key = f"{found.kind} {[operator_form(runner.graph, at) for at in nodes]}"
+    graph, name = runner.graph, found.tensor.name
+    slot = graph.writes[graph.producer[name]].index(name)
     if found.kind == "dtype":
-        key = f"{found.kind} {[runner.graph.ops[at] for at in nodes]} {found.message}"
-    return Blame(list(nodes), found.kind, lines, run, found.tensor, key, doubtful)
+        key = f"{[graph.ops[at] for at in nodes]} {found.message}"
+    else:
+        size = (
+            "slight"
+            if (found.tensor.error or 1) < WIDEST_USEFUL_BOUND and is_float(str(found.tensor.expected_dtype))
+            else "gross"
+        )
+        key = f"{[code_path(runner.trace, at) for at in nodes]} {[graph.ops[at] for at in context]} {size}"
+    return Blame(list(nodes), found.kind, lines, run, found.tensor, f"{found.kind} {slot} {key}", doubtful)
 
 
-def operator_form(graph: Graph, at: int) -> str:
-    """The operator with the modes and flags that choose its code path, but not its axes and sizes."""
+def code_path(trace: ReferenceTrace, at: int) -> str:
+    """The operator with the types, modes and flags that choose its code in a converter, but not its axes and sizes."""
+    graph, modes = trace.graph, dict[str, object]()
     defaults = default_attributes(graph.ops[at], graph.opset)
-    modes = {
-        attribute.name: attribute.s or attribute.i
-        for attribute in graph.nodes[at].attribute
-        if attribute.type in (attribute.STRING, attribute.INT) and attribute.name not in ops.SIZE_ATTRIBUTES
-        if attribute.name not in defaults
-        or (attribute.s, attribute.i) != (defaults[attribute.name].s, defaults[attribute.name].i)
-    }
-    return f"{graph.ops[at]}{sorted(modes.items()) or ''}"
+    for attribute in graph.nodes[at].attribute:
+        name, value = attribute.name, attribute.s or attribute.i
+        if name in ("pads", "strides", "dilations", "output_padding", "group"):
+            neutral = 0 if "pad" in name else 1
+            if any(item != neutral for item in attribute.ints or [attribute.i]):
+                modes[name] = True
+        elif attribute.type in (attribute.STRING, attribute.INT) and name not in ops.SIZE_ATTRIBUTES:
+            is_default = name in defaults and value == (defaults[name].s or defaults[name].i)
+            modes |= {} if is_default else {name: value}
+    dtypes = list(dict.fromkeys(map(trace.dtype, graph.reads[at])))
+    return f"{graph.ops[at]}{sorted(modes.items()) or ''}{dtypes}"
 
 
 def changes_between_runs(runner: SubgraphRunner, run: SubgraphRun) -> bool:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
+from onnxdbg.engine.probes import Probes
 from onnxdbg.engine.results import STAGES, describe_failure
 from onnxdbg.engine.shrink import all_showing, first_showing, grow, grow_upstream, showing_half
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph import ops
 from onnxdbg.graph.repeats import find_repeats
 from onnxdbg.search.target.culprits import culprits_of_failure, may_lose_shape
+from onnxdbg.search.target.evidence import code_path
 from onnxdbg.search.target.fusions import LARGEST_FUSION, substitute_flip
 from onnxdbg.search.target.overlap import SLOW_NODES
 from onnxdbg.search.target.state import Blame, SearchState
@@ -169,17 +172,41 @@ class FailureSearch:
 
     def _upstream_is_wrong(self, group: list[int], failure: Failure) -> bool:
         """A wrong dtype, shape or value upstream is the cause, and the node that fails is its victim."""
-        known = len(self.state.blames)
-        if not self.examine(group[:-1]):
+        known, last = len(self.state.blames), group[-1]
+        if not (self.examine(group[:-1]) or self._fails_earlier(group)):
             return False
         for blame in self.state.blames[known:]:
-            if group[-1] in self.graph.downstream(blame.nodes, group):
-                self.state.victims.setdefault(group[-1], blame.nodes[0])
+            if last in self.graph.downstream(blame.nodes, group):
+                self.state.victims.setdefault(last, blame.nodes[0])
                 stage = STAGES.get(failure.stage or "", "The target")
                 blame.facts.insert(
-                    1, f"{stage} then fails at {self.graph.label(group[-1])}, which is not at fault."
+                    1, f"{stage} then fails at {self.graph.label(last)}, which is not at fault."
                 )
-        return True
+        if self.state.blames[known:] or self.state.substituted.isdisjoint(group):
+            return True
+        # What was only tolerated is the cause if the reference cannot go on from it either.
+        seen = self.runner.run(group[:-1]).values
+        fitting = {n: value for n, value in seen.items() if value.dtype == self.runner.trace.dtype(n)}
+        return bool(self.runner.trace.replay([last], self.graph.writes[last], fitting).failure)
+
+    def _fails_earlier(self, group: list[int]) -> bool:
+        """A node can get its shape wrong and then fail to run, while a later one already fails to convert."""
+
+        def fails(nodes: Sequence[int]) -> bool:
+            return self.runner.run(nodes).failure is not None
+
+        if self.failure.kind in ("crash", "timeout") or not fails(group[:-1]):
+            return False
+        prefix = group[: first_showing(group[:-1], fails)]
+        run = self.runner.run(prefix)
+        assert run.failure
+        # It must not be the cut that fails, by an output that the target cannot give.
+        hidden = sorted({*prefix, *set(self.graph.children(prefix[-1])).intersection(group)})
+        if not fails(hidden) or Probes(self.runner.trace).refused_inputs(
+            {name: self.runner.trace.expected[name] for name in run.outputs}, run.failure
+        ):
+            return False
+        return FailureSearch(self.runner, self.state, run, self.examine).locate()
 
     def _blame(self, group: list[int], run: SubgraphRun) -> None:
         culprits = culprits_of_failure(self.runner, group, run)
@@ -217,8 +244,14 @@ class FailureSearch:
             facts.append(f"It shows only together with {self.graph.labels(context[::-1])}.")
         if len(culprits) > 1:
             facts.append("It takes all of these nodes: without any one of them, the failure goes.")
-        words = " ".join(WORD.findall(self._without_names(run))[:12])
-        key = f"{run.failure.kind} {[self.graph.ops[at] for at in culprits]} {words}"
+        words = " ".join(dict.fromkeys(WORD.findall(self._without_names(run))))
+        # A crash or a hang has no message to tell one fault from another.
+        form = (
+            partial(code_path, self.runner.trace)
+            if run.failure.kind in ("crash", "timeout")
+            else self.graph.ops.__getitem__
+        )
+        key = f"{run.failure.kind} {run.failure.stage} {list(map(form, culprits))} {words}"
         self.state.blame(Blame(culprits, run.failure.kind, facts, run, repeat_key=key), victims)
 
     def _without_names(self, run: SubgraphRun) -> str:

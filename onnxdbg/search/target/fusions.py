@@ -20,7 +20,6 @@ from onnxdbg.search.target.whole_model import blame_value_info
 from onnxdbg.tolerance.fused import makes_decision
 from onnxdbg.tolerance.groups import USUAL, Criteria, FusedMismatch, unexplained
 from onnxdbg.tolerance.nodes import NodeCheck, check_alone
-from onnxdbg.tolerance.rules import Scope, explain
 
 LARGEST_FUSION = 63
 SMALLEST_PART = 6
@@ -59,7 +58,7 @@ def locate_fusion(
     examine: Callable[[Sequence[int]], bool],
 ) -> bool:
     """Whether some node was substituted."""
-    runner.session.tell("shrinking to the nodes that spoil the outputs")
+    runner.session.tell("shrinking to the nodes that change the outputs")
     graph, nodes = runner.graph, list(whole.nodes)
 
     def shows(some: Sequence[int]) -> bool:
@@ -100,7 +99,7 @@ def settle_group(
     found = unexplained(run, replace(criteria, any_draw=True))
     wrong = found or unexplained(run, criteria)
     assert wrong
-    decision = explain(Scope.FUSED, FusedMismatch(runner, run, wrong.tensor, criteria))
+    decision = FusedMismatch(runner, run, wrong.tensor, criteria).excuse()
     if found is None or decision:
         at = runner.graph.producer[wrong.tensor.name]
         decision = decision or Reason.ROUNDING_ADDS_UP(runner.graph.labels(run.nodes))

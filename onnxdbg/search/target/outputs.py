@@ -13,11 +13,13 @@ from onnxdbg.engine.shrink import first_showing, grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.search.target import evidence
+from onnxdbg.search.target.culprits import is_sized_by_data
 from onnxdbg.search.target.fusions import locate_fusion, wrong_part
+from onnxdbg.search.target.small_values import locate_in_part, wrong_parts
 from onnxdbg.search.target.state import Blame, SearchState
 from onnxdbg.tolerance.groups import Criteria, unexplained
 from onnxdbg.tolerance.nodes import NodeCheck
-from onnxdbg.worker.outcome import Failure, same_fault
+from onnxdbg.worker.outcome import same_fault
 
 
 class Outputs:
@@ -31,7 +33,7 @@ class Outputs:
         self.state = state
         self.examine = examine
         self.changed_by_exposing = (
-            False  # whether the user's own outputs are wrong in a way that no exposed run shows
+            False  # the user's own outputs are wrong in a way that no exposed run shows
         )
         self._first: SubgraphRun | None = None
         self._last: SubgraphRun | None = None
@@ -57,7 +59,7 @@ class Outputs:
         )
         self._last = whole
         if tolerated and not agree:
-            # Standing in for a tolerated node would undo a fusion that it is part of, so look for one first.
+            # Substituting a tolerated node would undo a fusion that it is part of, so look for one first.
             criteria = Criteria(ignored={name for name, seen in observed.items() if mismatch(seen)})
             if unexplained(whole, criteria) and locate_fusion(
                 runner, state, whole, criteria, lambda _: False
@@ -71,6 +73,9 @@ class Outputs:
         criteria = Criteria(whole_limit=agree)
         wrong = None if agree and not large else wrong_part(runner, whole, criteria)
         if wrong is None:
+            for part, allowed in wrong_parts(whole, exposed):
+                if state.substitute_tolerated(checks) or locate_in_part(runner, state, part, allowed):
+                    return True
             state.outputs_explained = True
             return False
         if evidence.turns_out_unstable(runner, wrong) or locate_fusion(
@@ -102,11 +107,7 @@ class Outputs:
         state.fallback |= whole.outcome.fallback
         if state.blames or not state.substituted <= trace.random:
             return
-        limit = trace.limit(whole.nodes)
-        compared = {
-            name: trace.compare(name, value, limit, "untouched") for name, value in whole.values.items()
-        }
-        state.outputs = [compared.get(tensor.name, tensor) for tensor in state.outputs]
+        self.show(whole)
         # An output that is an input or a weight has no node to answer for it.
         tensors = whole.tensors
         if found := mismatch(
@@ -118,30 +119,33 @@ class Outputs:
             ]
             self.state.blames.append(Blame([], found.kind, facts, whole, found.tensor))
 
-    def conclude(self, first: SubgraphRun, failure: Failure | None) -> None:
-        """With no finding, say why the user's own run differs or fails; standing in must not have hidden a fault."""
-        state = self.state
-        if state.blames or not state.outputs_explained or not (failure or mismatch(*state.outputs)):
+    def show(self, whole: SubgraphRun) -> None:
+        """Take this run's outputs as the model's."""
+        trace, limit = self.runner.trace, self.runner.trace.limit(whole.nodes)
+        compared = {
+            name: trace.compare(name, value, limit, "untouched") for name, value in whole.values.items()
+        }
+        self.state.outputs = [compared.get(tensor.name, tensor) for tensor in self.state.outputs]
+
+    def conclude(self, first: SubgraphRun) -> None:
+        """With no finding, say why the user's own run differs; substituting must not have hidden a fault."""
+        state, trace = self.state, self.runner.trace
+        if state.blames or not mismatch(*state.outputs):
             return
-        allowed = [
-            at
-            for at, check in sorted(state.checks.items())
-            if check.passes_on_difference and at not in self.runner.trace.random
-        ]
-        excused = self.graph.all_writes([*allowed, *self.graph.downstream(allowed, first.nodes)])
-        criteria = Criteria(ignored=set(excused), whole_limit=True)
-        if state.substituted - self.runner.trace.random and self._leave_unexplained(first, criteria):
-            return
-        # A pinned tensor keeps its shape when rounding changes a length, so the user's own run may well work.
-        subject = (
-            "With its random values pinned, the model" if self.runner.trace.random else "The model as a whole"
-        )
-        effect = (
-            f"{subject} fails: {failure.message.rstrip('.')}."
-            if failure
-            else describe_distance(state.outputs)
-        )
-        state.outputs_note = f"{effect} {self._cause([at for at in allowed if at in state.substituted])}"
+        allowed = state.tolerated(but=trace.random)
+        excused = set(self.graph.all_writes([*allowed, *self.graph.downstream(allowed, first.nodes)]))
+        for found in filter(None, map(mismatch, state.outputs)):
+            name = found.tensor.name
+            may_resize = name in excused and is_sized_by_data(self.graph, name)
+            if found.kind == "dtype" or (found.kind == "shape" and not may_resize):
+                facts = [found.message, "No part of the model shows it."]
+                return state.blame(Blame([], found.kind, facts, first, found.tensor))
+        doubted = self.runner.unstable or state.substituted - trace.random
+        if state.outputs_explained and not (
+            doubted and self._leave_unexplained(first, Criteria(excused, whole_limit=True))
+        ):
+            cause = self._cause([at for at in allowed if at in state.substituted])
+            state.outputs_note = f"{describe_distance(state.outputs)} {cause}"
 
     def _cause(self, substituted: list[int]) -> str:
         """The last round ran with the reference's values in place of these nodes, which measures their part."""
@@ -149,7 +153,7 @@ class Outputs:
         last = self._last
         after = last.largest_error(last.values.keys() & self.graph.outputs) if last else before
         if not substituted or after >= before / 2:
-            return "Each node is right on the inputs that it gets, and their rounding adds up."
+            return "Each node is right on the inputs that it gets."
         first = substituted[0]
         where = self.graph.label(first) + (f" and {len(substituted) - 1} more" if substituted[1:] else "")
         return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnxdbg.base.store import Stored
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.results import describe_failure
-from onnxdbg.engine.subgraphs import SubgraphRunner
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph.bodies import bodies
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model, walk
@@ -49,17 +50,28 @@ def substitute_random_nodes(runner: SubgraphRunner, state: SearchState) -> None:
         else:
             decision = check.decision if check.decision.verdict == "unchecked" else Reason.RANDOM()
             state.substitute(at, NodeCheck(decision, tensors=tensors))
+            drawn = {name: runner.trace.expected[name] for name in runner.graph.writes[at]}
+            pins = SubgraphRun.of(runner.trace, [at], drawn).tensors  # among the final outputs too
+            state.outputs = [pins.get(tensor.name, tensor) for tensor in state.outputs]
 
 
-def _without_randomness(trace: ReferenceTrace, containers: list[int]) -> SubgraphRunner:
-    """For a copy of the graph in whose bodies each distribution is narrowed to one value, where that can be done.
+def pinned_among(trace: ReferenceTrace, at: int, near: Sequence[int]) -> SubgraphRunner | None:
+    """For these nodes, when the random node `at` draws only one value. None if the reference fails on that."""
+    copy, nodes = _narrowed(trace, [at]), sorted([at, *near])
+    values = copy.replay(nodes, trace.graph.all_writes(nodes), {}).values
+    return (
+        SubgraphRunner(replace(copy, expected=trace.overlaid(values), pinned=frozenset([at])))
+        if values
+        else None
+    )
 
-    A container's own work, such as which branch it takes and how often it loops, can then be compared.
-    """
+
+def _narrowed(trace: ReferenceTrace, nodes: list[int]) -> ReferenceTrace:
+    """With each distribution in these nodes narrowed to one value, where that can be done."""
     proto = onnx.ModelProto()
     proto.CopyFrom(trace.graph.model.proto)
     for node in walk(
-        [*(proto.graph.node[at] for at in containers), *(n for f in proto.functions for n in f.node)]
+        [*(proto.graph.node[at] for at in nodes), *(n for f in proto.functions for n in f.node)]
     ):
         if node.op_type.startswith("Random"):
             narrow = {"mean": PINNED_VALUE, "scale": PINNED_SPREAD}
@@ -71,7 +83,12 @@ def _without_randomness(trace: ReferenceTrace, containers: list[int]) -> Subgrap
             kept = [attribute for attribute in node.attribute if attribute.name not in narrow]
             del node.attribute[:]
             node.attribute.extend([*kept, *(onnx.helper.make_attribute(*item) for item in narrow.items())])
-    copy = replace(trace, graph=Graph(Model(proto, trace.graph.model.weights), trace.feeds))
+    return replace(trace, graph=Graph(Model(proto, trace.graph.model.weights), trace.feeds))
+
+
+def _without_randomness(trace: ReferenceTrace, containers: list[int]) -> SubgraphRunner:
+    """So that a container's own work, such as which branch it takes and how often it loops, can be compared."""
+    copy = _narrowed(trace, containers)
     values: dict[str, Stored] = {}
     pinned = set()
     for at in containers:

@@ -45,7 +45,14 @@ def graph_result(runner: SubgraphRunner, state: SearchState) -> GraphResult:
         return None if at is None else cut_case(runner.trace, [at], graph.writes[at], runner.cutter)
 
     return GraphResult(
-        nodes, findings, state.outputs, state.outputs_explained, inputs, case_of, state.outputs_note
+        nodes,
+        findings,
+        state.outputs,
+        state.outputs_explained,
+        inputs,
+        case_of,
+        state.outputs_note,
+        help=state.help,
     )
 
 
@@ -93,15 +100,11 @@ def _tensor(runner: SubgraphRunner, state: SearchState, at: int, name: str, blam
 
 def finding_of(runner: SubgraphRunner, blame: Blame) -> Finding:
     run, tensor = blame.run, blame.tensor
-    # A script compares norms, so for values that were only moved it draws the line at half of the error seen.
-    moved = (
-        tensor and tensor.difference and tensor.difference.unequal and is_float(str(tensor.expected_dtype))
-    )
-    limit = (
-        Limit(min((tensor.error or 0) / 2, runner.trace.limit(run.nodes).l2), math.inf)
-        if tensor and moved
-        else None
-    )
+    usual, limit = runner.trace.limit(run.nodes), None
+    # A script compares norms, so for a fault that they do not show it draws the line at half of the error seen.
+    if tensor and tensor.error and blame.kind == "values" and is_float(str(tensor.expected_dtype)):
+        moved = tensor.difference and tensor.difference.unequal
+        limit = Limit(min(tensor.error / 2, usual.l2), math.inf) if moved or not mismatch(tensor) else None
     case = cut_case(runner.trace, run.nodes, run.outputs, run.cutter, limit)
     culprits, name = runner.graph.named(blame.nodes), tensor.name if tensor else None
     finding = make_finding(culprits, blame.kind, name, blame.facts, blame.repeat_key, case)

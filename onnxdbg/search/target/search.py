@@ -16,9 +16,12 @@ from onnxdbg.search.target.overlap import load_second_worker, with_exposed_run
 from onnxdbg.search.target.randomness import substitute_random_nodes
 from onnxdbg.search.target.results import finding_of
 from onnxdbg.search.target.state import Blame, SearchState
-from onnxdbg.search.target.substituted import check_fusions_around_substitutes
+from onnxdbg.search.target.substituted import (
+    check_fusions_around_random_nodes,
+    check_fusions_around_substitutes,
+)
 from onnxdbg.search.target.suspects import Suspects
-from onnxdbg.search.target.whole_model import blame_failure, blame_value_info, judge_by_outputs
+from onnxdbg.search.target.whole_model import blame_failure, blame_inputs, blame_value_info, judge_by_outputs
 from onnxdbg.worker.outcome import Failure, same_fault
 from onnxdbg.worker.runner import OutOfTimeError
 
@@ -39,36 +42,72 @@ class GraphSearch:
         self.outputs = Outputs(runner, self.state, self._examine)
         self._first: SubgraphRun | None = None  # the first whole run that worked
         self._first_failure: Failure | None = None
-        self._unlocated: SubgraphRun | None = None  # the failing run whose culprit is being looked for
+        self._failure_is_reported = False  # that of the untouched run
         self._asked_about_sizes = False
 
     def run(self) -> SearchState:
-        state = self.state
-        load_second_worker(self.runner)
+        state, runner = self.state, self.runner
+        load_second_worker(runner)
         try:
+            self._review_known()
             with self.session.reference_within_budget():  # on the target's values, a Loop may never end
                 self._five_steps()
             if self.trace.random and not state.blames and state.outputs_explained:
                 self._try_with_random_nodes()
             if self._first:
                 if state.outputs_explained and self.outputs.changed_by_exposing:
-                    check_fusions_around_substitutes(self.runner, state)
-                self.outputs.conclude(self._first, self._first_failure)
+                    check_fusions_around_substitutes(runner, state)
+                self.outputs.conclude(self._first)
         except OutOfTimeError:
             self.session.note_out_of_time()
-            if self._unlocated and not state.blames:
-                blame_failure(state, self._unlocated, "The budget ran out before the node was found.")
             state.outputs_explained = False
             state.leave_unchecked(Reason.OUT_OF_TIME)
         state.checks.update(self.hidden.checks)
+        self._report_own_run()
         return state
+
+    def _review_known(self) -> None:
+        """With known culprits, the user's own run is made first: it may fail in a way that they do not explain."""
+        earlier = self.session.own_failures
+        if not self.state.substituted:
+            return
+        if self.trace.in_body or any(one.kind == "timeout" for one in earlier):
+            self._failure_is_reported = True
+        elif failure := self.runner.untouched().failure:
+            self._failure_is_reported = any(
+                same_fault(failure, one) and failure.cause == one.cause for one in earlier
+            )
+            if not self._failure_is_reported:
+                self.state.substituted.clear()
+
+    def _report_own_run(self) -> None:
+        """Every search ends here, so a model that fails as the user would run it always has a finding."""
+        state, own = self.state, self.runner.own
+        if shown := own or self._first:
+            state.help = shown.outcome.help
+        if own is None:
+            return
+        if not own.failure:
+            return None if self.trace.random or own is self._first else self.outputs.show(own)
+        if not self.trace.in_body:
+            self.session.own_failures.append(own.failure)
+        if not self._failure_is_reported:
+            causes = [at for at in state.tolerated(but=self.trace.random) if at in state.substituted]
+            remark = "No node is wrong in itself."
+            if causes and self._first:
+                where = self.graph.labels(causes)
+                remark += (
+                    f" It runs with the reference's values at {where}: {state.checks[causes[0]].decision}."
+                )
+            blame_failure(state, own, remark)
 
     def _five_steps(self) -> None:
         """A step that returns True has settled something, so the search goes on with what is left."""
         stated = self.session.target.facts.get("whole_model_only")
         if stated or (self.trace.random and self.probes.runs_no_other_model()):
+            self._failure_is_reported = True
             return judge_by_outputs(self.runner, self.state, self._run_untouched(self.state.live))
-        # 1. Reference: it has run, and what it drew for random nodes stands in for them.
+        # 1. Reference: it has run, and what it drew for random nodes takes their place.
         substitute_random_nodes(self.runner, self.state)
         for live in self._rounds():
             # 2. Untouched: run it as the user would. A failure leaves nothing to compare, and goes to step 5.
@@ -77,6 +116,8 @@ class GraphSearch:
                 if self._shrink_failure(whole):
                     continue
                 return
+            if blame_inputs(self.runner, self.state, whole):
+                continue
             # 3. Exposed: judge each node by its own error.
             self.session.tell("comparing every node")
             seen = run_exposed(self.runner, live)
@@ -115,7 +156,10 @@ class GraphSearch:
         self.session.tell("converting the model")
         run_whole = (
             partial(runner.run, live)
-            if self.state.substituted or runner.unstable or not runner.cutter.keeps_value_info
+            if self.state.substituted
+            or runner.unstable
+            or not runner.cutter.keeps_value_info
+            or runner.cutter.frozen
             else runner.untouched
         )
         if self.session.target.facts["whole_model_only"]:
@@ -137,7 +181,9 @@ class GraphSearch:
     def _try_with_random_nodes(self) -> None:
         """A failure may need the random node itself, which no run so far has had in place."""
         whole = self.runner.untouched()
-        if whole.failure and not same_fault(whole.failure, self._first_failure):
+        if not whole.failure:
+            check_fusions_around_random_nodes(self.runner, self.state)
+        elif not self._failure_is_reported and not same_fault(whole.failure, self._first_failure):
             self._shrink_failure(whole)
 
     def _declare_sizes(self) -> bool:
@@ -150,12 +196,29 @@ class GraphSearch:
 
     def _shrink_failure(self, whole: SubgraphRun) -> bool:
         """False if the failure is the whole model's, which ends the search."""
+        before = list(self.state.blames)
+
+        def is_reported() -> bool:
+            return any(blame not in before for blame in self.state.blames)
+
+        try:
+            return self._locate_failure(whole)
+        except OutOfTimeError:
+            if not is_reported():
+                blame_failure(self.state, whole, "The budget ran out before the node was found.")
+            raise
+        finally:
+            self._failure_is_reported |= is_reported()
+
+    def _locate_failure(self, whole: SubgraphRun) -> bool:
         assert whole.failure
-        runner, state, self._unlocated = self.runner, self.state, whole
+        runner, state = self.runner, self.state
         if len(self.graph) > 1 and whole.failure.kind in ("error", "unsupported") and self._declare_sizes():
             return True
         if self._first is None:
             self._first_failure = self._first_failure or whole.failure
+        if whole.nodes and blame_inputs(runner, state, whole):
+            return True
         # The second operator to fail in one way makes it worth asking whether the target runs anything.
         alike = [blame for blame in state.blames if same_fault(whole.failure, blame.run.failure)]
         if not whole.nodes:
@@ -169,7 +232,6 @@ class GraphSearch:
         elif FailureSearch(runner, state, whole, self._examine).locate() or blame_value_info(
             runner, state, whole
         ):
-            self._unlocated = None
             return True
         elif self.probes.runs_no_other_model():
             judge_by_outputs(runner, state, whole)

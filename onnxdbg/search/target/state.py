@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from onnxdbg.base.records import Tensor
@@ -11,7 +11,7 @@ from onnxdbg.engine.subgraphs import SubgraphRun
 from onnxdbg.tolerance.nodes import NodeCheck
 
 
-@dataclass
+@dataclass(eq=False)
 class Blame:
     """Some nodes found at fault, with the evidence. It becomes a Finding."""
 
@@ -26,7 +26,7 @@ class Blame:
 
 @dataclass
 class SearchState:
-    """A `substituted` node has its verdict, and the reference's values stand in for its outputs from then on."""
+    """A `substituted` node has its verdict, and the reference's values replace its outputs from then on."""
 
     size: int
     substituted: set[int] = field(default_factory=set)
@@ -40,6 +40,7 @@ class SearchState:
     outputs: list[Tensor] = field(default_factory=list)
     outputs_explained: bool = False
     outputs_note: str = ""
+    help: list[str] = field(default_factory=list)
     on_blame: Callable[[Blame], None] = lambda blame: None
 
     @property
@@ -60,8 +61,14 @@ class SearchState:
             if not check.pending:
                 self.checks[at] = check
 
+    def tolerated(self, but: Collection[int] = ()) -> list[int]:
+        """The nodes that are allowed a difference, and pass it on."""
+        return [
+            at for at, check in sorted(self.checks.items()) if check.passes_on_difference and at not in but
+        ]
+
     def substitute_tolerated(self, checks: Mapping[int, NodeCheck]) -> bool:
-        """What a node is allowed to do differently would otherwise spoil all comparisons after it."""
+        """What a node is allowed to do differently would otherwise disturb all comparisons after it."""
         fresh = {at for at, check in checks.items() if check.passes_on_difference} - self.substituted
         for at in fresh:
             self.substitute(at, checks[at])

@@ -23,7 +23,6 @@ from onnxdbg.search.target.culprits import is_wrong_after_any_other, without_ope
 from onnxdbg.search.target.state import Blame, SearchState
 from onnxdbg.tolerance.groups import Criteria, FusedMismatch, unexplained
 from onnxdbg.tolerance.nodes import NodeCheck, check_alone
-from onnxdbg.tolerance.rules import Scope, explain
 
 
 class Suspects:
@@ -141,7 +140,7 @@ class Suspects:
         found = run and unexplained(run, Criteria(any_draw=True), [name])
         if group and name not in self.graph.boundary(group) and not unexplained(runner.run(group)):
             found = None  # it takes the consumers and an output that the user's model does not have
-        if run and found and (excuse := explain(Scope.FUSED, FusedMismatch(runner, run, found.tensor))):
+        if run and found and (excuse := FusedMismatch(runner, run, found.tensor).excuse()):
             self.state.substitute(at, NodeCheck(excuse, tensors=[found.tensor]))
         elif group and run and found:
             # If the node cannot run alone at all, its neighbours are there for that and have no part in the fault.
@@ -197,7 +196,7 @@ class Suspects:
         self.state.blame(evidence.wrong_output(runner, nodes, found, run, *self._proven[key]))
 
     def _key(self, at: int, found: Mismatch) -> tuple[str, str]:
-        return evidence.operator_form(self.graph, at), found.kind
+        return evidence.code_path(self.runner.trace, at), found.kind
 
     def _clear(self, at: int, alone: NodeCheck) -> None:
         self.state.substitute(at, replace(alone, decision=Reason.CHANGED_BY_EXPOSING(), mismatch=None))
@@ -251,6 +250,8 @@ def _too_large(runner: SubgraphRunner, name: str) -> np.ndarray:
         return outside_range(runner.trace.array(name), np.dtype(np.int32))
     if dtype in ("float32", "float64") and runner.session.target.info.precision == "float16":
         return np.asarray(np.abs(runner.trace.array(name)) > HALF_MAX)
+    if dtype == "float64" and runner.session.target.facts["narrows"].get(dtype) == "float32":
+        return np.asarray(np.abs(runner.trace.array(name)) > np.finfo(np.float32).max)
     return np.zeros((), bool)
 
 

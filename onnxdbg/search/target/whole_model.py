@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from onnxdbg.base.phrases import some
+from onnxdbg.engine.probes import Probes, input_kind
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.results import describe_failure
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
@@ -12,6 +14,28 @@ from onnxdbg.tolerance.groups import Criteria, unexplained
 def blame_failure(state: SearchState, whole: SubgraphRun, remark: str) -> None:
     assert whole.failure
     state.blames.append(Blame([], whole.failure.kind, [describe_failure(whole.failure), remark], whole))
+
+
+def blame_inputs(runner: SubgraphRunner, state: SearchState, run: SubgraphRun) -> bool:
+    """Whether the target refuses an input of the run in any model. If so, later runs get such inputs as constants.
+
+    That is one finding, and only if the input is the user's own, and not one that a cut has made.
+    """
+    failure, probes = run.failure, Probes(runner.trace)
+    if not failure or failure.kind not in ("error", "unsupported") or failure.node:
+        return False
+    refused = probes.refused_inputs(run.feeds, failure)
+    if own := [name for name in refused if name in runner.trace.feeds]:
+        which = some([f'"{name}" ({refused[name].dtype}{list(refused[name].shape)})' for name in own])
+        facts = [
+            describe_failure(failure),
+            f"No node is at fault. The target refuses an input like {which} even in a one-node Identity model.",
+            "Change its type or rank, or make it a constant, as it was for checking the nodes.",
+        ]
+        state.blame(Blame([], failure.kind, facts, run, runner.trace.uncompared(own[0])))
+    if refused:
+        runner.freeze_inputs(map(input_kind, refused.values()))
+    return bool(refused)
 
 
 def blame_value_info(runner: SubgraphRunner, state: SearchState, run: SubgraphRun) -> bool:
