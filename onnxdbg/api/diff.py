@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from onnxdbg.base.records import Step, Tensor
 from onnxdbg.base.thresholds import MAX_ERROR
 from onnxdbg.base.writing import paths_in
 from onnxdbg.engine.session import Session
+from onnxdbg.measure.metrics import read_metric
 from onnxdbg.present.progress import Progress
 from onnxdbg.repairing.request import Request
-from onnxdbg.search.comparison import Comparison, run_comparison
+from onnxdbg.search.comparison import CALLS, Comparison, run_comparison
 from onnxdbg.targets.resolve import default_reference, resolve, split_off_dump
 from onnxdbg.worker.runner import exhausted
 
@@ -32,7 +34,12 @@ class _Default(float):
     """A number that the user did not write."""
 
 
+class _DefaultCount(int):
+    """The same, of a whole number."""
+
+
 DEFAULT_MAX_ERROR = _Default(MAX_ERROR)
+DEFAULT_CALLS = _DefaultCount(CALLS)
 
 
 def diff(
@@ -48,9 +55,11 @@ def diff(
     budget: float | None = BUDGET_SECONDS,
     progress: bool = True,
     names: Mapping[str, str] | None = None,
-    metric: Callable[..., float] | None = None,
+    metric: Callable[..., float] | str | None = None,
     max_error: float | None = DEFAULT_MAX_ERROR,
     shapes: Mapping[str, Any] | None = None,
+    feedback: bool | Mapping[str, str] | Callable[..., Any] | None = None,
+    calls: int = DEFAULT_CALLS,
 ) -> Report:
     """Run a model on a target and on a reference, and find the nodes at which the target goes wrong.
 
@@ -58,7 +67,8 @@ def diff(
         model: A path (.onnx or .onnxtxt), bytes, a ModelProto, an onnx_ir.Model or a torch.onnx.ONNXProgram.
             It is never changed.
         inputs: A mapping of names to arrays or paths, arrays in graph order, a file (.npz, .npy, .pb, .raw, .json,
-            input_list.txt) or a folder. A list of mappings or files is several samples. None generates inputs.
+            input_list.txt) or a folder. A list of mappings or files, or an iterator, is several samples.
+            None generates inputs.
         target: A name, one of `onnxdbg.targets`, an onnx.backend or a function `(ModelProto, dict) -> arrays`.
             None means "tvm" if it is installed, else "ort". A reproducer needs a target.
         converted: A rewritten copy of the model, to compare with it. Without a target it runs on the reference.
@@ -70,11 +80,15 @@ def diff(
         budget: Seconds for the whole search, after which the rest is unchecked. None means no limit.
         progress: Whether long work shows what it is doing, and each fault as it is confirmed.
         names: With `converted`, the name there of each tensor that the rewrite renamed.
-        metric: A function `(expected, actual) -> float` of two dicts of final outputs, by which `max_error`
-            is measured and the sites of a lossy rewrite are ranked.
+        metric: "top1", "cosine", or a function `(expected, actual) -> float` of two dicts of final outputs. By it
+            `max_error` is measured and the sites of a lossy rewrite are ranked.
         max_error: A limit on the final outputs' error, or None for no limit. Beyond it there is a finding of kind
             "accuracy". The default adds that only where there is no other finding.
         shapes: For generated inputs and .raw files: `{"ids": (2, 16)}` by input, or `{"batch": 2}` by dimension.
+            A list of sizes, as in `{"seq": [1, 7, 128]}`, generates a sample for each.
+        feedback: Calls the model repeatedly on its own outputs: True to work out how, `{output: input}`, or a
+            function `(inputs, outputs) -> next inputs or None`. Several samples are then one for each call.
+        calls: With `feedback`, how many times. Several samples are all used unless this is given.
 
     Raises:
         OnnxdbgError: For a bad model, bad inputs or a missing converter. A fault of the target is a finding.
@@ -84,8 +98,13 @@ def diff(
         raise OnnxdbgError("Each of inspectors must be a function (Step, Tensor) -> str or None.")
     if converted is None and names is not None:
         raise OnnxdbgError("names= describes a rewritten model, so it needs converted= too.")
-    if metric is not None and not callable(metric):
-        raise OnnxdbgError("metric must be a function (expected, actual) -> float of two dicts of outputs.")
+    feedback = None if feedback is False else feedback
+    if isinstance(calls, bool) or not isinstance(calls, Integral) or calls < 1:
+        raise OnnxdbgError(f"calls must be a whole number of at least 1, not {calls!r}.")
+    if feedback is None and calls != CALLS:
+        raise OnnxdbgError(
+            "calls= (--calls) counts the calls of a loop, so it needs feedback= (--feedback) too."
+        )
     limit = math.inf if max_error is None else checked_amount("max_error", max_error)
     in_pytorch = is_module(reference)
     if target is None and converted is None and not in_pytorch:
@@ -94,6 +113,12 @@ def diff(
     no_target = target is None and (converted is not None or in_pytorch)
     tested = trusted if no_target else copy.copy(resolve(target))
     dump, tested, trusted = split_off_dump(tested, trusted) if converted is None else (None, tested, trusted)
+    if feedback is not None and (dump or in_pytorch):
+        other = "a dump" if dump else "a PyTorch module"
+        raise OnnxdbgError(
+            f"feedback= runs two ONNX models in a loop, so it cannot be used with {other}. "
+            "Check one call without it, and the loop on a target or with converted=."
+        )
     comparison = Comparison(
         model,
         inputs,
@@ -107,10 +132,12 @@ def diff(
         timeout=math.inf if timeout is None else checked_amount("timeout", timeout, positive=True),
         budget=math.inf if budget is None else checked_amount("budget", budget),
         names=names,
-        metric=metric,
+        metric=read_metric(metric),
         max_error=None if limit == math.inf else limit,
         max_error_given=not isinstance(max_error, _Default),
         shapes=shapes,
+        feedback=feedback,
+        calls=None if isinstance(calls, _DefaultCount) else int(calls),
         model_name=_file_name(model),
         reads=paths_in(model, inputs, converted, dump and dump.path),
     )

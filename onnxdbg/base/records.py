@@ -190,6 +190,8 @@ class Finding:
     cause: Cause | None = field(default=None, repr=False, kw_only=True)
     # The evidence is against the reference.
     doubtful: bool = field(default=False, repr=False, kw_only=True, metadata=saved_as("_doubtful"))
+    # Whether `sample` counts the calls of a loop.
+    in_loop: bool = field(default=False, repr=False, kw_only=True, metadata=saved_as("_in_loop"))
     # Equal for repeats of one fault.
     repeat_key: str = field(default="", repr=False, metadata=saved_as("_repeat_key"))
     make_case: Callable[[], Case] | None = field(default=None, repr=False, metadata=saved_as("_case"))
@@ -231,6 +233,17 @@ class Site:
     remaining: float | None = None  # the final error with this site and all costlier ones restored
     snr_db: float | None = None
     clipped: float | None = None  # the share of values outside the range that the rewrite can hold
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call under `feedback=`, in which each side has its own state. What was not measured is None."""
+
+    error: float | None = None  # of the outputs that are not fed back, or by the user's metric
+    state_error: float | None = None  # of those that are
+    expected_token: int | None = None
+    actual_token: int | None = None
+    margin: float | None = None  # by which the reference's best logit leads its second best
 
 
 @dataclass(frozen=True)
@@ -279,6 +292,11 @@ class Result:
     max_error_given: bool = False  # by the user, rather than by default
     all_nan: list[str] = field(default_factory=list)  # outputs that prove nothing, being NaN on the reference
     help: list[str] = field(default_factory=list)  # what the adapter had to do for the model to run at all
+    size_limit: str = ""  # what a match does not say about other sizes of a dynamic model
+    sample_errors: list[float | None] = field(default_factory=list)  # the final error of each sample or call
+    # The samples behind the steps. The one whose tensors are shown is first.
+    searched: list[int] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     sample_outputs: list[list[Tensor]] = field(default_factory=list, metadata=saved_as(None))
     # The user's files, which nothing may overwrite.
     reads: list[str] = field(default_factory=list, metadata=saved_as(None))

@@ -64,7 +64,8 @@ def add_inputs(parser: ArgumentParser) -> None:
         "--shape",
         action="append",
         metavar="NAME=SIZES",
-        help="for generated and .raw inputs: an input's shape (ids=2x16) or a dimension's size (batch=2); repeat it",
+        help="for generated and .raw inputs: an input's shape (ids=2x16) or a dimension's size (batch=2); repeat it. "
+        "Several sizes (seq=1,7,128) give a sample each",
     )
 
 
@@ -131,6 +132,14 @@ def add_comparison(parser: ArgumentParser) -> None:
         metavar="ERROR",
         help="a limit on the final outputs' error, or inf for none (default: 0.05)",
     )
+    add("--metric", metavar="NAME", help="top1 or cosine: how --max-error measures (default: relative L2)")
+    add(
+        "--feedback",
+        action="append",
+        metavar="OUTPUT=INPUT",
+        help="call the model repeatedly, with this output as that input; repeat it, or give auto to work it out",
+    )
+    add("--calls", type=int, metavar="COUNT", help="with --feedback, how many times (default: 32)")
     add("--timeout", type=float, metavar="SECONDS", help="for one run on the target (default: 300)")
     add("--budget", type=float, metavar="SECONDS", help="for the whole search (default: 1200)")
 
@@ -149,6 +158,9 @@ def comparison_keywords(options: Namespace) -> dict[str, Any]:
         reference=options.reference,
         tolerance=options.tolerance,
         max_error=options.max_error,
+        metric=options.metric,
+        feedback=options.feedback and _read_feedback(options.feedback),
+        calls=options.calls,
         timeout=options.timeout,
         budget=options.budget,
     )
@@ -192,6 +204,21 @@ def _read_shapes(texts: list[str]) -> dict[str, Any]:
         if shapes.setdefault(name, sizes) != sizes:
             raise OnnxdbgError(f"--shape gives {name!r} twice. Keep one of them.")
     return shapes
+
+
+def _read_feedback(texts: list[str]) -> bool | dict[str, str]:
+    if texts == ["auto"]:
+        return True
+    pairs: dict[str, str] = {}
+    for text in texts:
+        output, _, name = (part.strip() for part in text.partition("="))
+        if not output or not name:
+            raise OnnxdbgError(
+                f"--feedback takes OUTPUT=INPUT, such as present=past, or auto alone, not {text!r}."
+            )
+        if pairs.setdefault(output, name) != name:
+            raise OnnxdbgError(f"--feedback gives {output!r} twice. Keep one of them.")
+    return pairs
 
 
 def _add_option(parser: ArgumentParser) -> None:

@@ -24,10 +24,14 @@ def conclude(
     corrected: Collection[tuple[str, str]] = (),
 ) -> Result:
     """`inputs` are as the user gave them, since a data set among them holds expected outputs too."""
-    found = _without_corrected(found, corrected)
+    found = without_corrected(found, corrected)
     # A trace compares nothing, and has findings of its own for NaN.
     final = FinalOutputs(replace(found, sample_outputs=[]) if found.traced else found, accuracy, rounded)
-    findings = [*found.findings, *final.findings()]
+    findings = [replace(one, in_loop=bool(found.calls)) for one in (*found.findings, *final.findings())]
+    shown = next((place for place, one in enumerate(found.each) if one.findings), 0)
+    searched = [
+        found.number(place) for place in sorted(range(len(found.each)), key=lambda place: place != shown)
+    ]
     warning = final.warning() if not findings and found.coverage == 1 and found.outputs_explained else ""
     distances = [] if found.findings else [one.outputs_note for one in found.each]
     on_outputs = [note for note in (warning, *distances) if note][:1]
@@ -59,13 +63,17 @@ def conclude(
             max_error_given=not accuracy.is_default,
             all_nan=final.all_nan,
             help=list(dict.fromkeys(phrase for one in found.each for phrase in one.help)),
+            size_limit=found.size_limit,
+            sample_errors=final.sample_errors,
+            searched=searched,
+            calls=list(found.calls),
             sample_outputs=found.sample_outputs,
             reads=list(reads),
         )
     )
 
 
-def _without_corrected(found: Found, corrected: Collection[tuple[str, str]]) -> Found:
+def without_corrected(found: Found, corrected: Collection[tuple[str, str]]) -> Found:
     """A fault, given as (node, kind), is no finding where the very next node of a repair's edit puts it right.
 
     The node alone is still wrong, and a search finds it again, but nothing outside the edit sees that.

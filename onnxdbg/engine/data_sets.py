@@ -61,6 +61,10 @@ def compare_data_sets(found: Found, inputs: Any) -> tuple[list[str], list[str]]:
     ], unread
 
 
+def has_expected_outputs(inputs: Any) -> bool:
+    return any(_numbered(folder, "output_", ".pb") for folder in _folders(inputs))
+
+
 def _folders(inputs: Any) -> list[Path | None]:
     """For each sample, its folder if it came from one."""
     if isinstance(inputs, (list, tuple)) and any(isinstance(item, (str, os.PathLike)) for item in inputs):

@@ -58,9 +58,14 @@ class FinalOutputs:
         return all(tensor.actual_dtype for tensor in outputs if tensor.name in self._computed)
 
     @property
+    def sample_errors(self) -> list[float | None]:
+        return [one.error for one in self._found.measured] or self._errors
+
+    @property
     def final_error(self) -> float | None:
         """Of the worst sample. If one is not known: NaN under a limit of the user's, else None."""
-        worst = max((error for error in self._errors if error is not None), default=0.0)
+        errors = [*self._errors, *(self.sample_errors if self._found.calls else ())]
+        worst = max((error for error in errors if error is not None), default=0.0)
         if None not in self._errors or worst > self._accuracy.max_error:
             return worst
         return math.nan if self._is_demanded else None
@@ -68,6 +73,10 @@ class FinalOutputs:
     @property
     def output_errors(self) -> dict[str, list[float]]:
         names = [] if self._accuracy.metric or not self._measured else self._measured[0]
+        if self._found.measured:
+            return {
+                name: [one.by_output.get(name, math.nan) for one in self._found.measured] for name in names
+            }
         each = {name: [sample.get(name) for sample in self._measured] for name in names}
         return {name: [one.error if one else math.nan for one in each[name]] for name in each}
 
@@ -81,7 +90,7 @@ class FinalOutputs:
         error = self.final_error
         if error is None or not error > self._accuracy.max_error:
             return []
-        if self._accuracy.is_default and self._found.findings:
+        if any(self._accuracy.is_default or one.kind == ACCURACY for one in self._found.findings):
             return []
         return [self._finding(self._errors.index(error), error)]
 
@@ -94,7 +103,7 @@ class FinalOutputs:
                 "would give it too. Give inputs on which the model gives numbers."
             )
         if self._is_demanded and None in self._errors:
-            where = f" for sample {self._errors.index(None)}" if set(self._errors) != {None} else ""
+            where = f" for {self._label(self._errors.index(None))}" if set(self._errors) != {None} else ""
             notes.append(f"max_error was not checked: the whole model's outputs were not compared{where}.")
         return notes
 
@@ -103,8 +112,11 @@ class FinalOutputs:
         for sample, (one, measured) in enumerate(zip(self._found.each, self._measured, strict=False)):
             is_far = any(_is_far_apart(t, measured.get(t.name)) for t in one.outputs)
             if text := " ".join(filter(None, [one.outputs_note if is_far else None, _not_finite(one)])):
-                return f"On sample {sample}: {text}" if sample else text
+                return f"On {self._label(sample)}: {text}" if self._found.number(sample) else text
         return ""
+
+    def _label(self, place: int) -> str:
+        return f"{'call' if self._found.calls else 'sample'} {self._found.number(place)}"
 
     def _excuses(self) -> Iterator[str]:
         for outputs, measured in zip(self._found.sample_outputs, self._measured, strict=True):
@@ -162,7 +174,7 @@ class FinalOutputs:
             )
             facts.append(f'"{name}" should be {expected}, and is {actual}.')
         facts += self._causes(sample, tensor, measured[name])
-        return replace(make_finding([], ACCURACY, name, facts, ACCURACY), sample=sample)
+        return replace(make_finding([], ACCURACY, name, facts, ACCURACY), sample=self._found.number(sample))
 
     def _causes(self, sample: int, tensor: Tensor, measured: OutputError) -> list[str]:
         found, precision = self._found, self._origins.precision

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Finding, Site, Step, TargetInfo, Tensor
+from onnxdbg.base.records import Call, Finding, Site, Step, TargetInfo, Tensor
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.results import GraphResult, make_finding, merge
 from onnxdbg.engine.session import Session
@@ -14,6 +14,14 @@ from onnxdbg.graph.model import Model
 from onnxdbg.measure.compare import BUILT_IN
 
 Inspector = Callable[[Step, Tensor], str | None]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The final error of one sample, and that of each output unless a metric judges."""
+
+    error: float | None = None
+    by_output: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,14 @@ class Found:
     converted_graph: bytes | None = None
     traced: bool = False
     shares_draws: bool = True  # whether both sides had the same values for each random node
+    numbers: Sequence[int] = ()  # of the samples in `each`, unless it has all in order
+    measured: Sequence[Measured] = ()  # of all samples, or of the calls with the target's own state
+    calls: Sequence[Call] = ()
+    size_limit: str = ""
+
+    def number(self, place: int) -> int:
+        """What the user calls the sample at this place in `each`."""
+        return self.numbers[place] if self.numbers else place
 
     @property
     def coverage(self) -> float:

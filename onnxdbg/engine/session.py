@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from types import TracebackType
@@ -80,6 +80,16 @@ class Session:
         return reference.limited(
             timeout=reference.timeout, deadline=self.deadline, grace=REFERENCE_GRACE_SECONDS
         )
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """While this holds the journal keeps no run, so that the values leave the disk once they are dropped."""
+        journal = self.journal or Journal()
+        before, journal.is_paused = journal.is_paused, True
+        try:
+            yield
+        finally:
+            journal.is_paused = before
 
     @cached_property
     def evaluator(self) -> Runner:
@@ -185,13 +195,15 @@ class Journal:
     def __init__(self, earlier: dict[Key, list[Entry]] | None = None) -> None:
         self._made: dict[Key, list[Entry]] = defaultdict(list)
         self._earlier = earlier or {}
+        self.is_paused = False
 
     @staticmethod
     def key(target: object, model: Model, until: str | None) -> Key:
         return id(target), hashlib.sha256(model.proto.SerializeToString()).digest(), until
 
     def add(self, key: Key, feeds: Mapping[str, Stored], outcome: Outcome) -> None:
-        self._made[key].append((dict(feeds), replace(outcome, values=dict(outcome.values))))
+        if not self.is_paused:
+            self._made[key].append((dict(feeds), replace(outcome, values=dict(outcome.values))))
 
     def take(self, key: Key, feeds: Mapping[str, Stored]) -> Outcome | None:
         entries = self._earlier.get(key, [])

@@ -11,7 +11,7 @@ import onnx
 
 from onnxdbg.graph.edit import fresh_name, rename_reads
 from onnxdbg.graph.index import Graph, Origin
-from onnxdbg.graph.model import Model, walk
+from onnxdbg.graph.model import Model, varying, walk
 from onnxdbg.graph.types import Value, inferred_types, is_array, static_dims, value_info
 
 V = TypeVar("V", bound=Value)
@@ -80,7 +80,14 @@ class Cutter(Generic[V]):
         if graph.value_info and self.keeps_value_info and not static:
             inner = (name for name in graph.all_writes(nodes) if name not in wanted)
             body.value_info.extend(graph.value_info[name] for name in inner if name in graph.value_info)
-        return Subgraph(Model(proto, graph.model.weights), feeds)
+        model = Model(proto, graph.model.weights)
+        if self._varying and not static:
+            owners = {alias: name for name, alias in aliases.items()}
+            recorded = {
+                name: self._varying.get(owners.get(name, name)) for name in sorted({*feeds, *produced})
+            }
+            model = model.with_varying({name: symbols for name, symbols in recorded.items() if symbols})
+        return Subgraph(model, feeds)
 
     def _supply(
         self,
@@ -154,6 +161,35 @@ class Cutter(Generic[V]):
 
     def _dims(self, name: str, value: V) -> list[int | str]:
         """Symbolic where the tensor takes its size from a symbolic input, as it does in the whole model."""
+        guessed, symbols = self._guessed_dims(name, value), self._varying.get(name)
+        if not self._varying:
+            return guessed
+        # What was seen to vary needs no guess. Any other axis must not get the symbol of one that varies.
+        dims: list[int | str] = []
+        for axis, (size, guess) in enumerate(zip(value.shape, guessed, strict=True)):
+            if symbols and len(symbols) == len(guessed) and (symbol := symbols[axis]):
+                dims.append(symbol if self._sizes[symbol] == size else f"{symbol}_{size}")
+            else:
+                dims.append(size if guess in self._sizes else guess)
+        return dims
+
+    @cached_property
+    def _varying(self) -> dict[str, list[str]]:
+        return varying(self.graph.model.proto)
+
+    @cached_property
+    def _sizes(self) -> dict[object, int | None]:
+        """Of each symbol that varies, on this sample. The inputs come first."""
+        sizes: dict[object, int | None] = {}
+        for name in sorted(
+            self._varying, key=lambda name: (name not in self.known, name not in self.graph.inputs)
+        ):
+            shape = dict(enumerate(self.known[name].shape)) if name in self.known else {}
+            for axis, symbol in enumerate(self._varying[name]):
+                sizes.setdefault(symbol, shape.get(axis))
+        return sizes
+
+    def _guessed_dims(self, name: str, value: V) -> list[int | str]:
         if not self._symbols:
             return list(value.shape)
         static = static_dims(self._inferred.get(name))

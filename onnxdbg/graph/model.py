@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from onnxdbg.base.errors import OnnxdbgError
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_REMEDY = "Fetch the real file with `git lfs pull`."
+VARYING = "onnxdbg.varying"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,39 @@ class Model:
 
     def weight_bytes(self) -> int:
         return external_bytes(all_tensors(self.proto))
+
+    def with_varying(self, symbols: Mapping[str, list[str]]) -> Model:
+        """The same model with this record of `varying`, or with none."""
+        if symbols == varying(self.proto):
+            return self
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        del proto.metadata_props[:]
+        proto.metadata_props.extend(entry for entry in self.proto.metadata_props if entry.key != VARYING)
+        if symbols:
+            proto.metadata_props.add(key=VARYING, value=json.dumps(symbols))
+        return Model(proto, self.weights)
+
+
+def varying(proto: onnx.ModelProto) -> dict[str, list[str]]:
+    """By tensor, a symbol for each axis on which the samples differ, and "" for the others.
+
+    It is recorded in the model, so that every cut, edit and minimal case is converted as the whole was.
+    """
+    text = next((entry.value for entry in proto.metadata_props if entry.key == VARYING), "{}")
+    try:
+        return {name: list(map(str, symbols)) for name, symbols in json.loads(text).items()}
+    except (ValueError, TypeError, AttributeError):  # a reproducer's model has the record, and may be edited
+        return {}
+
+
+def varying_inputs(proto: onnx.ModelProto) -> dict[str, list[int]]:
+    """The axes on which the samples differ, by input."""
+    symbols = varying(proto)
+    axes = {
+        v.name: [at for at, name in enumerate(symbols.get(v.name, ())) if name] for v in proto.graph.input
+    }
+    return {name: some for name, some in axes.items() if some}
 
 
 def read_weights(proto: onnx.ModelProto, folder: Path | None) -> None:

@@ -38,7 +38,7 @@ JSON_EXAMPLE = (
 )
 
 
-def read_samples(path: Path, declared: Sequence[Input], notes: list[str]) -> list[Any]:
+def read_samples(path: Path, declared: Sequence[Input], notes: list[str]) -> Iterable[Any]:
     if os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a name that is too long)
         return _read_folder(path, declared, notes)
     suffix = path.suffix.lower()
@@ -57,9 +57,15 @@ def read_samples(path: Path, declared: Sequence[Input], notes: list[str]) -> lis
     return [arrays]
 
 
-def _read_folder(folder: Path, declared: Sequence[Input], notes: list[str]) -> list[Any]:
+def _read_each(paths: Sequence[Path], declared: Sequence[Input], notes: list[str]) -> Iterable[Any]:
+    if len(paths) == 1:
+        return read_samples(paths[0], declared, notes)
+    return (sample for path in paths for sample in read_samples(path, declared, notes))
+
+
+def _read_folder(folder: Path, declared: Sequence[Input], notes: list[str]) -> Iterable[Any]:
     if data_sets := _numbered(folder.glob("test_data_set_*"), r"test_data_set_(\d+)"):
-        return [sample for each in data_sets for sample in read_samples(each, declared, notes)]
+        return _read_each(data_sets, declared, notes)
     if protos := _numbered(folder.glob("input_*.pb"), r"input_(\d+)\.pb"):
         return [_read_protos(protos, declared, notes)]
     if (folder / INPUT_LIST).is_file():
@@ -77,7 +83,7 @@ def _read_folder(folder: Path, declared: Sequence[Input], notes: list[str]) -> l
     whole = [path for path in files if path.suffix.lower() == ".npz" or re.fullmatch(r"\d+\.json", path.name)]
     if each := whole or (tensors if len(fed) == 1 else []):
         notes.append(f"Each of these files was read as a sample: {some([path.name for path in each])}.")
-        return [sample for path in each for sample in read_samples(path, declared, notes)]
+        return _read_each(each, declared, notes)
     if tensors:
         raise OnnxdbgError(
             f"No file in {folder} is named after an input. It has {some([path.name for path in tensors])}, and "

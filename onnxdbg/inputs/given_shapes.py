@@ -58,19 +58,42 @@ class GivenShapes:
             )
 
 
-def read_shapes(shapes: Any, declared: Sequence[Input]) -> GivenShapes:
-    given = GivenShapes()
-    if shapes is None:
-        return given
-    if not isinstance(shapes, Mapping):
+def read_shapes(shapes: Any, declared: Sequence[Input]) -> list[GivenShapes]:
+    """One for each sample that is asked for. Lists of sizes go together, place by place."""
+    if not isinstance(shapes := {} if shapes is None else shapes, Mapping):
         raise OnnxdbgError(f"shapes must be a dict by input or by dimension, {EXAMPLE}.")
+    lists = {name: list(sizes) for name, sizes in shapes.items() if _is_list(name, sizes, declared)}
+    if len(lengths := {len(sizes) for sizes in lists.values()} - {1}) > 1 or 0 in lengths:
+        counts = some([f"{name!r} has {len(sizes)}" for name, sizes in lists.items()])
+        raise OnnxdbgError(
+            f"shapes: a list gives one size for each sample, but {counts}. Give lists of one length, and none empty."
+        )
+    return [
+        _read_one({**shapes, **{name: sizes[at % len(sizes)] for name, sizes in lists.items()}}, declared)
+        for at in range(max(lengths, default=1))
+    ]
+
+
+def _is_list(name: str, sizes: Any, declared: Sequence[Input]) -> bool:
+    """Numbers for an input are its shape, so an input's list holds shapes."""
+    if not isinstance(sizes, (list, tuple, range)) and not (isinstance(sizes, np.ndarray) and sizes.ndim):
+        return False
+    if any(value.name == name for value in declared):
+        return len(sizes) > 0 and all(isinstance(each, (list, tuple, np.ndarray)) for each in sizes)
+    return True
+
+
+def _read_one(shapes: Mapping[str, Any], declared: Sequence[Input]) -> GivenShapes:
+    given = GivenShapes()
     inputs = {value.name: value for value in declared}
     symbols = list(dict.fromkeys(dim for v in declared for dim in v.dims or () if isinstance(dim, str)))
     for name, sizes in shapes.items():
         is_one = isinstance(sizes, Integral)
         if name in symbols and (is_one or name not in inputs):
             if not is_one:
-                raise OnnxdbgError(f"shapes: {name!r} is a dimension, so it takes one number, not {sizes!r}.")
+                raise OnnxdbgError(
+                    f"shapes: {name!r} is a dimension, so it takes one number or a list of them, not {sizes!r}."
+                )
             (given.symbols[name],) = _sizes(name, [sizes])
         elif name in inputs:
             given.inputs[name] = _fitted(inputs[name], _sizes(name, [sizes] if is_one else sizes))

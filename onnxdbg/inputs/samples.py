@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,32 +25,70 @@ def prepare_samples(model: Model, inputs: Any, notes: list[str], shapes: Any = N
     A value is an array (of str objects for strings), a list of arrays for a sequence, or None for an empty
     optional. An input that has an initializer is there only if it was given.
     """
+    return list(each_sample(model, inputs, notes, shapes))
+
+
+def each_sample(
+    model: Model, inputs: Any, notes: list[str], shapes: Any = None, *, as_stream: bool = False
+) -> Iterator[dict[str, Any]]:
+    """As `prepare_samples`, read one at a time. In a stream, what a later sample leaves out is as in the first."""
     declared = signature(model.proto.graph)
     sizes = read_shapes(shapes, declared)
     if inputs is None:
         from onnxdbg.inputs.generate import generate_sample
 
-        return [generate_sample(model, declared, sizes, notes)]
-    samples, remarks = [], list[str]()
-    given = _split_samples(inputs, declared, remarks)
+        for index, one in enumerate(sizes):
+            yield generate_sample(model, declared, one, [] if index else notes)
+        return
+    if len(sizes) > 1:
+        raise OnnxdbgError(
+            "A list of sizes in shapes= (--shape) generates samples, so leave out either that or the inputs."
+        )
+    remarks: list[str] = []
+    given, first, index = _split_samples(inputs, declared, remarks), None, -1
     for index, sample in enumerate(given):
         try:
-            samples.append(_fit_sample(model, _by_name(sample, declared), declared, sizes, remarks))
+            named = _by_name(sample, declared)
+            fitted = _fit_sample(model, {**first, **named} if first else named, declared, sizes[0], remarks)
         except OnnxdbgError as error:
-            raise OnnxdbgError(f"Sample {index}: {error}" if len(given) > 1 else str(error)) from None
-    notes += dict.fromkeys(remarks)
-    return samples
+            is_only = isinstance(given, list) and len(given) == 1
+            raise OnnxdbgError(str(error) if is_only else f"Sample {index}: {error}") from None
+        first = first or (fitted if as_stream else None)
+        notes += [remark for remark in dict.fromkeys(remarks) if remark not in notes]
+        remarks.clear()
+        yield fitted
+    if index < 0:
+        raise OnnxdbgError("The inputs hold no sample. An iterator can be used only once, so make it again.")
 
 
-def _split_samples(inputs: Any, declared: Sequence[Input], notes: list[str]) -> list[Any]:
+def _split_samples(inputs: Any, declared: Sequence[Input], notes: list[str]) -> Iterable[Any]:
+    """Several files are read only as their turn comes."""
     if isinstance(inputs, (str, os.PathLike)):
         return read_samples(expand(inputs), declared, notes)
     # A str in a list is a file's name, unless the model could take it as a value.
     takes_text = any(value.dtype == object for value in declared)
     whole = (Mapping, os.PathLike) if takes_text else (Mapping, os.PathLike, str)
-    if isinstance(inputs, (list, tuple)) and inputs and all(isinstance(item, whole) for item in inputs):
-        return [sample for item in inputs for sample in _split_samples(item, declared, notes)]
+    is_listed = (
+        isinstance(inputs, (list, tuple)) and inputs and all(isinstance(item, whole) for item in inputs)
+    )
+    if is_listed and len(inputs) == 1:
+        return _split_samples(inputs[0], declared, notes)
+    if is_listed or _yields_samples(inputs):
+        return (
+            sample
+            for item in inputs
+            for sample in (_split_samples(item, declared, notes) if isinstance(item, whole) else [item])
+        )
     return [inputs]
+
+
+def _yields_samples(inputs: Any) -> bool:
+    """As a generator or a data loader does, and unlike anything that numpy can make one array of."""
+    if isinstance(inputs, Iterator):
+        return True
+    return isinstance(inputs, Iterable) and not any(
+        hasattr(inputs, name) for name in ("__getitem__", "__array__")
+    )
 
 
 def _by_name(sample: Any, declared: Sequence[Input]) -> Mapping[Any, Any]:

@@ -23,6 +23,7 @@ from onnxdbg.present.summary import (
     range_text,
     repeats,
     side_names,
+    spread,
     title,
     unchecked,
     verdict_word,
@@ -63,6 +64,7 @@ def summary_html(result: Result, *, on_page: bool = False) -> str:
         amount = f"{count(len(steps), 'node')} {verdict_word(result, 'unchecked')}"
         parts.append(_line(f"<b>? {amount}</b>, {escape(reason)}: {_code(some([s.node for s in steps]))}"))
     parts += [_sites(result.sites), _final_ranges(result.outputs) if result.traced else _final_errors(result)]
+    parts += [_line(_prose(line)) for line in spread(result)]
     parts += [_line(f"<b>Note:</b> {_prose(note)}") for note in further_notes(result)]
     if may_repair(result) and not on_page:
         parts.append(

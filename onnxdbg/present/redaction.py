@@ -6,6 +6,7 @@ A converter may quote any of these in a message or in its lowered code. docs/sha
 from __future__ import annotations
 
 import itertools
+import json
 import re
 import sys
 import tempfile
@@ -21,6 +22,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from onnxdbg.base.records import Finding, Result, Step
+from onnxdbg.graph.model import VARYING, varying
 from onnxdbg.graph.source import short_path
 
 LARGEST_CONSTANT = 16  # elements: enough for shapes, axes and scalars, which explain a node
@@ -64,7 +66,14 @@ _URL = re.compile(r"\bhttps?://\S+")
 
 def without_notes(serialized: bytes) -> bytes:
     """A model without doc strings and metadata, in which exporters leave stack traces and owners anything."""
-    return _edited(serialized, _clear_notes)
+
+    def clear(model: onnx.ModelProto) -> None:
+        symbols = varying(model)  # they decide how a case is converted
+        _clear_notes(model)
+        if symbols:
+            model.metadata_props.add(key=VARYING, value=json.dumps(symbols))
+
+    return _edited(serialized, clear)
 
 
 def without_weights(serialized: bytes, largest: int = LARGEST_CONSTANT) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 
@@ -50,12 +51,65 @@ def headline(result: Result) -> str:
         target += f" in {result.target.precision}"
     text = f"{'Traced' if result.traced else result.status.capitalize()} on {target}: {_outcome(result)}"
     text += f" ({', '.join(others)})" if others else ""
-    return f"{text}; it ran only with help: {'; '.join(result.help)}" if result.help else text
+    limits = [f"it ran only with help: {'; '.join(result.help)}"] if result.help else []
+    if result.ok and result.calls:
+        flip = first_flip(result)
+        limits.append(
+            count(len(result.calls), "call")
+            + ("" if flip is None else f", with another token at call {flip}")
+        )
+    return "; ".join([text, *limits, *([result.size_limit] if result.ok and result.size_limit else [])])
+
+
+def first_flip(result: Result) -> int | None:
+    """The first call at which the target picks another token."""
+    calls = enumerate(result.calls)
+    return next((at for at, call in calls if call.actual_token not in (None, call.expected_token)), None)
+
+
+def spread(result: Result) -> list[str]:
+    """Sentences on the final error over several samples or calls, and on the tokens."""
+    errors = {at: error for at, error in enumerate(result.sample_errors) if error is not None}
+    noun, total, lines = "call" if result.calls else "sample", len(result.sample_errors), []
+    if total > 1 and errors:
+        worst, ordered = max(errors, key=errors.__getitem__), sorted(errors.values())
+        over = (
+            count(total, noun)
+            if len(errors) == total
+            else f"the {len(errors):,} of {count(total, noun)} that ran"
+        )
+        figures = f"median {statistics.median(ordered):.2g}, mean {sum(ordered) / len(ordered):.2g}"
+        figures = f"least {ordered[0]:.2g}, {figures}, most {ordered[-1]:.2g} at {noun} {worst}"
+        lines.append(f"Final error over {over}: {figures if ordered[-1] else '0'}.")
+    if total > len(result.searched) > 0:
+        shown = f"The steps show {noun} {result.searched[0]}"
+        lines.append(shown + (", on the reference's state." if result.calls else "."))
+    tokens = [call for call in result.calls if call.actual_token is not None]
+    if (at := first_flip(result)) is not None:
+        call, flips = result.calls[at], sum(one.actual_token != one.expected_token for one in tokens)
+        text = (
+            f"The tokens first differ at call {at}: expected {call.expected_token}, got {call.actual_token}."
+        )
+        if call.margin is not None:
+            usual = statistics.median(one.margin or 0 for one in tokens)
+            text += (
+                f" The reference's margin there is {call.margin:.2g}, and its median margin is {usual:.2g}."
+            )
+        lines.append(
+            f"{text} {flips:,} of {count(len(tokens), 'token')} {'differs' if flips == 1 else 'differ'}."
+        )
+    elif tokens:
+        lines.append(
+            f"The target picks the reference's token in {'all ' * (len(tokens) == total)}{count(len(tokens), 'call')}."
+        )
+    return lines
 
 
 def _outcome(result: Result) -> str:
     nodes = count(len(result.steps), "node")
     if result.findings and all(finding.kind == ACCURACY for finding in result.findings):
+        if result.out_of_time:
+            return "the final outputs are wrong, and the search is unfinished"
         return f"the final outputs are too far off, with no fault found in {nodes}"
     if groups := repeats(result):
         doubted = sum(group[0].doubtful for group in groups)
@@ -100,7 +154,7 @@ def title(finding: Finding) -> str:
         nodes or "The whole model",
         finding.tensor and f'output "{finding.tensor}"',
         finding.iteration is not None and f"iteration {finding.iteration}",
-        finding.sample and f"sample {finding.sample}",
+        f"call {finding.sample}" if finding.in_loop else finding.sample and f"sample {finding.sample}",
     ]
     return f"{', '.join(part for part in parts if isinstance(part, str) and part)}: {finding.kind}"
 

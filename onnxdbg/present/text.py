@@ -15,6 +15,7 @@ from onnxdbg.present.summary import (
     range_text,
     repeats,
     side_names,
+    spread,
     title,
     unchecked,
     verdict_word,
@@ -82,7 +83,8 @@ def _sites(result: Result) -> list[str]:
 
 def _errors(result: Result) -> list[str]:
     errors = [f'"{name}" {error:.2g}' for name, error in output_errors(result).items()]
-    return [f"  Relative error of the final outputs: {some(errors)}"] if errors else []
+    lines = [f"Relative error of the final outputs: {some(errors)}"] if errors else []
+    return [f"  {line}" for line in (*lines, *spread(result))]
 
 
 def _ranges(result: Result) -> list[str]:

@@ -26,6 +26,7 @@ from onnxdbg.repairing.runs import Runs, Values, graph_of
 from onnxdbg.repairing.unseen import Example, UnseenInputs
 from onnxdbg.search.comparison import Compared
 from onnxdbg.search.rewrite import Mixer
+from onnxdbg.search.sizes import is_converted_for_each_size
 from onnxdbg.worker.outcome import Outcome
 from onnxdbg.worker.runner import OutOfTimeError, exhausted
 
@@ -65,7 +66,12 @@ class _Loop:
         self.first = self.checked = first
         self.unchanged: Model = first.mixer.theirs.model if first.mixer else request.loaded.model
         self.model = self.start = self.unchanged  # `start` is what the edits must be equivalent to
-        self.samples: list[Values] = list(first.mixer.feeds if first.mixer else request.loaded.samples)
+        # Of many samples, edits are made on a few. Each check runs all.
+        self._places = {number: place for place, number in enumerate(first.first_searched or [0])}
+        self.samples: list[Values] = [request.loaded.samples[number] for number in self._places]
+        self.samples += [feeds for feeds in request.loaded.varied or () if feeds not in self.samples]
+        self.samples = list(first.mixer.feeds) if first.mixer else self.samples
+        self._drawn: list[Values] = []
         self._as_report = as_report
         self.history = History(assumptions.assumed(self.unchanged.proto))  # by an earlier repair
         self.fix = {*request.fix, *(name for kind, name in self.history.assumed if kind == "value")}
@@ -131,7 +137,15 @@ class _Loop:
         mixer = self.checked.mixer
         if self.runs.target is self.runs.reference or (mixer and not mixer.runs):
             return []
-        return problems_in(self.checked, graph_of(self.model, self.samples[0]), self.history.left_to_cpu)
+        problems = problems_in(self.checked, graph_of(self.model, self.samples[0]), self.history.left_to_cpu)
+        return [replace(problem, sample=self._place(problem.sample)) for problem in problems]
+
+    def _place(self, number: int) -> int:
+        """Where `samples` has that sample of the check. A rewrite may not take the original's inputs."""
+        if number not in self._places and not self.first.mixer:
+            self._places[number] = len(self.samples)
+            self.samples.append(self.request.loaded.samples[number])
+        return self._places.get(number, 0)
 
     @cached_property
     def _unseen(self) -> UnseenInputs:
@@ -201,8 +215,11 @@ class _Loop:
                 "On other inputs, the target and the reference disagree on the repaired model."
             )
             return False
+        number = len(self.request.loaded.samples) + len(self._drawn)
+        self._places[number] = len(self.samples)
         self.samples.append(example.feeds)
-        self.notes.append(f"Sample {len(self.samples) - 1} of the check holds inputs that the repair drew.")
+        self._drawn.append(example.feeds)
+        self.notes.append(f"Sample {number} of the check holds inputs that the repair drew.")
         return True
 
     def _wrong_example(self) -> Example | None:
@@ -236,7 +253,7 @@ class _Loop:
         kept = {value.name for value in graph.input} | {name for node in graph.node for name in node.output}
         self.checked = self.request.compare(
             lambda *_: self.runs.show("checking the repaired model"),
-            self.samples[len(self.request.loaded.samples) :],
+            self._drawn,
             target=self.runs.target,
             converted=None if self.model is first.model else self.model,
             # A restored tensor has its old name again.
@@ -297,6 +314,12 @@ class _Loop:
             return f"No fault was found, but not everything was compared: {reasons}."
         if failure := self._run_whole(self.model).failure:
             return f"The repaired model fails as a whole on the target: {failure.message}"
+        if (
+            self.request.loaded.loop
+            and self.request.loaded.varied
+            and is_converted_for_each_size(self.runs.target)
+        ):
+            return "The target is right only if the model is converted anew for each call, since its sizes change."
         if limit := self._unseen_fault or self._unenforced_size() or self._unproven_repeats():
             return limit
         if self._unseen.similar is None:
@@ -358,7 +381,7 @@ class _Loop:
             {key: value for setting in history.settings for key, value in setting.options.items()},
             self._as_report(self.checked),
             list(dict.fromkeys(self.notes)),
-            self.model,
+            self.model.with_varying({}),
             history.efforts,
             self.first.result.reads,
             (self.request.loaded.workspace, self.runs.workspace),

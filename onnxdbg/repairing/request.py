@@ -38,13 +38,12 @@ class Request:
         self, show: Callable[[str, int], None], samples: Sequence[Mapping[str, Stored]] = (), **changes: Any
     ) -> Compared:
         """The user's comparison again, in the time that is left. `samples` are added to the user's."""
-        inputs = [
-            {name: value.read() for name, value in one.items()} for one in (*self.loaded.samples, *samples)
+        loaded, left = self.loaded, max(self.deadline - time.monotonic(), 0.0)
+        added = [
+            loaded.workspace.store({name: value.read() for name, value in one.items()}) for one in samples
         ]
-        left = max(self.deadline - time.monotonic(), 0.0)
-        return run_comparison(
-            replace(self.comparison, inputs=inputs, shapes=None, budget=left, **changes), show
-        )
+        loaded = replace(loaded, samples=[*loaded.samples, *added], notes=[])
+        return run_comparison(replace(self.comparison, budget=left, **changes), show, loaded=loaded)
 
     def started(self, fix: Iterable[str] | str) -> Request:
         """With the clock running, and `fix` checked."""

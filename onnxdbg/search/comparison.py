@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,11 +19,17 @@ from onnxdbg.worker.runner import OutOfTimeError, exhausted
 from onnxdbg.worker.target import Target
 
 if TYPE_CHECKING:
+    from onnxdbg.engine.final_outputs import Accuracy
     from onnxdbg.engine.found import Found
     from onnxdbg.graph.model import Model
     from onnxdbg.measure.precision import Precision
+    from onnxdbg.search.calls import Loop
     from onnxdbg.search.rewrite import Mixer
+    from onnxdbg.search.samples import Screening, WholeModel
     from onnxdbg.targets import Recorded
+
+Values = Mapping[str, Stored]
+CALLS = 32
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,8 @@ class Comparison:
         tuple[str, str]
     ] = ()  # each (node, kind) of `converted` that a repair's edit puts right
     max_error_given: bool = False  # whether the limit is the user's own, rather than the default
+    feedback: Any = None
+    calls: int | None = None  # None is one for each of several samples, and else CALLS
 
 
 @dataclass(frozen=True)
@@ -57,9 +66,11 @@ class Loaded:
     """The model and the samples as they were loaded, so that the user's own may change or go meanwhile."""
 
     model: Model
-    samples: list[dict[str, Stored]]
+    samples: Sequence[Values]  # with feedback, the inputs of the reference's calls
     notes: list[str]
     workspace: Workspace  # holds their files
+    loop: Loop | None = None
+    varied: Sequence[Values] | None = None  # see `varied_samples`; None until the reference has been asked
 
 
 @dataclass(frozen=True)
@@ -72,14 +83,17 @@ class Compared:
     resume: (
         Callable[..., Compared] | None
     )  # where the budget ran out: takes a budget, `show` and `on_finding`
+    first_searched: Sequence[int] = ()  # the samples that were searched together, as the mixer has them
 
 
 def run_comparison(
     comparison: Comparison,
     show: Callable[[str, int], None] = lambda activity, runs: None,
     on_finding: Callable[[Finding], None] = lambda finding: None,
+    loaded: Loaded | None = None,
 ) -> Compared:
-    return _Run(comparison, Journal()).run(show, on_finding)
+    """`loaded` takes the place of the comparison's model and inputs."""
+    return _Run(comparison, Journal(), loaded.workspace if loaded else None, loaded).run(show, on_finding)
 
 
 @dataclass
@@ -90,7 +104,9 @@ class _Run:
     journal: Journal
     workspace: Workspace | None = None
     loaded: Loaded | None = None
+    screening: Screening | None = None
     mixer: Mixer | None = None
+    first_searched: Sequence[int] = ()
 
     def run(self, show: Callable[[str, int], None], on_finding: Callable[[Finding], None]) -> Compared:
         given = self.comparison
@@ -100,47 +116,81 @@ class _Run:
             self.workspace, session.on_finding = session.workspace, on_finding
             try:
                 session.start(given.target, given.reference)
-                # Only now, since onnx takes a while to import and the workers can load meanwhile.
-                with uninterrupted():
-                    from onnxdbg.engine.conclude import conclude
-                    from onnxdbg.engine.final_outputs import Accuracy
-
                 found = self._find(session)
                 if given.dump or given.module is not None:
                     found = replace(found, shares_draws=False)
-                limit = math.inf if given.max_error is None else given.max_error
-                result = conclude(
-                    found,
-                    model_name=given.model_name,
-                    reads=given.reads,
-                    inputs=given.inputs,
-                    accuracy=Accuracy(limit, not given.max_error_given, given.metric),
-                    rounded=partial(_rounded_outputs, session, found),
-                    corrected=given.corrected,
-                )
+                result = self._conclude(session, self._with_size_limit(found), given.inputs)
             except OSError as error:
                 if is_full(error):
                     raise exhausted("disk", session.workspace.path) from None
                 raise
-        return Compared(result, self.loaded, self.mixer, self.resume if result.out_of_time else None)
+        resume = self.resume if result.out_of_time else None
+        return Compared(result, self.loaded, self.mixer, resume, self.first_searched)
 
     def resume(self, budget: float, *callbacks: Any) -> Compared:
         """The search runs again, and is given the answers that it has had already."""
         comparison = replace(self.comparison, budget=budget)
-        return _Run(comparison, self.journal.rewound(), self.workspace, self.loaded).run(*callbacks)
+        return _Run(comparison, self.journal.rewound(), self.workspace, self.loaded, self.screening).run(
+            *callbacks
+        )
+
+    @property
+    def _accuracy(self) -> Accuracy:
+        from onnxdbg.engine.final_outputs import Accuracy
+
+        given = self.comparison
+        limit = math.inf if given.max_error is None else given.max_error
+        return Accuracy(limit, not given.max_error_given, given.metric)
+
+    def _conclude(self, session: Session, found: Found, inputs: Any = None) -> Result:
+        from onnxdbg.engine.conclude import conclude
+
+        def rounded(place: int, precision: Precision) -> list[dict[str, Any]]:
+            feeds = session.workspace.store({t.name: t.expected for t in found.each[place].inputs})
+            return _rounded_outputs(session, found.model, feeds, precision)
+
+        given = self.comparison
+        return conclude(
+            found,
+            model_name=given.model_name,
+            reads=given.reads,
+            inputs=inputs,
+            accuracy=self._accuracy,
+            rounded=rounded,
+            corrected=given.corrected,
+        )
+
+    def _with_size_limit(self, found: Found) -> Found:
+        from onnxdbg.search.sizes import shapes_of, size_limit
+
+        shapes = [{t.name: t.expected_shape or () for t in one.inputs} for one in found.each]
+        shapes = list(map(shapes_of, self.loaded.samples)) if self.loaded else shapes
+        return replace(found, size_limit=size_limit(found.model, shapes, self.comparison.target))
 
     def _find(self, session: Session) -> Found:
+        # Only now, since onnx takes a while to import and the workers can load meanwhile.
         with uninterrupted():
+            import onnxdbg.engine.conclude
+            import onnxdbg.search.calls
+            import onnxdbg.search.sizes  # noqa: F401
             from onnxdbg.engine.loading import load
 
         given = self.comparison
         if given.module is not None:
             from onnxdbg.search.pytorch import compare_with_module
 
+            def next_stage(model: Model, samples: Sequence[Values]) -> Found:
+                return self._convert(session, Loaded(model, samples, [], session.workspace))
+
             judges_more = given.target is not given.reference or given.converted is not None
-            next_stage = partial(self._convert, session) if judges_more else None
             return compare_with_module(
-                session, given.module, given.model, given.inputs, given.shapes, given.inspectors, next_stage
+                session,
+                given.module,
+                given.model,
+                given.inputs,
+                given.shapes,
+                given.inspectors,
+                next_stage if judges_more else None,
             )
         if self.loaded:
             session.notes += self.loaded.notes
@@ -150,42 +200,104 @@ class _Run:
                 from onnxdbg.search.dumps import dumped_inputs
 
                 inputs = dumped_inputs(session, given.model, given.dump)
-            model, samples = load(session, given.model, inputs, given.shapes)
+            stream = None if given.feedback is None else given.calls or sys.maxsize
+            model, samples = load(session, given.model, inputs, given.shapes, stream=stream)
             self.loaded = Loaded(model, samples, list(session.notes), session.workspace)
-        return self._convert(session, self.loaded.model, self.loaded.samples)
+        return self._convert(session, self.loaded)
 
-    def _convert(self, session: Session, model: Model, samples: list[dict[str, Stored]]) -> Found:
+    def _convert(self, session: Session, loaded: Loaded) -> Found:
         from onnxdbg.engine.found import gather
         from onnxdbg.engine.reference_run import out_of_time
 
+        given = self.comparison
         try:
-            return self._search(session, model, samples)
-        except OutOfTimeError:  # of the reference's own run, without which nothing can be compared
-            return gather(session, model, [out_of_time(session, model, samples[0])], ())
+            if given.dump:
+                from onnxdbg.search.dumps import compare_with_dump
 
-    def _search(self, session: Session, model: Model, samples: list[dict[str, Stored]]) -> Found:
+                samples = list(map(dict, loaded.samples))
+                return compare_with_dump(session, loaded.model, samples, given.inspectors, given.dump)
+            if loaded.varied is None:
+                loaded = self._prepared(session, loaded)
+                self.loaded = self.loaded and loaded
+            return self._search(session, loaded)
+        except OutOfTimeError:  # of the reference's own run, without which nothing can be compared
+            model = loaded.model.with_varying({})
+            return gather(session, model, [out_of_time(session, model, loaded.samples[0])], ())
+
+    def _prepared(self, session: Session, loaded: Loaded) -> Loaded:
+        """With the calls of a loop as the samples, and with the axes that vary recorded in the model."""
+        from onnxdbg.search.calls import run_reference_loop
+        from onnxdbg.search.sizes import mark_varying, varied_samples
+
+        given, samples, loop = self.comparison, loaded.samples, None
+        if given.feedback is not None:
+            calls = len(samples) if len(samples) > 1 else given.calls or CALLS
+            loop = run_reference_loop(session, loaded.model, samples, given.feedback, calls)
+            samples = loop.inputs
+        varied = varied_samples(samples)
+        model = mark_varying(session, loaded.model, varied if given.converted is None else ())
+        return Loaded(model, samples, list(session.notes), loaded.workspace, loop, varied)
+
+    def _search(self, session: Session, loaded: Loaded) -> Found:
+        from onnxdbg.engine.conclude import without_corrected
+        from onnxdbg.engine.data_sets import has_expected_outputs
+        from onnxdbg.search.calls import TargetLoop
         from onnxdbg.search.causes import with_causes
+        from onnxdbg.search.samples import HANDFUL, SampleSearch, Screening
+        from onnxdbg.search.sizes import with_dynamic_shapes_tried
+
+        given, samples, whole = self.comparison, loaded.samples, self._whole_model(session, loaded)
+        search = partial(self._search_samples, whole)
+        # These two hold something of their own for each sample.
+        if len(samples) <= HANDFUL or given.module is not None or has_expected_outputs(given.inputs):
+            found, self.first_searched = search(samples, ()), range(len(samples))
+        else:
+            self.screening = self.screening or Screening()
+            expected = loaded.loop.outputs if loaded.loop else ()
+            judge = partial(self._conclude, session)
+            many = SampleSearch(whole, samples, search, judge, self._accuracy, self.screening, expected)
+            found, self.first_searched = many.run(searches_all=bool(given.inspectors)), many.first
+        if loaded.loop:
+            rounded = partial(_rounded_outputs, session, loaded.model)
+            found = without_corrected(found, given.corrected)
+            found = TargetLoop(whole, loaded.loop, found, self._accuracy, rounded).run()
+        findings = with_causes(found.findings, session.target, session.reference)
+        if session.target is not session.reference:
+            findings = with_dynamic_shapes_tried(findings, whole.model, session.target)
+        graph = whole.model.with_varying({}).proto.SerializeToString() if whole.rewrite else None
+        return replace(found, findings=findings, model=found.model.with_varying({}), converted_graph=graph)
+
+    def _whole_model(self, session: Session, loaded: Loaded) -> WholeModel:
+        from onnxdbg.search.rewrite.load import check_assumptions, load_rewrite
+        from onnxdbg.search.samples import WholeModel
+        from onnxdbg.search.sizes import mark_varying
 
         given = self.comparison
-        if given.dump:
-            from onnxdbg.search.dumps import compare_with_dump
-
-            return compare_with_dump(session, model, samples, given.inspectors, given.dump)
         if given.converted is None:
-            from onnxdbg.search.target import compare_with_target
+            return WholeModel(session, loaded.model, None)
+        rewrite = load_rewrite(session, loaded.model, given.converted, given.names)
+        check_assumptions(rewrite, loaded.samples)
+        varied = list(map(WholeModel(session, loaded.model, rewrite).fed, loaded.varied or ()))
+        return WholeModel(
+            session, loaded.model, replace(rewrite, model=mark_varying(session, rewrite.model, varied))
+        )
 
-            found = compare_with_target(session, model, samples, given.inspectors)
-        else:
-            from onnxdbg.search.rewrite import compare_with_rewrite
+    def _search_samples(self, whole: WholeModel, samples: Sequence[Values], blamed: Collection[str]) -> Found:
+        from onnxdbg.search.rewrite import compare_with_rewrite
+        from onnxdbg.search.target import compare_with_target
 
-            found, self.mixer = compare_with_rewrite(
-                session, model, samples, given.inspectors, given.converted, given.names, given.metric
-            )
-        return replace(found, findings=with_causes(found.findings, session.target, session.reference))
+        given, session = self.comparison, whole.session
+        if whole.rewrite is None:
+            return compare_with_target(session, whole.model, samples, given.inspectors, blamed)
+        found, mixer = compare_with_rewrite(
+            session, whole.original, samples, given.inspectors, whole.rewrite, given.metric
+        )
+        self.mixer = self.mixer or mixer
+        return found
 
 
 def _rounded_outputs(
-    session: Session, found: Found, sample: int, precision: Precision
+    session: Session, model: Model, feeds: Values, precision: Precision
 ) -> list[dict[str, Any]]:
     """See `Rounded`. There are none where the reference has no time left, or cannot run the model."""
     from onnxdbg.engine.reference_run import run_reference
@@ -193,8 +305,8 @@ def _rounded_outputs(
 
     if session.out_of_time or session.reference.target.whole_model_only:
         return []
-    feeds = session.workspace.store({tensor.name: tensor.expected for tensor in found.each[sample].inputs})
     try:
-        return rounded_outputs(run_reference(session, found.model, feeds), precision)
+        with session.unrecorded():
+            return rounded_outputs(run_reference(session, model, feeds), precision)
     except (OutOfTimeError, OnnxdbgError):
         return []

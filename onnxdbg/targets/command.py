@@ -19,6 +19,7 @@ from onnxdbg.targets.log import run_program
 from onnxdbg.targets.prepare import (
     fix_shapes,
     fix_shapes_with_note,
+    fixing,
     in_order_of,
     script_around,
     tensor_inputs,
@@ -67,7 +68,7 @@ class Command(Target):
         self,
         arguments: Sequence[str],
         *,
-        dynamic: bool = True,
+        dynamic: bool | None = True,
         precision: str = "float32",
         narrows: Mapping[str, str] | None = None,
         whole_model_only: bool = False,
@@ -83,7 +84,7 @@ class Command(Target):
                 f"Put {{outputs}} among its arguments, as in {_EXAMPLE}."
             )
         self.folder = str(Path.cwd())
-        self.dynamic = option_checks.flag("dynamic", dynamic)
+        self.dynamic = option_checks.dynamic(dynamic)
         self.precision, self.narrows = precision, narrows or {}
         self.whole_model_only = (
             option_checks.flag("whole_model_only", whole_model_only) or not {"model", "inputs"} <= named
@@ -130,7 +131,7 @@ class Command(Target):
             arguments.append(repr(argument) if shown == argument else f"{shown!r} + argument_{at}")
         helpers: list[Any] = [output_dtypes, read_outputs, run_program, run_command]
         options = f"[{', '.join(arguments)}], {self.folder!r}, None"
-        first = () if self.dynamic else (fix_shapes,)
+        first = fixing(fix_shapes, self, model)
         return script_around(
             convert, model, to_fill_in(left_out), options, first=first, helpers=helpers, narrows=self.narrows
         )

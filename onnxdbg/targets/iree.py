@@ -10,6 +10,7 @@ from onnxdbg.targets import options as option_checks
 from onnxdbg.targets.prepare import (
     fix_shapes,
     fix_shapes_with_note,
+    fixing,
     forget_symbols,
     in_order_of,
     make_static,
@@ -33,7 +34,7 @@ _KEEPS_FLOAT64 = re.compile(r"--?iree-input-demote-f64-to-f32=(?:false|0)", re.I
 
 
 class IREE(Target):
-    """IREE. Shapes are fixed from the inputs.
+    """IREE. Unless `dynamic` says otherwise, the sizes that all samples share are fixed.
 
     `arguments` go to `iree-compile`; unless they name a device, it compiles for this CPU. `driver` runs the result.
     With `opset="auto"`, an older model is raised to opset 17 only if IREE refuses it as it is. A number raises it
@@ -51,12 +52,14 @@ class IREE(Target):
         *,
         driver: str = "local-sync",
         opset: int | str | None = "auto",
+        dynamic: bool | None = None,
         python: option_checks.Interpreter = None,
     ) -> None:
         super().__init__(python)
         self.arguments = option_checks.arguments("arguments", arguments, '["--iree-opt-level=O3"]')
         self.driver = option_checks.text("driver", driver, "vulkan")
         self.opset = option_checks.choice("opset", opset, (None, "auto", *range(7, 41)))
+        self.dynamic = option_checks.dynamic(dynamic)
         self.narrows = {f"uint{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}  # it keeps no sign
         if not any(map(_KEEPS_FLOAT64.fullmatch, self.arguments)):
             self.narrows["float64"] = "float32"
@@ -75,7 +78,8 @@ class IREE(Target):
         from iree.compiler import CompilerToolError
 
         feeds = numeric_inputs(job, "IREE")
-        fix_shapes_with_note(job, "IREE")
+        if not self.dynamic:
+            fix_shapes_with_note(job, "IREE")
         if job.fixed_shapes:
             forget_symbols(job.model)
         try:
@@ -88,7 +92,9 @@ class IREE(Target):
             arguments = [*self.arguments, "--iree-input-demote-f64-to-f32=false"]
             yield Setting(
                 {"arguments": arguments},
-                IREE(arguments, driver=self.driver, opset=self.opset, python=self.python),
+                IREE(
+                    arguments, driver=self.driver, opset=self.opset, dynamic=self.dynamic, python=self.python
+                ),
             )
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
@@ -97,7 +103,7 @@ class IREE(Target):
             model,
             "import iree.compiler\nimport iree.runtime",
             ", ".join(map(repr, [*self._options(), []])),
-            first=[make_static],
+            first=fixing(make_static, self, model),
             helpers=[fix_shapes, forget_symbols, with_help, raise_opset, narrow_cut_edges],
             narrows=self.narrows,
         )

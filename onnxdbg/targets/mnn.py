@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from onnxdbg.targets import options
 from onnxdbg.targets.prepare import (
+    fix_shapes,
+    fix_shapes_with_note,
     in_order_of,
     keep_intermediates,
     numeric_inputs,
@@ -30,7 +32,10 @@ _CHATTER = (
 
 
 class MNN(Target):
-    """MNN's converter and runtime. `arguments` go to the converter, as in `["--optimizeLevel", "0"]`."""
+    """MNN's converter and runtime. `arguments` go to the converter, as in `["--optimizeLevel", "0"]`.
+
+    Shapes stay as the model has them unless `dynamic` is False.
+    """
 
     name = "mnn"
     install = "pip install MNN onnx"
@@ -41,8 +46,15 @@ class MNN(Target):
         ("int64", "bool", "int16", "uint16", "uint32", "uint64"), "int32"
     ) | dict.fromkeys(("float64", "float16"), "float32")
 
-    def __init__(self, arguments: Sequence[str] = (), *, python: options.Interpreter = None) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str] = (),
+        *,
+        dynamic: bool | None = None,
+        python: options.Interpreter = None,
+    ) -> None:
         super().__init__(python)
+        self.dynamic = options.dynamic(dynamic)
         self.arguments = options.arguments("arguments", arguments, '["--optimizeLevel", "0"]')
         if "--fp16" in self.arguments:
             self.precision = "float16"
@@ -55,18 +67,21 @@ class MNN(Target):
         return {"version": MNN.version(), "winograd": True}
 
     def convert(self, job: Job) -> Converted:
+        if self.dynamic is False:
+            fix_shapes_with_note(job, "MNN")
         keep_intermediates(job.model, job.feeds)
         return in_order_of(
             numeric_inputs(job, "MNN"), convert(job.model, self.arguments, job.scratch, job.enter)
         )
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
+        first: list[Any] = [fix_shapes] if self.dynamic is False else []
         return script_around(
             convert,
             model,
             "import MNN",
             f"{self.arguments!r}, None",
-            first=[keep_intermediates],
+            first=[*first, keep_intermediates],
             helpers=[to_mnn, from_mnn],
             narrows=self.narrows,
         )

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.targets import options
 from onnxdbg.targets.prepare import (
+    fix_shapes,
+    fix_shapes_with_note,
     in_order_of,
     keep_intermediates,
     numeric_inputs,
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class OpenCV(Target):
-    """`cv2.dnn` of OpenCV 5, with its default engine."""
+    """`cv2.dnn` of OpenCV 5, with its default engine. Shapes stay as the model has them unless `dynamic` is False."""
 
     name = "opencv"
     install = "pip install opencv-python-headless onnx"
@@ -33,6 +36,10 @@ class OpenCV(Target):
     )
     reasons_in_log = r"^\[(?:ERROR| WARN)[^\]]*\] global \S+ \S+ (.*(?:\n\t.*)*)"
 
+    def __init__(self, python: options.Interpreter = None, *, dynamic: bool | None = None) -> None:
+        super().__init__(python)
+        self.dynamic = options.dynamic(dynamic)
+
     def load(self) -> dict[str, Any]:
         import cv2
 
@@ -44,11 +51,14 @@ class OpenCV(Target):
         return {"version": cv2.__version__, "winograd": True}
 
     def convert(self, job: Job) -> Converted:
+        if self.dynamic is False:
+            fix_shapes_with_note(job, "OpenCV")
         keep_intermediates(job.model, job.feeds)
         return in_order_of(numeric_inputs(job, "OpenCV"), convert(job.model, job.enter))
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        return script_around(convert, model, "import cv2", "", first=[keep_intermediates])
+        first: list[Any] = [fix_shapes] if self.dynamic is False else []
+        return script_around(convert, model, "import cv2", "", first=[*first, keep_intermediates])
 
 
 def convert(model: Any, enter: Callable[[str], None]) -> Converted:

@@ -24,6 +24,10 @@ def flag(name: str, value: Any) -> bool:
     return bool(choice(name, value, (True, False)))
 
 
+def dynamic(value: Any) -> bool | None:
+    return None if (chosen := choice("dynamic", value, (True, False, None))) is None else bool(chosen)
+
+
 def text(name: str, value: Any, example: str) -> str:
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
         raise OnnxdbgError(f"The option {name} is text, such as {example!r}, not {value!r}.")

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.phrases import some
 from onnxdbg.targets.log import captured_log
 from onnxdbg.worker.code import script, with_widening
 from onnxdbg.worker.execution import Converted, Job
@@ -25,16 +27,22 @@ _STRING = 8
 _BAKED = "values given for initializers written into the model"
 
 
-def fix_shapes(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, list[int]]:
-    """Give dynamic inputs the shapes of their values, and return those."""
+def fix_shapes(model: onnx.ModelProto, feeds: dict[str, Any], symbolic: Any = None) -> dict[str, list[int]]:
+    """Give dynamic inputs the shapes of their values, and return those. The `symbolic` axes of each stay, as -1."""
     fixed = {}
     for value in model.graph.input:
         if value.name in feeds and value.type.HasField("tensor_type"):
-            tensor, shape = value.type.tensor_type, list(feeds[value.name].shape)
-            if not tensor.HasField("shape") or [dim.dim_value for dim in tensor.shape.dim] != shape:
+            tensor, kept = value.type.tensor_type, (symbolic or {}).get(value.name, ())
+            shape = [-1 if axis in kept else size for axis, size in enumerate(feeds[value.name].shape)]
+            declared = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
+            if not tensor.HasField("shape") or declared != shape:
+                names = dict(enumerate(dim.dim_param for dim in tensor.shape.dim))
                 tensor.shape.Clear()
-                for size in shape:
-                    tensor.shape.dim.add(dim_value=size)
+                for axis, size in enumerate(shape):
+                    if size < 0:
+                        tensor.shape.dim.add(dim_param=names.get(axis) or None)
+                    else:
+                        tensor.shape.dim.add(dim_value=size)
                 fixed[value.name] = shape
     return fixed
 
@@ -49,9 +57,9 @@ def forget_symbols(model: onnx.ModelProto) -> str:
     return "symbolic sizes removed from outputs and value_info" if symbolic else ""
 
 
-def make_static(model: onnx.ModelProto, feeds: dict[str, Any]) -> None:
+def make_static(model: onnx.ModelProto, feeds: dict[str, Any], symbolic: Any = None) -> None:
     """Fix the inputs' shapes. The symbols that then stand for nothing go too."""
-    if fix_shapes(model, feeds):
+    if fix_shapes(model, feeds, symbolic):
         forget_symbols(model)
 
 
@@ -110,19 +118,38 @@ def without_maps(value: Any) -> Any:
 
 
 def fix_shapes_with_note(job: Job, converter: str) -> None:
-    job.fixed_shapes = fix_shapes(job.model, job.feeds)
+    job.fixed_shapes = fix_shapes(job.model, job.feeds, job.symbolic)
     if job.fixed_shapes:
-        shapes = ", ".join(f"{name} {shape}" for name, shape in job.fixed_shapes.items())
-        job.notes.append(f"Dynamic shapes were fixed from the inputs for {converter}: {shapes}.")
+        shapes = some(
+            [f"{name} " + str(shape).replace("-1", "?") for name, shape in job.fixed_shapes.items()], 8
+        )
+        what = "The sizes that all samples share" if job.symbolic else "Dynamic shapes"
+        job.notes.append(f"{what} were fixed from the inputs for {converter}: {shapes}.")
 
 
-def shapes_for_importer(job: Job, feeds: dict[str, Any]) -> dict[str, list[int]]:
-    """For an importer that takes the shapes beside the model, which stays as it is."""
+def fixing(step: Callable[..., Any], target: Target, model: onnx.ModelProto | None) -> list[Any]:
+    """For `script_around`: `fix_shapes` or `make_static`, as far as the target's `dynamic` calls for it."""
+    symbolic = target.symbolic_axes(model)
+    return [] if target.dynamic else [partial(step, symbolic=symbolic) if symbolic else step]
+
+
+def shapes_for_importer(job: Job, feeds: dict[str, Any]) -> dict[str, list[int]] | None:
+    """For an importer that takes the shapes beside the model. Only the model itself can say that some are symbolic."""
     import onnx
 
+    if job.symbolic:
+        job.fixed_shapes = fix_shapes(job.model, feeds, job.symbolic)
+        return None
     inputs = onnx.ModelProto(graph=onnx.GraphProto(input=job.model.graph.input))
     job.fixed_shapes = fix_shapes(inputs, feeds)
     return {name: list(value.shape) for name, value in feeds.items()}
+
+
+def importer_shapes_code(target: Target, model: onnx.ModelProto | None) -> tuple[str, str, list[Any]]:
+    """What `shapes_for_importer` does, for a script: a line, the importer's second argument, and the helpers."""
+    if symbolic := target.symbolic_axes(model):
+        return f"fix_shapes(model, feeds, symbolic={symbolic!r})", "", [fix_shapes]
+    return "", "" if target.dynamic else "{name: list(x.shape) for name, x in feeds.items()}", []
 
 
 def tensor_inputs(job: Job, converter: str) -> dict[str, Any]:
@@ -193,16 +220,17 @@ def script_around(
 ) -> str:
     """A script that calls the adapter's own `convert(model, *options, enter)`, so that the two agree.
 
-    Each of `first` is called on the model and the feeds before that.
+    Each of `first` is called on the model and the feeds before that. A `partial` adds its keywords.
     """
     binding, binders = input_binding(model)
     call = f"{convert.__name__}({', '.join(filter(None, ['model', options, 'lambda stage: None']))})"
-    body = [
-        binding,
-        *(f"{step.__name__}(model, feeds)" for step in first),
-        f"return {call}(feeds)",
-    ]
-    parts: list[Any] = [*binders, *first, *helpers, convert]
+    steps = [step if isinstance(step, partial) else partial(step) for step in first]
+    body = [binding]
+    for step in steps:
+        keywords = "".join(f", {name}={value!r}" for name, value in step.keywords.items())
+        body.append(f"{step.func.__name__}(model, feeds{keywords})")
+    body.append(f"return {call}(feeds)")
+    parts: list[Any] = [*binders, *(step.func for step in steps), *helpers, convert]
     return with_widening(script(imports, parts, body), model, narrows or {})
 
 

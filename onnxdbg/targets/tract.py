@@ -6,9 +6,11 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from onnxdbg.targets import options
 from onnxdbg.targets.prepare import (
     fix_shapes,
     fix_shapes_with_note,
+    fixing,
     forget_symbols,
     in_order_of,
     make_static,
@@ -24,12 +26,16 @@ if TYPE_CHECKING:
 
 
 class Tract(Target):
-    """tract, with its optimiser on. Shapes are fixed from the inputs."""
+    """tract, with its optimiser on. Unless `dynamic` says otherwise, the sizes that all samples share are fixed."""
 
     name = "tract"
     install = "pip install tract onnx"
     folders = ("tract",)
     distributions = ("tract",)
+
+    def __init__(self, python: options.Interpreter = None, *, dynamic: bool | None = None) -> None:
+        super().__init__(python)
+        self.dynamic = options.dynamic(dynamic)
 
     def load(self) -> dict[str, Any]:
         os.environ["RUST_BACKTRACE"] = "0"  # or every message ends in a stack
@@ -39,7 +45,8 @@ class Tract(Target):
 
     def convert(self, job: Job) -> Converted:
         feeds = numeric_inputs(job, "tract")
-        fix_shapes_with_note(job, "tract")
+        if not self.dynamic:
+            fix_shapes_with_note(job, "tract")
         if job.fixed_shapes:
             forget_symbols(job.model)
         refused = lift_scalars(job.model, feeds)
@@ -52,7 +59,7 @@ class Tract(Target):
         return in_order_of(feeds, converted)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        first: list[Any] = [make_static, lift_scalars]
+        first: list[Any] = [*fixing(make_static, self, model), lift_scalars]
         helpers: list[Any] = [fix_shapes, forget_symbols, with_help, takes_scalars]
         return script_around(convert, model, "import tract", "[], None", first=first, helpers=helpers)
 

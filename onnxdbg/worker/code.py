@@ -53,7 +53,9 @@ def plain_source(function: Callable[..., Any]) -> str:
     source = inspect.getsource(function)
     definition = ast.parse(source).body[0]
     assert isinstance(definition, ast.FunctionDef)
-    arguments = ", ".join(argument.arg for argument in definition.args.args)
+    for argument in definition.args.args:
+        argument.annotation = None
+    arguments = ast.unparse(definition.args)
     body = source.splitlines()[definition.body[0].lineno - 1 :]
     return "\n".join([f"def {definition.name}({arguments}):", *body])
 

@@ -57,6 +57,7 @@ class Job:
     explain: bool = False  # whether `lowered` is wanted
     announce: Callable[[dict[str, Any]], None] = lambda place: None
     until: str | None = None  # the last stage that is wanted
+    symbolic: dict[str, list[int]] = field(default_factory=dict)  # see `Target.symbolic_axes`
     run_began: float = math.inf  # by `time.perf_counter`
 
     precision: str | None = None  # the narrowest float type really used for float32 tensors
@@ -127,6 +128,7 @@ class Conversion:
         self._whole = experiment or (None if target.converts_once else target.run)
         self._dtypes: list[str | None] = []
         self._converted: Converted | None = None
+        job.symbolic = target.symbolic_axes(job.model)
         job.notes += facts.get("notes", ())
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:

@@ -154,6 +154,7 @@ class Runner:
                 "weights": str(model.weights) if model.weights else None,
                 "size": max(size, model.weight_bytes()),
                 "overridable": sorted({v.name for v in graph.input} & {t.name for t in graph.initializer}),
+                "symbolic": self.target.symbolic_axes(model.proto),
             }
         finally:
             path.unlink(missing_ok=True)

@@ -146,10 +146,12 @@ class Server:
 
     def _key(self, model: dict[str, Any], stored: dict[str, Any], values: dict[str, Any]) -> str:
         """All that decides a conversion. A value that is given for an initializer may be written into it."""
-        shapes = [
-            (name, value.dtype, len(value.shape) if self.target.dynamic else value.shape)
-            for name, value in sorted(stored.items())
-        ]
+        shapes = []
+        for name, value in sorted(stored.items()):
+            free = range(len(value.shape)) if self.target.dynamic else model["symbolic"].get(name, ())
+            shapes.append(
+                (name, value.dtype, [None if at in free else n for at, n in enumerate(value.shape)])
+            )
         given = [values[name] for name in model["overridable"] if name in values]
         return repr((model["digest"], model["weights"], shapes, digest(given)))
 

@@ -74,7 +74,8 @@ class Target:
         one_at_a_time: Whether runs must not overlap, as on a board. After a failure, a model that has worked is
             then run again, and if that fails too the device counts as lost.
         shareable: The names of attributes and globals whose values a reproducer may hold, whatever they are.
-        dynamic: Whether what `convert` returns takes inputs of other shapes than those of `job.feeds`.
+        dynamic: Whether what `convert` returns takes inputs of other shapes than those of `job.feeds`. With
+            None it does so only on the axes in `job.symbolic`.
         external_weights: Whether the job has large weights under `job.weights`, instead of in `job.model`.
     """
 
@@ -94,7 +95,7 @@ class Target:
     whole_model_only: bool = False
     one_at_a_time: bool = False
     shareable: Sequence[str] = ()
-    dynamic: bool = False
+    dynamic: bool | None = False
     external_weights: ClassVar[bool] = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -135,6 +136,12 @@ class Target:
     def converts_once(self) -> bool:
         """Whether one conversion serves many runs. A class with a `run` of its own is always called through that."""
         return type(self).run is Target.run
+
+    def symbolic_axes(self, model: onnx.ModelProto | None) -> dict[str, list[int]]:
+        """By input, the axes to keep symbolic under `dynamic=None`: those on which the samples differ."""
+        from onnxdbg.graph.model import varying_inputs
+
+        return varying_inputs(model) if self.dynamic is None and model is not None else {}
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         """Python for a reproducer, which defines `run(model, feeds)` as this target does it.

@@ -186,7 +186,7 @@ def test_given_sizes_reach_every_input_that_shares_them():
         ({"z": (2, 3)}, r"no input or dimension 'z'.*x float32\[B,3\].*dimensions are B"),
         ({"x": (2, 4)}, r"is float32\[B,3\], which \[2, 4\] does not fit"),
         ({"x": (2,)}, "does not fit"),
-        ({"B": (2, 3)}, "one number"),
+        ({"B": [(2, 3)]}, "one number"),
         ({"B": -1}, "whole numbers"),
         ({"x": "2x3"}, "whole numbers"),
         ({"x": (2, 3), "B": 4}, "'B' as 4, but as 2"),

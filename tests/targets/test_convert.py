@@ -49,7 +49,9 @@ def test_each_converter_runs_several_samples_on_one_conversion(kind, make, start
         False,
         not runner.target.dynamic,
     ]
-    assert runner.runs == 2 - runner.target.dynamic and all(outcome.run_seconds > 0 for outcome in outcomes)
+    assert runner.runs == 2 - bool(runner.target.dynamic) and all(
+        outcome.run_seconds > 0 for outcome in outcomes
+    )
 
 
 def test_new_feeds_cost_no_conversion_but_a_repeated_run_does(start):

@@ -71,6 +71,7 @@ def bug_report(
         f"{_code(n)} ({_code(o)})" for n, o in zip(finding.nodes, finding.op_types, strict=False)
     )
     output = f", output {_code(finding.tensor)}" if finding.tensor else ""
+    output += f", in call {finding.sample} of a loop" * finding.in_loop
     reference = _plain(f"{about.reference.name} {about.reference.version}".strip())
     if about.reference.name == "pytorch" and not _is_of_export(about, case):
         reference = "onnxruntime with its optimiser off"  # a target is judged against the export

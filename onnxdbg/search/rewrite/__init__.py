@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from onnxdbg.base.store import Stored
 from onnxdbg.engine.final_outputs import Metric
@@ -16,7 +15,7 @@ from onnxdbg.engine.session import Session
 from onnxdbg.graph.model import Model
 from onnxdbg.search.rewrite.bodies import compare_bodies
 from onnxdbg.search.rewrite.calibration import clips_heavily, unsuitable_scales
-from onnxdbg.search.rewrite.load import Rewrite, check_assumptions, load_rewrite
+from onnxdbg.search.rewrite.load import Rewrite
 from onnxdbg.search.rewrite.mixing import Mixer
 from onnxdbg.search.rewrite.on_target import add_target, search_target
 from onnxdbg.search.rewrite.results import RewriteResults, note_error_on_this_cpu, outputs_note
@@ -31,15 +30,12 @@ __all__ = ["Mixer", "compare_with_rewrite", "exclusions"]
 def compare_with_rewrite(
     session: Session,
     model: Model,
-    samples: Sequence[dict[str, Stored]],
+    samples: Sequence[Mapping[str, Stored]],
     inspectors: Sequence[Inspector],
-    converted: Any,
-    names: Mapping[str, str] | None,
+    rewrite: Rewrite,
     metric: Metric | None,
 ) -> tuple[Found, Mixer]:
     """The rewrite is judged on the reference, then the target on the rewrite: each fault has one owner."""
-    rewrite = load_rewrite(session, model, converted, names)
-    check_assumptions(rewrite, samples)
     comparisons = [_compare(session, model, samples[0], rewrite)]
     with contextlib.suppress(OutOfTimeError):  # what the earlier samples showed still holds
         for feeds in samples[1:]:
@@ -66,7 +62,7 @@ def compare_with_rewrite(
     return replace(found, sites=sites, converted_graph=graph), Mixer(comparisons)
 
 
-def _compare(session: Session, model: Model, feeds: dict[str, Stored], rewrite: Rewrite) -> RewriteSearch:
+def _compare(session: Session, model: Model, feeds: Mapping[str, Stored], rewrite: Rewrite) -> RewriteSearch:
     trace = run_reference(session, model, feeds)
     comparison = RewriteSearch(RewriteRunner(trace, rewrite, session.reference))
     comparison.try_whole()

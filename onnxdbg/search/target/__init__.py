@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from onnxdbg.base.store import Stored
 from onnxdbg.engine.found import Found, Inspector, gather
@@ -19,15 +19,20 @@ __all__ = ["compare_with_target", "search_graph"]
 
 
 def compare_with_target(
-    session: Session, model: Model, samples: Sequence[dict[str, Stored]], inspectors: Sequence[Inspector]
+    session: Session,
+    model: Model,
+    samples: Sequence[Mapping[str, Stored]],
+    inspectors: Sequence[Inspector],
+    blamed: Collection[str] = (),
 ) -> Found:
+    """`blamed` names the nodes that other samples have shown to be at fault."""
     each: list[GraphResult] = []
     for feeds in samples:
         trace = None
         if not session.out_of_time:
             with contextlib.suppress(OutOfTimeError):
                 trace = run_reference(session, model, feeds)
-        known = blamed_nodes(each)
+        known = {*blamed, *blamed_nodes(each)}
         each.append(
             search_graph(SubgraphRunner(trace), known) if trace else out_of_time(session, model, feeds)
         )

@@ -19,7 +19,7 @@ from onnxdbg.targets.ort import providers as ort_providers
 from onnxdbg.targets.ort.cause import DISABLE, find_cause, find_default
 from onnxdbg.targets.ort.installed import CPU
 from onnxdbg.targets.ort.providers import SESSION_PREFIXES
-from onnxdbg.targets.prepare import has_only_numbers, without_maps
+from onnxdbg.targets.prepare import fix_shapes, fix_shapes_with_note, has_only_numbers, without_maps
 from onnxdbg.worker import code as codegen
 from onnxdbg.worker.execution import PRECISIONS, Converted, Job
 from onnxdbg.worker.target import Setting, Symptom, Target
@@ -64,6 +64,7 @@ class ORT(Target):
         *,
         optimize: bool | str = True,
         library: str | os.PathLike[str] | None = None,
+        dynamic: bool | None = None,
         python: option_checks.Interpreter = None,
         **more: Any,
     ) -> None:
@@ -73,11 +74,15 @@ class ORT(Target):
         self.library = library and str(
             Path(option_checks.text("library", library, "libprovider.so")).absolute()
         )
+        if option_checks.dynamic(dynamic) is False:
+            self.dynamic = False
         given = option_checks.merged("options", options, more)
         self.options, self._caches = ort_providers.adapt(self.provider, given)
         if provider == CPU and (extra := list(self._provider_options())):
-            remedy = "It takes provider, optimize, library and session.* entries; the CPU takes no options."
-            raise option_checks.unknown(self.name, extra[0], ("provider", "optimize", "library"), remedy)
+            remedy = "It takes provider, optimize, library, dynamic and session.* entries; the CPU takes no options."
+            raise option_checks.unknown(
+                self.name, extra[0], ("provider", "optimize", "library", "dynamic"), remedy
+            )
 
     def load(self) -> dict[str, Any]:
         import onnxruntime
@@ -112,6 +117,10 @@ class ORT(Target):
         return facts
 
     def convert(self, job: Job) -> Converted:
+        if not self.dynamic:
+            fix_shapes_with_note(
+                job, self.provider.removesuffix("ExecutionProvider").replace("CPU", "onnxruntime")
+            )
         with self._stage(job, "compile"), tempfile.TemporaryDirectory(dir=job.scratch) as folder:
             session = self._open_for(job, Path(folder))
 
@@ -149,7 +158,7 @@ class ORT(Target):
         return installed.clash(python, installed.builds_in(Path(folder).parent)) if folder else None
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
-        return self._script(model, "", repr(self.library), repr(self._provider_options()), [])
+        return self._script(model, "", repr(self.library), repr(self._provider_options()))
 
     def _provider_options(self) -> dict[str, str]:
         return {key: value for key, value in self.options.items() if not key.startswith(SESSION_PREFIXES)}
@@ -302,9 +311,15 @@ class ORT(Target):
         """Add to `job.lowered` what the provider tells."""
 
     def _script(
-        self, model: onnx.ModelProto | None, imports: str, library: str, options: str, steps: list[Any]
+        self,
+        model: onnx.ModelProto | None,
+        imports: str,
+        library: str,
+        options: str,
+        steps: Sequence[Any] = (),
     ) -> str:
         """`library` and `options` are expressions; `steps` are functions to call on the model first."""
+        steps = list(steps) if self.dynamic else [fix_shapes, *steps]
         header = 'import os\n\nos.environ["ORT_DISABLE_TELEMETRY"] = "1"\nimport onnxruntime as ort\n'
         header += f"{imports}\nort.disable_telemetry_events()"
         header += "\nort.preload_dlls()" * (self.provider in ort_providers.NVIDIA)

@@ -15,12 +15,8 @@ from onnxdbg.base.writing import FileKind, writing
 from onnxdbg.targets import options as option_checks
 from onnxdbg.targets.ort import ORT
 from onnxdbg.targets.ort.installed import unheard_of
-from onnxdbg.targets.prepare import (
-    fix_shapes,
-    fix_shapes_with_note,
-)
 from onnxdbg.worker.environments import cache_folder
-from onnxdbg.worker.execution import Converted, Job
+from onnxdbg.worker.execution import Job
 from onnxdbg.worker.target import Setting, Symptom
 
 if TYPE_CHECKING:
@@ -89,10 +85,6 @@ class QNN(ORT):
         facts["versions"]["onnxruntime-qnn"] = facts["version"] = onnxruntime_qnn.__version__
         return facts
 
-    def convert(self, job: Job) -> Converted:
-        fix_shapes_with_note(job, "QNN")
-        return super().convert(job)
-
     def options_to_try(self, symptom: Symptom) -> Iterator[Setting]:
         yield from super().options_to_try(symptom)
         if symptom.is_a_nodes_fault and symptom.ops and (symptom.on_cpu or "op_affinity" not in self.options):
@@ -104,7 +96,7 @@ class QNN(ORT):
         options |= {key: repr(value) for key, value in self._provider_options().items()}
         table = ", ".join(f"{key!r}: {value}" for key, value in options.items())
         imports = "import onnxruntime_qnn as qnn\n"
-        return self._script(model, imports, "qnn.get_library_path()", f"{{{table}}}", [fix_shapes])
+        return self._script(model, imports, "qnn.get_library_path()", f"{{{table}}}")
 
     def _open_on_provider(self, job: Job, folder: Path, **more: str) -> Any:
         if job.explain and self._traces:

@@ -15,6 +15,7 @@ from onnxdbg.base.store import Untyped
 from onnxdbg.targets import options
 from onnxdbg.targets.log import one_line
 from onnxdbg.targets.prepare import (
+    importer_shapes_code,
     input_binding,
     shapes_for_importer,
     tensor_inputs,
@@ -38,8 +39,9 @@ Pass = str | Callable[[Any], Any]
 class TVM(Target):
     """TVM's Relax importer.
 
-    Shapes are fixed from the inputs unless `dynamic`. `pipeline` runs between import and compile: a function
-    from IRModule to IRModule, the name of a Relax pass or pipeline, or a list of these. `target` is TVM's.
+    Unless `dynamic` says otherwise, the sizes that all samples share are fixed. `pipeline` runs between import
+    and compile: a function from IRModule to IRModule, the name of a Relax pass or pipeline, or a list of these.
+    `target` is TVM's.
     """
 
     name = "tvm"
@@ -53,13 +55,13 @@ class TVM(Target):
     def __init__(
         self,
         *,
-        dynamic: bool = False,
+        dynamic: bool | None = None,
         pipeline: Pass | Sequence[Pass] | None = None,
         target: str | Mapping[str, Any] = "llvm",
         python: options.Interpreter = None,
     ) -> None:
         super().__init__(python)
-        self.dynamic = options.flag("dynamic", dynamic)
+        self.dynamic = options.dynamic(dynamic)
         self.pipeline = _passes(pipeline)
         self.target = dict(target) if isinstance(target, Mapping) else options.text("target", target, "llvm")
 
@@ -147,11 +149,12 @@ class TVM(Target):
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         binding, binders = input_binding(model)
-        helpers: list[Any] = [_TO_NUMPY, *binders]
-        shapes = "" if self.dynamic else ", shape_dict={name: list(x.shape) for name, x in feeds.items()}"
+        fixing, shapes, fixers = importer_shapes_code(self, model)
+        helpers: list[Any] = [_TO_NUMPY, *binders, *fixers]
         body = [
             binding,
-            f"module = from_onnx(model{shapes})",
+            fixing,
+            f"module = from_onnx(model{shapes and f', shape_dict={shapes}'})",
             "module = relax.transform.DecomposeOpsForInference()(module)",
         ]
         target = json.dumps(self.target)

@@ -10,6 +10,7 @@ from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.targets import options
 from onnxdbg.targets.log import one_line, stage
 from onnxdbg.targets.prepare import (
+    importer_shapes_code,
     input_binding,
     shapes_for_importer,
     tensor_inputs,
@@ -36,7 +37,8 @@ def _host() -> str:
 class Relay(Target):
     """The Relay importer of TVM 0.19 and earlier, compiled for `target` (this machine by default).
 
-    `executor` is "vm", or "graph" for static shapes only. `python` is an interpreter that has such a TVM.
+    `executor` is "vm", or "graph" for static shapes only. Unless `dynamic` says otherwise, the sizes that all
+    samples share are fixed. `python` is an interpreter that has such a TVM.
     """
 
     name = "relay"
@@ -54,12 +56,18 @@ class Relay(Target):
         target: str | None = None,
         opt_level: int = 3,
         executor: str = "vm",
+        dynamic: bool | None = None,
         python: options.Interpreter = None,
     ) -> None:
         super().__init__(python)
         self.target = _host() if target is None else options.text("target", target, "llvm")
         self.opt_level = options.choice("opt_level", opt_level, range(5))
         self.executor = options.choice("executor", executor, ("vm", "graph"))
+        self.dynamic = options.dynamic(dynamic)
+        if self.executor == "graph":
+            if self.dynamic:
+                raise OnnxdbgError('Relay\'s graph executor takes no dynamic shapes. Give executor="vm".')
+            self.dynamic = False
 
     def load(self) -> dict[str, Any]:
         try:
@@ -96,8 +104,9 @@ class Relay(Target):
         model = job.model_with_weights()
         job.enter("import")
         feeds = tensor_inputs(job, "the Relay importer")
+        shapes = None if self.dynamic else shapes_for_importer(job, feeds)
         with watched_import(job, getattr(relay.frontend.onnx, "GraphProto", None), RelayPrinter):
-            module, weights = relay.frontend.from_onnx(model, shapes_for_importer(job, feeds))
+            module, weights = relay.frontend.from_onnx(model, shapes)
         device = tvm.device(tvm.target.Target(self.target).kind.name)
         with stage(job, "compile"), tvm.transform.PassContext(opt_level=self.opt_level):
             main = relay.create_executor(self.executor, module, device, self.target, weights).evaluate()
@@ -110,9 +119,11 @@ class Relay(Target):
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         binding, binders = input_binding(model)
+        fixing, shapes, fixers = importer_shapes_code(self, model)
         body = [
             binding,
-            "module, weights = relay.frontend.from_onnx(model, {name: x.shape for name, x in feeds.items()})",
+            fixing,
+            f"module, weights = relay.frontend.from_onnx(model{shapes and f', {shapes}'})",
             f"target = tvm.target.Target({self.target!r})",
             "device = tvm.device(target.kind.name)",
             f"with tvm.transform.PassContext(opt_level={self.opt_level}):",
@@ -120,7 +131,7 @@ class Relay(Target):
             "    main = executor.evaluate()",
             "return call_main(main, module, feeds, len(model.graph.output))",
         ]
-        return codegen.script("import tvm\nfrom tvm import relay", [*binders, call_main], body)
+        return codegen.script("import tvm\nfrom tvm import relay", [*binders, *fixers, call_main], body)
 
 
 def call_main(main: Any, module: Any, feeds: dict[str, Any], count: int) -> list[Any]:

@@ -1,0 +1,441 @@
+"""Many samples: all are run on one conversion, and those that stand out are searched.
+
+A sample stands out by its final outputs, or by a node whose error is larger than that of its inputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import onnx
+
+from onnxdbg.base.errors import OnnxdbgError, ResourceError
+from onnxdbg.base.phrases import count, some
+from onnxdbg.base.records import Finding, Result, Tensor
+from onnxdbg.base.status import FAILURES
+from onnxdbg.base.store import Stored, numpy_dtype
+from onnxdbg.base.thresholds import COMPARABLE_FACTOR, FLOAT32_L2, LARGE_ERROR_FACTOR
+from onnxdbg.engine.batches import parts
+from onnxdbg.engine.cases import with_types
+from onnxdbg.engine.final_outputs import Accuracy, final_error
+from onnxdbg.engine.found import Found, Measured, gather
+from onnxdbg.engine.reference_run import run_reference
+from onnxdbg.engine.results import GraphResult, blamed_nodes, describe_failure, make_finding
+from onnxdbg.engine.session import Session
+from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model
+from onnxdbg.graph.types import is_array
+from onnxdbg.measure.compare import compare, mismatch
+from onnxdbg.measure.outputs import output_error
+from onnxdbg.measure.precision import is_float
+from onnxdbg.search.rewrite.load import Rewrite
+from onnxdbg.search.rewrite.pairs import Counterpart, pair_by_name
+from onnxdbg.tolerance.nodes import check_exposed
+from onnxdbg.worker.outcome import Failure, Outcome
+from onnxdbg.worker.runner import OutOfTimeError
+
+Values = Mapping[str, Stored]
+
+HANDFUL = 8  # so many samples are all searched
+BATCH = 16  # the reference runs so many ahead, since it may share a worker with the target
+MOST_FAILURES = 3  # each costs a conversion
+PATIENCE = 8  # once there is a finding: searches in a row that find nothing new
+
+
+class WholeModel:
+    """The model or its rewrite on the target, exactly as the user runs it, with the original's names and types."""
+
+    def __init__(self, session: Session, model: Model, rewrite: Rewrite | None) -> None:
+        self.session, self.original, self.rewrite = session, model, rewrite
+        self.model = rewrite.model if rewrite else model
+
+    def run_each(self, samples: Iterable[tuple[Values, Values]]) -> Iterator[Outcome]:
+        """Each sample comes with the reference's outputs. It is taken only once the outcome before it has been."""
+        session, expected = self.session, dict[str, Stored]()
+
+        def feeds() -> Iterator[Values]:
+            for given, outputs in samples:
+                expected.update(outputs)
+                yield self.fed(given)
+
+        with session.target.limited(timeout=session.timeout, deadline=session.deadline):
+            for outcome in session.target.run_each(self.model, feeds()):
+                values = self._decoded(outcome.values, expected) if self.rewrite else outcome.values
+                yield replace(outcome, values=with_types(values, expected, session.workspace))
+
+    def fed(self, feeds: Values) -> Values:
+        if self.rewrite is None:
+            return feeds
+        pairs, fed = self._pairs(feeds), {}
+        for name in (name for name in feeds if name in pairs):
+            value, other = feeds[name], pairs[name]
+            code = self._graphs[1].inputs[other.name].type.tensor_type.elem_type
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(code) if code else None
+            if is_array(value) and dtype not in (None, object) and str(dtype) != value.dtype:
+                with np.errstate(all="ignore"):
+                    array = other.quant.encode(value.read()) if other.quant else value.read().astype(dtype)
+                value = self.session.workspace.store({name: array})[name]
+            fed[other.name] = value
+        return fed
+
+    def compared(self, expected: Values, actual: Values) -> list[Tensor]:
+        session, tensors = self.session, []
+        for name, value in expected.items():
+            limit = replace(session.precision([value.dtype]).limit(session.tolerance), masks=False)
+            given = actual.get(name)
+            tensors.append(
+                compare(name, value, given, limit, "untouched", session.workspace) if given else Tensor(name)
+            )
+        return tensors
+
+    @cached_property
+    def is_random(self) -> bool:
+        return bool(self._graphs[0].random)
+
+    @cached_property
+    def _graphs(self) -> list[Graph]:
+        return [
+            Graph(model, [v.name for v in model.proto.graph.input]) for model in (self.original, self.model)
+        ]
+
+    def _pairs(self, values: Values) -> Mapping[str, Counterpart]:
+        assert self.rewrite
+        ours, theirs = self._graphs
+        return pair_by_name(ours, theirs, self.rewrite, values)
+
+    def _decoded(self, values: Values, expected: Values) -> dict[str, Stored]:
+        decoded = {}
+        for name, other in self._pairs(expected).items() if values else ():
+            value, dtype = values[other.name], expected[name].dtype
+            if (
+                is_array(value)
+                and value.dtype != dtype
+                and is_float(dtype)
+                and (other.quant or is_float(value.dtype))
+            ):
+                array = other.quant.decode(value.read()) if other.quant else value.read()
+                value = self.session.workspace.store({name: array.astype(numpy_dtype(dtype))})[name]
+            decoded[name] = value
+        return decoded
+
+
+@dataclass(frozen=True)
+class Screened:
+    """What the final outputs of one sample say."""
+
+    measured: Measured = field(default_factory=Measured)
+    l2: float = math.inf  # the largest plain error of an output
+    differs: bool = True  # by more than one node may
+    failure: Failure | None = None
+
+
+@dataclass
+class Screening:
+    """What has been learnt of the samples. A search that is resumed goes on with it."""
+
+    screened: list[Screened] = field(default_factory=list)
+    suspects: dict[int, set[str]] = field(default_factory=dict)  # of the samples whose nodes were compared
+    cleared: set[int] = field(default_factory=set)  # searched, found right and not kept
+
+
+def run_on_reference(session: Session, model: Model, samples: Iterable[Values]) -> Iterator[Values]:
+    """The final outputs of each sample."""
+    with session.reference_within_budget():
+        for outcome in session.reference.run_each(model, samples):
+            if outcome.failure:
+                raise ReferenceFailsError(outcome.failure.message)
+            yield outcome.values
+
+
+class ReferenceFailsError(OnnxdbgError):
+    """The reference cannot run a sample. Its caller knows which."""
+
+
+def _suspects_of_each(whole: WholeModel, samples: Sequence[Values]) -> Iterator[set[str]]:
+    """The nodes that look wrong with every tensor exposed. It ends early where that model cannot be run."""
+    session = whole.session
+    first = run_reference(session, whole.model, whole.fed(samples[0]))
+    graph, levels = first.graph, dict[int, float]()
+    nodes = [at for at in range(len(graph)) if graph.writes[at]]
+    if len(list(parts(nodes, first.written_bytes))) != 1:
+        return
+    exposed = first.cutter.cut(nodes, graph.all_writes(nodes))
+
+    def feeds() -> Iterator[Values]:
+        for fed in map(whole.fed, samples):
+            yield {name: fed.get(name, value) for name, value in exposed.feeds.items()}
+
+    sides = (runner.run_each(exposed.model, feeds()) for runner in (session.reference, session.target))
+    for fed, expected, actual in zip(feeds(), *sides, strict=True):
+        if expected.failure or actual.failure:
+            return
+        trace = replace(first, feeds=fed, expected={**first.expected, **fed, **expected.values})
+        values = with_types(actual.values, trace.expected, session.workspace)
+        yield _suspects(SubgraphRun.of(trace, nodes, values, SubgraphRunner(trace).rerun), levels)
+
+
+def _suspects(run: SubgraphRun, levels: dict[int, float]) -> set[str]:
+    """A node is replayed only where its error is over the limit, and beyond what came in or was seen to be right."""
+    trace, graph, errors = run.trace, run.trace.graph, dict[str, float]()
+    for at in run.nodes:
+        limit = trace.limit([at])
+        for tensor in (trace.compare(name, run.values[name], limit) for name in graph.writes[at]):
+            is_wrong = mismatch(tensor) is not None
+            errors[tensor.name] = (tensor.error or math.inf) if is_wrong else 0.0
+
+    def error_of(names: Iterable[str]) -> float:
+        return max((errors.get(name, 0.0) for name in names), default=0.0)
+
+    grown = [
+        at
+        for at in run.nodes
+        if error_of(graph.writes[at]) > COMPARABLE_FACTOR * max(error_of(graph.reads[at]), levels.get(at, 0))
+    ]
+    checks = check_exposed(replace(run, nodes=tuple(grown)))
+    for at, check in checks.items():
+        if (
+            check.decision.verdict == "match"
+            and error_of(graph.writes[at]) < LARGE_ERROR_FACTOR * trace.limit([at]).l2
+        ):
+            levels[at] = error_of(graph.writes[at])
+    return {graph.names[at] for at, check in checks.items() if check.mismatch}
+
+
+class SampleSearch:
+    """`search` takes some samples and the nodes that are known to be at fault. `judge` concludes what it found."""
+
+    def __init__(
+        self,
+        whole: WholeModel,
+        samples: Sequence[Values],
+        search: Callable[[Sequence[Values], Collection[str]], Found],
+        judge: Callable[[Found], Result],
+        accuracy: Accuracy,
+        screening: Screening,
+        expected: Sequence[Values] = (),
+    ) -> None:
+        self.whole, self.session, self.samples = whole, whole.session, samples
+        self._search, self._judge, self._accuracy = search, judge, accuracy
+        self._screened, self._suspects, self._cleared = (
+            screening.screened,
+            screening.suspects,
+            screening.cleared,
+        )
+        self._expected = expected  # the reference's outputs for the first samples, where they are known
+        self.first: list[int] = []  # the samples that were searched together
+        self._kept: dict[int, GraphResult] = {}
+        self._measured: dict[int, Measured] = {}
+        self._more: list[Finding] = []
+
+    def run(self, *, searches_all: bool = False) -> Found:
+        session = self.session
+        try:
+            self._screen()
+        except OutOfTimeError:
+            session.note_out_of_time()
+        screened = [*self._screened, *[Screened()] * (len(self.samples) - len(self._screened))]
+        first = self.first = self._first_to_search(screened)
+        found = self._search([self.samples[at] for at in first], ())
+        self._kept = dict(zip(first, found.each, strict=True))
+        result = self._judged(first, found)
+        if not searches_all:
+            self._screen_nodes()
+        left = self._search_more(screened, found, result, searches_all)
+        if left and not session.out_of_time:
+            session.note(
+                f"The outputs also differ, or are not known, for {count(len(left), 'more sample')} "
+                f"({some(list(map(str, sorted(left))))}), which may hide other faults. "
+                "Check again once the findings are mended."
+            )
+        measured = [self._measured.get(at, one.measured) for at, one in enumerate(screened)]
+        numbers = sorted(self._kept)
+        if not any(one.findings for one in self._kept.values()):  # the steps then show the worst
+            numbers.sort(key=lambda at: -(measured[at].error or 0))
+        merged = gather(session, found.model, [self._kept[at] for at in numbers], ())
+        return replace(
+            merged,
+            findings=[*self._more, *(replace(one, sample=numbers[one.sample]) for one in merged.findings)],
+            outputs_explained=merged.outputs_explained and not session.out_of_time,
+            sites=found.sites,
+            converted_graph=found.converted_graph,
+            numbers=numbers,
+            measured=measured,
+        )
+
+    def _screen(self) -> None:
+        session, screened = self.session, self._screened
+        while len(screened) < len(self.samples) and not self._gives_up():
+            start = len(screened)
+            batch = self.samples[start : start + BATCH]
+            expected = list(self._expected[start : start + BATCH])
+            try:
+                expected += run_on_reference(session, self.whole.original, batch[len(expected) :])
+            except ReferenceFailsError:
+                self._search([batch[len(expected)]], ())  # which names the node
+                raise
+            for outputs, outcome in zip(
+                expected, self.whole.run_each(zip(batch, expected, strict=True)), strict=True
+            ):
+                session.tell(f"running sample {len(screened) + 1:,} of {len(self.samples):,}")
+                screened.append(
+                    Screened(failure=outcome.failure) if outcome.failure else self._see(outputs, outcome)
+                )
+                if self._gives_up():
+                    return
+
+    def _screen_nodes(self) -> None:
+        """A wrong node need not show in the final outputs of its sample."""
+        session = self.session
+        if (
+            session.target is session.reference
+            or self.whole.is_random
+            or any(one.failure for one in self._screened)
+        ):
+            return
+        left = [at for at in range(len(self.samples)) if at not in self._kept and at not in self._suspects]
+        try:
+            if left and not session.out_of_time and not session.target.facts["whole_model_only"]:
+                with session.unrecorded(), session.reference_within_budget():
+                    each = _suspects_of_each(self.whole, [self.samples[at] for at in left])
+                    for at, suspects in zip(left, each, strict=False):
+                        session.tell(f"comparing the nodes of sample {at + 1:,} of {len(self.samples):,}")
+                        self._suspects[at] = suspects
+        except OutOfTimeError:
+            session.note_out_of_time()
+        except ResourceError:
+            raise
+        except OnnxdbgError:  # the reference cannot run the rewrite, which the search has reported
+            return
+        if not session.out_of_time and (unseen := [at for at in left if at not in self._suspects]):
+            session.note(
+                f"The nodes could not all be exposed in one run, so {count(len(unseen), 'sample')} "
+                f"{'was' if len(unseen) == 1 else 'were'} searched only where the final outputs differ."
+            )
+
+    def _gives_up(self) -> bool:
+        failures = [one.failure for one in self._screened if one.failure]
+        return len(failures) >= MOST_FAILURES or any(one.kind in ("crash", "timeout") for one in failures)
+
+    def _see(self, expected: Values, outcome: Outcome) -> Screened:
+        tensors, metric = self.whole.compared(expected, outcome.values), self._accuracy.metric
+        if not all(tensor.actual_dtype for tensor in tensors):
+            return Screened()
+        errors = {} if metric else {t.name: found.error for t in tensors if (found := output_error(t))}
+        error = final_error(tensors, metric) if metric else max(errors.values(), default=0.0)
+        l2 = max((math.inf if tensor.error is None else tensor.error for tensor in tensors), default=0.0)
+        return Screened(Measured(error, errors), l2, mismatch(*tensors) is not None)
+
+    def _first_to_search(self, screened: Sequence[Screened]) -> list[int]:
+        """The first, the worst, those at which the error sets in, and the extremes of size."""
+        numbers = range(len(screened))
+        failed = [at for at in numbers if screened[at].failure]
+        ran = [at for at in numbers if screened[at].measured.error is not None]
+        before = list(accumulate((one.l2 for one in screened), max, initial=FLOAT32_L2))
+        onsets = [at for at in ran if screened[at].differs and screened[at].l2 > before[at]]
+        onsets.sort(key=lambda at: before[at] / screened[at].l2)
+        worst = sorted(ran, key=lambda at: (-(screened[at].measured.error or 0), -screened[at].l2))
+        by_size = sorted(ran, key=lambda at: sum(value.size for value in self.samples[at].values()))
+        return sorted({0, *failed[:1], *onsets[:2], *worst[:2], *by_size[:1], *by_size[-1:]})
+
+    def _search_more(
+        self, screened: Sequence[Screened], first: Found, result: Result, searches_all: bool
+    ) -> list[int]:
+        """Each other sample that stands out, one at a time. Returns those that were left."""
+        session, seen = self.session, {_identity(finding) for finding in first.findings}
+        is_green, worst, fruitless = result.ok and not self._more, result.final_error or 0, 0
+        # Errors that a search has accounted for. Where rounding adds up, or a rewrite is lossy, every sample has one.
+        usual = [screened[at].l2 for at, one in self._kept.items() if not one.findings]
+        usual = [] if self.whole.is_random else usual
+
+        def is_off(one: Screened) -> bool:
+            if searches_all or one.measured.error is None or one.measured.error > self._accuracy.max_error:
+                return True
+            return one.differs and not any(
+                l2 / COMPARABLE_FACTOR < one.l2 < l2 * COMPARABLE_FACTOR for l2 in usual
+            )
+
+        def search(at: int) -> bool:
+            """Whether it showed a new fault, or an earlier sample of a known one."""
+            nonlocal is_green, worst
+            earlier = self._new_suspects(at)
+            with session.unrecorded():
+                found = self._search([self.samples[at]], blamed_nodes(list(self._kept.values())) - earlier)
+            result = self._judged([at], found)
+            is_new = not seen.issuperset(map(_identity, found.findings)) or bool(earlier and found.findings)
+            seen.update(map(_identity, found.findings))
+            is_right = result.ok and not self._more
+            if is_new or (not seen and (result.final_error or 0) > worst) or (is_green and not result.ok):
+                self._kept[at], worst = found.each[0], max(worst, result.final_error or 0)
+            elif is_right:
+                self._cleared.add(at)
+            if is_right and not self.whole.is_random:
+                usual.append(screened[at].l2)
+            is_green = is_green and is_right
+            return is_new
+
+        left = [at for at in range(len(screened)) if at not in self._kept and at not in self._cleared]
+        for at in list(left):
+            if self._new_suspects(at) and not session.out_of_time and (is_green or fruitless < PATIENCE):
+                left.remove(at)
+                fruitless = 0 if search(at) or is_green else fruitless + 1
+        # What is left of a model that does not convert is slow to search, and so is a lossy rewrite.
+        patience = 0 if first.sites or any(one.kind in FAILURES for one in first.findings) else PATIENCE
+        unsearched, fruitless = [], 0
+        for at in sorted(left, key=lambda at: -screened[at].l2):
+            if not is_off(screened[at]):
+                continue
+            if session.out_of_time or not (is_green or fruitless < patience):
+                unsearched.append(at)
+            else:
+                fruitless = 0 if search(at) or is_green else fruitless + 1
+        return unsearched
+
+    def _new_suspects(self, at: int) -> set[str]:
+        """Those of this sample that no earlier one has a finding for."""
+        earlier = (finding for number, one in self._kept.items() if number < at for finding in one.findings)
+        return self._suspects.get(at, set()) - {
+            name for one in earlier for name in (*one.nodes, *one.replaced_by)
+        }
+
+    def _judged(self, numbers: Sequence[int], found: Found) -> Result:
+        """The search knows more of how close an output can be, so its measure replaces the screening's."""
+        result = self._judge(found)
+        for place, at in enumerate(numbers):
+            if (error := result.sample_errors[place]) is not None:
+                errors = {name: each[place] for name, each in result.output_errors.items()}
+                self._measured[at] = Measured(error, errors)
+                if not found.findings and not self._more and at < len(self._screened):
+                    self._check_repeatable(at, found.each[place])
+        return result
+
+    def _check_repeatable(self, at: int, searched: GraphResult) -> None:
+        """A search converts anew, which would hide a fault that comes from running one conversion many times."""
+        before, now = self._screened[at], max((tensor.error or 0 for tensor in searched.outputs), default=0)
+        if (
+            self.whole.is_random
+            or not before.differs
+            or before.l2 <= LARGE_ERROR_FACTOR * max(now, FLOAT32_L2)
+        ):
+            return
+        if before.failure:
+            kind, what = before.failure.kind, describe_failure(before.failure)
+        elif before.measured.error is not None:
+            kind, what = "values", f"The final outputs differ by {before.l2:.2g} (relative L2)."
+        else:
+            return
+        self._measured.pop(at)
+        why = "That was so when all samples ran on one conversion, and not when this one was searched."
+        advice = (
+            "The target may keep something from one run to the next, or its answer may change between runs."
+        )
+        self._more.append(replace(make_finding([], kind, None, [what, why, advice]), sample=at))
+
+
+def _identity(finding: Finding) -> tuple[str, ...]:
+    return finding.kind, *finding.nodes
