@@ -19,6 +19,7 @@ from onnxdbg.base.records import Case, Finding, Limit, Result, TargetInfo
 from onnxdbg.base.workspace import Workspace
 from onnxdbg.measure.compare import compare, mismatch
 from onnxdbg.present.reproduce import write_case
+from onnxdbg.worker.code import local_path, plain_source
 
 X = np.array([1, -2, 3], np.float32)
 LIMIT = Limit(1e-5, 8e-5)
@@ -66,6 +67,7 @@ def test_layout_and_report(tmp_path):
         ("return [feeds['x']]", "values", 0, "OK"),
         ("raise NotImplementedError('no Identity')", "unsupported", 1, "FAULT (error): NotImplementedError"),
         ("os.abort()", "crash", 1, "FAULT (crash)"),
+        ("raise ChildProcessError('SIGSEGV')", "crash", 1, "FAULT (crash)"),
         ("os._exit(0)", "crash", 1, "FAULT (crash)"),
         ("time.sleep(60)", "timeout", 1, "FAULT (timeout)"),
         ("pass\nimport absent_converter", "error", 2, "NOT RUN"),
@@ -164,6 +166,12 @@ def test_the_code_in_the_report_runs(tmp_path, monkeypatch, capsys, value, needs
     monkeypatch.chdir(tmp_path / "bug" if needs_files else tmp_path)
     exec(report.partition("```python")[2].partition("```")[0], {})
     assert str(["Identity", value[2]]) in capsys.readouterr().out
+
+
+def test_the_code_in_the_report_can_still_look_up_a_local_path(tmp_path):
+    lookup = plain_source(local_path)
+    report = write(tmp_path, f"pass  # /srv/secret/notes\n\n{lookup}", python=None)
+    assert lookup in report and "secret" not in report
 
 
 def test_a_script_that_lacks_a_private_value_says_so(tmp_path):

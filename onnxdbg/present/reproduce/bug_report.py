@@ -19,6 +19,7 @@ from onnxdbg.present.redaction import Redactor
 from onnxdbg.present.reproduce.data_set import DataSet
 from onnxdbg.present.reproduce.folder import FOLDER
 from onnxdbg.present.reproduce.script import Trial
+from onnxdbg.worker.code import local_path, plain_source
 
 MOST_CHARACTERS = 4000
 MOST_CODE_CHARACTERS = 30_000  # a tracker takes about 65,000 in all
@@ -123,7 +124,9 @@ def _heading(about: Result, finding: Finding, case: Case, redactor: Redactor) ->
 
 
 def _in_a_browser(case: Case) -> str:
-    install = _code(f"npm install onnxruntime-web@{case.versions.get('onnxruntime-web', 'latest')}")
+    install = _code(
+        f"npm install --prefix . onnxruntime-web@{case.versions.get('onnxruntime-web', 'latest')}"
+    )
     return (
         f"`index.html` shows the same in a browser: run {install} and `python -m http.server --bind 127.0.0.1` "
         "in this folder, and open the address."
@@ -143,7 +146,9 @@ def _code_inline(case: Case, data: DataSet, redactor: Redactor) -> list[str]:
     )
     calls = [model or f'model = onnx.load("{file}")', feeds or from_files, "print(run(model, feeds))"]
     usage = "\n".join(["import numpy as np", "import onnx", "", *calls])
-    code = f"{redactor.without_paths(case.code).strip()}\n\n\n{'' if data.containers else usage}"
+    lookup = plain_source(local_path)  # its paths are the same on every machine, and it needs them
+    converter = lookup.join(map(redactor.without_paths, case.code.split(lookup)))
+    code = f"{converter.strip()}\n\n\n{'' if data.containers else usage}"
     return [lead, _block(code, "python", len(code))]
 
 
