@@ -1,5 +1,6 @@
 """The most that a diff and a repair hold in the temporary folder at once."""
 
+import gc
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -34,7 +35,8 @@ def peak_disk(folder: Path) -> Iterator[Row]:
         (own := folder / str(number)).mkdir()
         result, peak = _watched(job, own)
         assert result.status == status, result
-        figures = f"{peak / 1e6:.0f} MB at the peak, {folder_bytes(own) / 1e6:.0f} MB afterwards"
+        gc.collect()
+        figures = f"{peak / 1e6:.0f} MB at the peak, {folder_bytes(own) / 1e6:.0f} MB kept by the result"
         yield Row(f"Disk for 60 MB of tensors, {name}", figures, f"{times}x", peak <= times * TENSOR_BYTES)
 
 

@@ -45,11 +45,7 @@ class Workspace:
     def adopt(self, file: Path, values: Mapping[str, Stored]) -> dict[str, Stored]:
         """The values that were written to `file`, which is now removed with the last of them."""
         holder = _FileHolder(file)
-
-        def held(value: Stored) -> Stored:
-            return replace(value, holder=holder, items=value.items and tuple(map(held, value.items)))
-
-        return {name: held(value) for name, value in values.items()}
+        return {name: _held(value, holder) for name, value in values.items()}
 
     def keep(self, value: Stored) -> Kept:
         return Kept(value, self)
@@ -58,6 +54,11 @@ class Workspace:
 class _FileHolder:
     def __init__(self, file: Path) -> None:
         weakref.finalize(self, _unlink, file, os.getpid())
+
+
+def _held(value: Stored, holder: _FileHolder) -> Stored:
+    items = value.items and tuple(_held(item, holder) for item in value.items)
+    return replace(value, holder=holder, items=items)
 
 
 def _unlink(file: Path, owner: int) -> None:
