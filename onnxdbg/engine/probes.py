@@ -14,7 +14,6 @@ from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import is_array, value_info
 from onnxdbg.worker.outcome import Failure, same_fault
-from onnxdbg.worker.runner import Runner
 
 HARMLESS_OPS = (
     "Identity",
@@ -31,8 +30,8 @@ def input_kind(value: Stored) -> InputKind:
 class Probes:
     """What a target does to any model is no fault of the user's nodes."""
 
-    def __init__(self, trace: ReferenceTrace, worker: Runner | None = None) -> None:
-        self.trace, self.worker = trace, worker or trace.session.target
+    def __init__(self, trace: ReferenceTrace) -> None:
+        self.trace, self.worker = trace, trace.session.target
 
     def fails_on_anything(self, failure: Failure) -> bool:
         return all(same_fault(failure, self._run(op).outcome.failure) for op in HARMLESS_OPS)

@@ -20,7 +20,6 @@ from onnxdbg.graph.cut import Cutter, Subgraph
 from onnxdbg.graph.edit import keep_only
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.worker.outcome import Failure, Outcome
-from onnxdbg.worker.runner import Runner
 
 MOST_RETRIES = 7
 # Given other values for some inputs, the nodes and their outputs: the judged side's values, or none.
@@ -163,13 +162,9 @@ class SubgraphRunner:
         boundary = [name for name in self.graph.boundary([*ordered, *draws]) if name not in hidden]
         return self._cached(ordered, [*boundary, *also], until=until)
 
-    def expose(
-        self, nodes: Sequence[int], *, apart: bool = False, worker: Runner | None = None
-    ) -> SubgraphRun:
+    def expose(self, nodes: Sequence[int], *, apart: bool = False) -> SubgraphRun:
         """These nodes with every output exposed. With `apart`, each one gets the reference's inputs."""
-        return self._cached(
-            nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1, worker=worker
-        )
+        return self._cached(nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1)
 
     def repeat(self, run: SubgraphRun) -> SubgraphRun:
         if run.is_untouched:
@@ -186,7 +181,6 @@ class SubgraphRunner:
         outputs: Iterable[str],
         subgraph: Subgraph[Stored],
         until: str | None = None,
-        worker: Runner | None = None,
     ) -> SubgraphRun:
         run = SubgraphRun(
             self.trace,
@@ -198,12 +192,12 @@ class SubgraphRunner:
             cutter=self.cutter,
         )
         if run.outputs:
-            explain = worker is None and not self._explained.issuperset(run.nodes)
-            run.outcome = (worker or self.session.target).run(
+            explain = not self._explained.issuperset(run.nodes)
+            run.outcome = self.session.target.run(
                 subgraph.model, subgraph.feeds, explain=explain, until=until
             )
             if run.failure:
-                Probes(self.trace, worker).recover(run.failure)
+                Probes(self.trace).recover(run.failure)
             for name, text in run.outcome.lowered.items():
                 self.lowered.setdefault(name, text)
             if explain and run.values:
@@ -239,16 +233,15 @@ class SubgraphRunner:
         *,
         apart: bool = False,
         until: str | None = None,
-        worker: Runner | None = None,
     ) -> SubgraphRun:
         key = (tuple(nodes), tuple(dict.fromkeys(outputs)), apart)
         run = self._runs.get(key)
         if run is None or not (run.failure or run.values or run.until == until):
             subgraph = self.cutter.cut(key[0], key[1], apart=apart)
-            run = self.submit(key[0], key[1], subgraph, until, worker)
+            run = self.submit(key[0], key[1], subgraph, until)
             for _ in range(MOST_RETRIES if self.unstable else 0):
                 if not run.failure and not mismatch(*run.tensors.values()):
-                    run = self.submit(key[0], key[1], subgraph, until, worker)
+                    run = self.submit(key[0], key[1], subgraph, until)
             run.apart, run.until = apart, until
             self._runs[key] = run
         return run

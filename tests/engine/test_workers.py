@@ -13,12 +13,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import support
 from planting import Planted, X, blamed, chain, on_onnxruntime
 
 import onnxdbg
-from onnxdbg.targets import TVM
-from onnxdbg.worker import process as worker
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 HANGING = """
@@ -103,23 +100,6 @@ def test_no_worker_outlives_an_interrupt_or_its_parent(ending, tmp_path):
             assert not psutil.Process(parent.pid).children()
             assert not list(temporary.iterdir())
         wait_for(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))
-
-
-def test_a_slow_converter_does_its_two_runs_in_two_workers_that_stay_warm(tmp_path):
-    support.python_with(support.TVM)
-
-    def sign(module):
-        with (tmp_path / "pids").open("a", encoding="utf-8") as file:
-            print(os.getpid(), file=file)
-        return module
-
-    worker.kill_idle()
-    for _ in range(2):
-        assert onnxdbg.diff(chain(4), X, TVM(pipeline=sign)).ok
-    pids = (tmp_path / "pids").read_text(encoding="utf-8").split()
-    assert len(pids) == 4
-    assert len(set(pids[:2])) == 2
-    assert set(pids[:2]) == set(pids[2:])
 
 
 def test_a_warm_worker_does_not_keep_its_old_environment(monkeypatch):

@@ -15,7 +15,6 @@ from onnxdbg.graph.repeats import find_repeats
 from onnxdbg.search.target.culprits import culprits_of_failure, may_lose_shape
 from onnxdbg.search.target.evidence import code_path
 from onnxdbg.search.target.fusions import LARGEST_FUSION, substitute_flip
-from onnxdbg.search.target.overlap import SLOW_NODES
 from onnxdbg.search.target.state import Blame, SearchState
 from onnxdbg.search.target.whole_model import blame_value_info
 from onnxdbg.tolerance.groups import unexplained
@@ -23,7 +22,7 @@ from onnxdbg.worker.outcome import WORD, Failure, same_fault
 
 MOST_GUESSES, SMALL_STRETCH = 3, 15
 HEAVY_BYTES = 4 << 20  # of a node's weights; from here on they take longer to convert than the node
-PART_OF_MESSAGE = 0.6  # of its words; a long message has lost its middle
+SLOW_NODES = 32  # from here on, a slow converter takes longer to compile a graph than to start
 _NAME = re.compile(r"[^\s'\"(),<>\[\]]+")
 
 
@@ -55,7 +54,6 @@ class FailureSearch:
         )
         if not group:
             return group is not None
-        group = self._without_listed_victims(group)
         if anchor is None and self._is_made_by_exposing(group):
             return True
         run = self.runner.run(group)
@@ -105,18 +103,6 @@ class FailureSearch:
         # A cut can invent a failure, so it must remain when the group gets the producers of its inputs back.
         producers = {parent for at in group or () for parent in graph.parents(at)}.intersection(working)
         return group if group and self._shows(sorted(producers.union(group))) else None
-
-    def _without_listed_victims(self, group: list[int]) -> list[int]:
-        """A converter may list its victims with an error, so that the error alone reads like another one."""
-
-        def shows(nodes: Sequence[int]) -> bool:
-            failure = self._try(nodes).failure
-            return self._shows(nodes) or bool(failure and _is_part_of(failure, self.failure))
-
-        if len(group) == 1 or self.failure.kind in ("crash", "timeout"):
-            return group
-        among = group[: first_showing(group, shows)] if shows(group[:-1]) else group
-        return grow(self.graph, among[-1], among, shows) or group
 
     def _shrink_crash(self, nodes: list[int], anchor: int | None) -> list[int] | None:
         """Each crash costs a new worker, so crashes are believed at first and only the result is checked."""
@@ -259,9 +245,3 @@ class FailureSearch:
         graph = self.graph
         names = {name for at in run.nodes for name in (graph.names[at], *graph.reads[at], *graph.writes[at])}
         return " ".join(word for word in _NAME.findall(run.failure.message) if word not in names)
-
-
-def _is_part_of(part: Failure, whole: Failure) -> bool:
-    words = set(WORD.findall(part.message))
-    shared = len(words.intersection(WORD.findall(whole.message)))
-    return (part.cause, part.stage) == (whole.cause, whole.stage) and shared >= PART_OF_MESSAGE * len(words)

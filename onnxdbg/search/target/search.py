@@ -12,7 +12,6 @@ from onnxdbg.search.target import evidence
 from onnxdbg.search.target.exposed import ExposedRun, HiddenNodes, run_exposed
 from onnxdbg.search.target.failures import FailureSearch
 from onnxdbg.search.target.outputs import Outputs
-from onnxdbg.search.target.overlap import load_second_worker, with_exposed_run
 from onnxdbg.search.target.randomness import substitute_random_nodes
 from onnxdbg.search.target.results import finding_of
 from onnxdbg.search.target.state import Blame, SearchState
@@ -47,7 +46,6 @@ class GraphSearch:
 
     def run(self) -> SearchState:
         state, runner = self.state, self.runner
-        load_second_worker(runner)
         try:
             self._review_known()
             with self.session.reference_within_budget():  # on the target's values, a Loop may never end
@@ -154,18 +152,8 @@ class GraphSearch:
     def _run_untouched(self, live: list[int]) -> SubgraphRun:
         runner = self.runner
         self.session.tell("converting the model")
-        run_whole = (
-            partial(runner.run, live)
-            if self.state.substituted
-            or runner.unstable
-            or not runner.cutter.keeps_value_info
-            or runner.cutter.frozen
-            else runner.untouched
-        )
-        if self.session.target.facts["whole_model_only"]:
-            whole = run_whole()
-        else:  # after one failure another is likely, and would waste a second worker that started at once
-            whole = with_exposed_run(runner, live, run_whole, after_import=self._first_failure is not None)
+        is_changed = self.state.substituted or runner.unstable or runner.cutter.frozen
+        whole = runner.run(live) if is_changed or not runner.cutter.keeps_value_info else runner.untouched()
         if self._first is None and self._first_failure is None:  # later ones would speak of our cuts
             for note in whole.outcome.notes:
                 self.session.note(note)
