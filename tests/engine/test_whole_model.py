@@ -130,6 +130,40 @@ def test_a_fusion_with_a_random_node_is_found():
     assert blamed(onnxdbg.diff(model, X, doubles_fused_noise)) == [("values", ["r", "y"])]
 
 
+def changes_last_output_when_fused(ops, change):
+    def target(model, feeds):
+        outputs = on_onnxruntime(model, feeds)
+        exposed = {output.name for output in model.graph.output}
+        if ops <= {node.op_type for node in model.graph.node} and "r" not in exposed:
+            outputs[-1] = change(outputs[-1])
+        return outputs
+
+    return target
+
+
+@pytest.mark.parametrize(
+    "draw",
+    ["Bernoulli(s)", "Dropout(s, half, yes)", "Multinomial<sample_size=4>(s)"],
+    ids=lambda text: text[:7],
+)
+def test_a_fusion_is_found_where_an_input_holds_the_probabilities(draw):
+    text = f"g (float[3,4] x) => (float[3,4] y) {{ s = Sigmoid(x) r = {draw} y = Pow(x, r) }}"
+    model, x = named(text, half=np.float32(0.5), yes=True), abs(normal(3, 4))
+    assert onnxdbg.diff(model, x, on_onnxruntime).ok
+    target = changes_last_output_when_fused({model.graph.node[1].op_type, "Pow"}, np.negative)
+    assert blamed(onnxdbg.diff(model, x, target)) == [("values", ["r", "y"])]
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"), [(np.float64, "dtype"), (np.ravel, "shape"), (np.negative, "accuracy")]
+)
+def test_the_users_own_run_is_compared_although_its_random_values_differ(change, kind):
+    model = named("""g (float[3,4] x) => (float[3,4] y, float[3,4] z)
+        { r = RandomNormalLike(x) q = RandomUniformLike(x) y = Add(r, q) z = Neg(x) }""")
+    target = changes_last_output_when_fused({"RandomNormalLike", "RandomUniformLike", "Neg"}, change)
+    assert blamed(onnxdbg.diff(model, X, target)) == [(kind, [])]
+
+
 @pytest.mark.parametrize(("largest", "nodes"), [(255, [["q"]]), (255 * 0.37, [])])
 def test_only_an_exact_tie_must_go_to_the_even_code(largest, nodes):
     model = named("g (float[4] x) => (uint8[4] q) { q, s, z = DynamicQuantizeLinear(x) }")

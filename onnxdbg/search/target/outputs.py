@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from onnxdbg.base.records import Tensor
 from onnxdbg.base.store import Stored
@@ -32,9 +32,7 @@ class Outputs:
         self.graph = runner.graph
         self.state = state
         self.examine = examine
-        self.changed_by_exposing = (
-            False  # the user's own outputs are wrong in a way that no exposed run shows
-        )
+        self.changed_by_exposing = False  # the user's own outputs are wrong, unlike any exposed run's
         self._first: SubgraphRun | None = None
         self._last: SubgraphRun | None = None
 
@@ -120,12 +118,35 @@ class Outputs:
             self.state.blames.append(Blame([], found.kind, facts, whole, found.tensor))
 
     def show(self, whole: SubgraphRun) -> None:
-        """Take this run's outputs as the model's."""
+        """Take this run's outputs as the model's, except those for which it drew random values of its own."""
         trace, limit = self.runner.trace, self.runner.trace.limit(whole.nodes)
+        drawn = self._written_from(trace.random) if whole.is_untouched else ()
         compared = {
-            name: trace.compare(name, value, limit, "untouched") for name, value in whole.values.items()
+            name: trace.compare(name, value, limit, "untouched")
+            for name, value in whole.values.items()
+            if name not in drawn
         }
         self.state.outputs = [compared.get(tensor.name, tensor) for tensor in self.state.outputs]
+
+    def check_types(self, own: SubgraphRun) -> None:
+        """The user's own run has other random values than the reference's, but must have the same types."""
+        excused = self._written_from({*self.runner.trace.random, *self.state.tolerated()})
+        self._blame_types(own, own.tensors.values(), excused)
+
+    def _written_from(self, nodes: Collection[int]) -> set[str]:
+        graph = self.graph
+        return set(graph.all_writes([*nodes, *graph.downstream(list(nodes), range(len(graph)))]))
+
+    def _blame_types(self, run: SubgraphRun, outputs: Iterable[Tensor], excused: Collection[str]) -> bool:
+        """Whether an output has a wrong dtype or shape. Other values of the `excused` ones may give another shape."""
+        for found in filter(None, map(mismatch, outputs)):
+            name = found.tensor.name
+            may_resize = name in excused and is_sized_by_data(self.graph, name)
+            if found.kind == "dtype" or (found.kind == "shape" and not may_resize):
+                facts = [found.message, "No part of the model shows it."]
+                self.state.blame(Blame([], found.kind, facts, run, found.tensor))
+                return True
+        return False
 
     def conclude(self, first: SubgraphRun) -> None:
         """With no finding, say why the user's own run differs; substituting must not have hidden a fault."""
@@ -133,13 +154,9 @@ class Outputs:
         if state.blames or not mismatch(*state.outputs):
             return
         allowed = state.tolerated(but=trace.random)
-        excused = set(self.graph.all_writes([*allowed, *self.graph.downstream(allowed, first.nodes)]))
-        for found in filter(None, map(mismatch, state.outputs)):
-            name = found.tensor.name
-            may_resize = name in excused and is_sized_by_data(self.graph, name)
-            if found.kind == "dtype" or (found.kind == "shape" and not may_resize):
-                facts = [found.message, "No part of the model shows it."]
-                return state.blame(Blame([], found.kind, facts, first, found.tensor))
+        excused = self._written_from(allowed)
+        if self._blame_types(first, state.outputs, excused):
+            return
         doubted = self.runner.unstable or state.substituted - trace.random
         if state.outputs_explained and not (
             doubted and self._leave_unexplained(first, Criteria(excused, whole_limit=True))

@@ -14,6 +14,7 @@ from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.engine.results import describe_failure
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
 from onnxdbg.graph.bodies import bodies
+from onnxdbg.graph.edit import Editor
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model, walk
 from onnxdbg.measure.compare import mismatch
@@ -56,14 +57,14 @@ def substitute_random_nodes(runner: SubgraphRunner, state: SearchState) -> None:
 
 
 def pinned_among(trace: ReferenceTrace, at: int, near: Sequence[int]) -> SubgraphRunner | None:
-    """For these nodes, when the random node `at` draws only one value. None if the reference fails on that."""
+    """For these nodes, when the random node `at` can draw only one value. None unless both sides then draw it."""
     copy, nodes = _narrowed(trace, [at]), sorted([at, *near])
     values = copy.replay(nodes, trace.graph.all_writes(nodes), {}).values
-    return (
-        SubgraphRunner(replace(copy, expected=trace.overlaid(values), pinned=frozenset([at])))
-        if values
-        else None
-    )
+    if not values:
+        return None
+    runner = SubgraphRunner(replace(copy, expected=trace.overlaid(values), pinned=frozenset([at])))
+    alone = runner.expose([at])
+    return None if alone.failure or mismatch(*alone.tensors.values()) else runner
 
 
 def _narrowed(trace: ReferenceTrace, nodes: list[int]) -> ReferenceTrace:
@@ -83,7 +84,21 @@ def _narrowed(trace: ReferenceTrace, nodes: list[int]) -> ReferenceTrace:
             kept = [attribute for attribute in node.attribute if attribute.name not in narrow]
             del node.attribute[:]
             node.attribute.extend([*kept, *(onnx.helper.make_attribute(*item) for item in narrow.items())])
+    for node in (proto.graph.node[at] for at in nodes):
+        _make_certain(trace, Editor(proto.graph), node)
     return replace(trace, graph=Graph(Model(proto, trace.graph.model.weights), trace.feeds))
+
+
+def _make_certain(trace: ReferenceTrace, editor: Editor, node: onnx.NodeProto) -> None:
+    """Where an input holds the probabilities, they all become 0 or 1."""
+    if node.op_type == "Dropout":
+        node.input[1] = editor.constant(np.float32(0))
+    elif node.op_type == "Bernoulli":
+        node.input[0] = editor.constant(np.rint(trace.array(node.input[0])))
+    elif node.op_type == "Multinomial":
+        logits = trace.array(node.input[0])
+        likeliest = np.arange(logits.shape[1]) == logits.argmax(1)[:, None]
+        node.input[0] = editor.constant(np.where(likeliest, 0, -np.inf).astype(logits.dtype))
 
 
 def _without_randomness(trace: ReferenceTrace, containers: list[int]) -> SubgraphRunner:

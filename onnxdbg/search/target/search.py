@@ -30,9 +30,8 @@ class GraphSearch:
 
     def __init__(self, runner: SubgraphRunner, known: Collection[str] = ()) -> None:
         self.runner, self.trace, self.graph, self.session = runner, runner.trace, runner.graph, runner.session
-        self.state = SearchState(
-            len(self.graph), {at for at, name in enumerate(self.graph.names) if name in known}
-        )
+        self._known = {at for at, name in enumerate(self.graph.names) if name in known}
+        self.state = SearchState(len(self.graph), set(self._known))
         self.state.outputs = list(map(self.trace.uncompared, self.graph.outputs))
         self.state.on_blame = partial(_announce, runner)
         self.probes = Probes(runner.trace)
@@ -67,7 +66,7 @@ class GraphSearch:
     def _review_known(self) -> None:
         """With known culprits, the user's own run is made first: it may fail in a way that they do not explain."""
         earlier = self.session.own_failures
-        if not self.state.substituted:
+        if not self._known:
             return
         if self.trace.in_body or any(one.kind == "timeout" for one in earlier):
             self._failure_is_reported = True
@@ -86,7 +85,7 @@ class GraphSearch:
         if own is None:
             return
         if not own.failure:
-            return None if self.trace.random or own is self._first else self.outputs.show(own)
+            return None if own is self._first else self.outputs.show(own)
         if not self.trace.in_body:
             self.session.own_failures.append(own.failure)
         if not self._failure_is_reported:
@@ -167,10 +166,12 @@ class GraphSearch:
         return whole.failure is not None and (self._first is None or whole.failure.kind == "crash")
 
     def _try_with_random_nodes(self) -> None:
-        """A failure may need the random node itself, which no run so far has had in place."""
+        """A fault may need the random node itself, which no run so far has had in place."""
         whole = self.runner.untouched()
         if not whole.failure:
             check_fusions_around_random_nodes(self.runner, self.state)
+            if not self.state.blames and not self._known:
+                self.outputs.check_types(whole)
         elif not self._failure_is_reported and not same_fault(whole.failure, self._first_failure):
             self._shrink_failure(whole)
 

@@ -43,7 +43,7 @@ def check_fusions_around_substitutes(runner: SubgraphRunner, state: SearchState)
 def check_fusions_around_random_nodes(runner: SubgraphRunner, state: SearchState) -> None:
     """With its distribution narrowed to one value, a random node can run among its neighbours too."""
     graph = runner.graph
-    for at in sorted(at for at in runner.trace.random if graph.ops[at].startswith("Random")):
+    for at in sorted(at for at in runner.trace.random if not graph.is_container(at)):
         near = graph.nearest(at, state.live)[:NEIGHBOURS]
         if pinned := pinned_among(runner.trace, at, near):
             _Fusion(pinned, at, near).blame(state)
