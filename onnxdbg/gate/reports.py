@@ -69,6 +69,7 @@ class _Gate:
 
     def decide(self, min_coverage: float) -> Decision:
         self._check_target()
+        self._check_help()
         self._check_findings()
         self._check_coverage(min_coverage)
         self._check_outputs()
@@ -86,6 +87,14 @@ class _Gate:
             if earlier["version"] or now.version:
                 remark += " Name the same target, or keep an accepted file for each."
                 self._add("target", "inconclusive", remark)
+            self.decision.remarks.append(remark)
+
+    def _check_help(self) -> None:
+        """The user's own conversion has none of it, so it would now fail."""
+        earlier = self.baseline.get("help")
+        if earlier is not None and (new := [each for each in self.report.help if each not in earlier]):
+            remark = f"New: the model runs only with help: {'; '.join(new)}."
+            self._add("help", "diverged", remark)
             self.decision.remarks.append(remark)
 
     def _check_findings(self) -> None:

@@ -99,6 +99,15 @@ def test_the_accepted_file_is_small_and_has_a_line_for_each_finding(tmp_path):
         decide(report, {**edited, "fingerprints": {"n7": "?"}})
 
 
+def test_help_that_was_not_needed_before_fails_until_it_is_accepted(tmp_path):
+    plain = onnxdbg.diff(chain(1), X, "ort")
+    helped = replace(plain, help=["opset raised from 11 to 17"])
+    decision = decide(helped, write_accepted(plain, tmp_path / "known.json"))
+    assert decision.status == "diverged" and "opset raised" in str(decision)
+    accepted = write_accepted(helped, tmp_path / "known.json")
+    assert decide(helped, accepted).status == decide(plain, accepted).status == "match"
+
+
 def test_a_gate_that_checked_no_node_fails():
     report = onnxdbg.diff(chain(2), X, "ort")
     report = replace(
