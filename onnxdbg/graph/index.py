@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -10,6 +9,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxdbg.graph import ops
@@ -118,6 +118,31 @@ class Graph:
         read_weights(holder, self.model.weights)
         return onnx.numpy_helper.to_array(holder.graph.initializer[0])
 
+    def operand(self, at: int, slot: int) -> str:
+        """The name of a node's input, or "" if it is not given."""
+        inputs = self.nodes[at].input
+        return inputs[slot] if slot < len(inputs) else ""
+
+    def is_constant(self, name: str) -> bool:
+        return name in self.initializers or (
+            name in self.producer and self.ops[self.producer[name]] == "Constant"
+        )
+
+    def constant(self, name: str) -> Any:
+        """The value of an initializer or of a Constant node, else None."""
+        if name in self.initializers:
+            return self.initializer_value(name)
+        if not self.is_constant(name):
+            return None
+        holder = onnx.ModelProto(graph=onnx.GraphProto(node=[self.nodes[self.producer[name]]]))
+        read_weights(holder, self.model.weights)
+        for attribute in holder.graph.node[0].attribute:
+            value = onnx.helper.get_attribute_value(attribute)
+            if isinstance(value, onnx.TensorProto):
+                return onnx.numpy_helper.to_array(value)
+            return np.array(value, np.float32 if "float" in attribute.name else None)
+        return None
+
     def weight_bytes(self, at: int) -> int:
         """Of the large weights that the node reads."""
         return external_bytes(self.initializers[name] for name in self.reads[at] if name in self.initializers)
@@ -200,9 +225,5 @@ class Graph:
         return node.op_type in ops.RANDOM or any(map(self.is_random, inner))
 
     def _may_be_true(self, name: str) -> bool:
-        if name in self.initializers:
-            return bool(self.initializer_value(name).any())
-        with contextlib.suppress(KeyError, AttributeError):
-            if self.ops[self.producer[name]] == "Constant":
-                return bool(onnx.numpy_helper.to_array(self.attribute(self.producer[name], "value")).any())
-        return True
+        value = self.constant(name)
+        return value is None or bool(value.any())

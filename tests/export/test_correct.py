@@ -265,3 +265,11 @@ def test_inputs_whose_names_differ_only_in_case(dynamo):
     module, (a, b) = Cased().eval(), torch.randn(2, 3)
     model = export(module, a, b, dynamo=dynamo, input_names=["X", "x"])
     assert diff(model, (a, b), module).ok and diff(model, {"x": b, "X": a}, module).ok
+
+
+def test_the_disk_limit_is_not_taken_for_a_failure_of_the_module(monkeypatch):
+    module, x = Network(), image()
+    model = export(module, x, dynamo=False)
+    monkeypatch.setenv("ONNXDBG_MAX_DISK_GB", str(3 * x.nbytes / 2**30))
+    with pytest.raises(OnnxdbgError, match=r"^This comparison needs.*ONNXDBG_MAX_DISK_GB"):
+        diff(model, x, module)

@@ -18,12 +18,12 @@ from onnxdbg.base.writing import Written, expand, written
 from onnxdbg.present.cases import ALLOW_LARGE, Weights, case_weights, holdings, objection, shareable
 from onnxdbg.present.redaction import without_weights
 from onnxdbg.present.reproduce.bug_report import bug_report, title
-from onnxdbg.present.reproduce.data_set import DataSet
 from onnxdbg.present.reproduce.folder import (
     FOLDER,
     PAGE,
     REPORT,
     SCRIPT,
+    DataSet,
     check_folder,
     earlier_case,
     further_folders,

@@ -16,8 +16,7 @@ from onnxdbg.base.status import FAILURES
 from onnxdbg.graph.model import all_nodes, all_tensors, walk
 from onnxdbg.inputs.signature import type_text
 from onnxdbg.present.redaction import Redactor
-from onnxdbg.present.reproduce.data_set import DataSet
-from onnxdbg.present.reproduce.folder import FOLDER
+from onnxdbg.present.reproduce.folder import FOLDER, DataSet
 from onnxdbg.present.reproduce.script import Trial
 from onnxdbg.worker.code import local_path, plain_source
 

@@ -24,7 +24,7 @@ import psutil
 from onnxdbg.base.records import Case
 from onnxdbg.measure.distance import HALF_MAX, SMALLEST_MASK, mask_threshold, saturation_limit
 from onnxdbg.measure.precision import is_float
-from onnxdbg.present.reproduce.data_set import DataSet
+from onnxdbg.present.reproduce.folder import DataSet
 from onnxdbg.worker.environments import variables_for
 
 LONGEST_WAIT_SECONDS = 1e6

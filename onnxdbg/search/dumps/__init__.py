@@ -27,7 +27,7 @@ from onnxdbg.measure.precision import FLOAT16
 from onnxdbg.search.dumps.names import pair
 from onnxdbg.search.dumps.search import DumpResults, DumpSearch
 from onnxdbg.search.dumps.values import Entry, Reader, entries
-from onnxdbg.search.regions.judge import Check
+from onnxdbg.search.regions.judge import RegionCheck
 from onnxdbg.search.target import search_graph
 from onnxdbg.targets import Recorded
 
@@ -68,7 +68,7 @@ def compare_with_dump(
     return replace(gather(session, model, [result], inspectors), reference=info)
 
 
-def _fits_16_bits(check: Check) -> bool:
+def _fits_16_bits(check: RegionCheck) -> bool:
     """In every part, since large values can hide that the small ones are all wrong."""
     parts = (worst_part(tensor.expected, tensor.actual, FLOAT16) for tensor in check.own.values())
     return check.error <= FLOAT16_L2 and all(error <= MAX_ERROR for _, error in filter(None, parts))

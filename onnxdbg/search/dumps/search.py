@@ -13,7 +13,7 @@ from onnxdbg.engine.results import make_finding
 from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.search.regions import RegionFault
 from onnxdbg.search.regions.cut import Region, Values, cut_region
-from onnxdbg.search.regions.judge import Check, explain
+from onnxdbg.search.regions.judge import RegionCheck, explain
 from onnxdbg.search.regions.recorded import RecordedSearch
 from onnxdbg.search.regions.results import RegionResults
 from onnxdbg.targets import Recorded
@@ -41,12 +41,12 @@ class DumpSearch(RecordedSearch):
         """A dump's names are the user's word for what it holds."""
         return set()
 
-    def judge(self, region: Region, check: Check) -> Check:
+    def judge(self, region: Region, check: RegionCheck) -> RegionCheck:
         graph, trace, dumped = self.graph, self.replays[region], self.recorded(region)
         if unrepeatable := [at for at in region.nodes[:-1] if self._may_vary(at)]:
-            return Check(Reason.NOT_REPEATABLE(graph.label(unrepeatable[0])))
+            return RegionCheck(Reason.NOT_REPEATABLE(graph.label(unrepeatable[0])))
         if any(self.pairs[name].dtype != self.trace.dtype(name) for name in region.inputs):
-            return Check(Reason.CANNOT_REPLAY())
+            return RegionCheck(Reason.CANNOT_REPLAY())
         found, worst = explain(trace, region, dumped), mismatch(*check.own.values())
         if isinstance(found, Mismatch) and len(graph.without_constants(region.nodes)) > 1:
             # A node that uses all of its limit in 16 bits would make any fault pass for rounding.

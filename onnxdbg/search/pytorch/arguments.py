@@ -21,7 +21,7 @@ from onnxdbg.graph.model import Model
 from onnxdbg.graph.source import metadata
 from onnxdbg.inputs.samples import prepare_samples
 from onnxdbg.inputs.signature import signature
-from onnxdbg.search.pytorch.recording import Recording, Value, to_numpy, to_torch
+from onnxdbg.search.pytorch.recording import Recording, TorchValue, to_numpy, to_torch
 
 ORIGINAL_NAME = "pkg.torch.onnx.original_node_name"
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -197,7 +197,7 @@ def _input_places(model: Model, names: list[str], labels: list[str], leaves: lis
     )
 
 
-def output_values(model: Model, recording: Recording, workspace: Workspace) -> dict[str, Value]:
+def output_values(model: Model, recording: Recording, workspace: Workspace) -> dict[str, TorchValue]:
     """The module's result for each ONNX output."""
     names = [output.name for output in model.proto.graph.output]
     tensors = [value for _, value in recording.outputs if value]
@@ -207,7 +207,7 @@ def output_values(model: Model, recording: Recording, workspace: Workspace) -> d
     if len(recording.outputs) == len(names):
         numbers = iter(recording.numbers)
         return {
-            name: value or Value(workspace.store({name: torch.tensor(next(numbers)).numpy()})[name])
+            name: value or TorchValue(workspace.store({name: torch.tensor(next(numbers)).numpy()})[name])
             for name, (_, value) in zip(names, recording.outputs, strict=True)
         }
     if all(name in keyed for name in names):

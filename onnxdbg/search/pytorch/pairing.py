@@ -17,7 +17,7 @@ from typing import Any
 from onnxdbg.graph.index import Graph, Origin
 from onnxdbg.graph.source import frames, legacy_scope, metadata, name_scopes, source_line
 from onnxdbg.search.pytorch.arguments import ORIGINAL_NAME
-from onnxdbg.search.pytorch.recording import Call, ModuleCall, Recording, Value, plain_name
+from onnxdbg.search.pytorch.recording import AtenCall, ModuleCall, Recording, TorchValue, plain_name
 
 FX_NODE = "pkg.torch.onnx.fx_node"
 _FX_CALL = re.compile(r"%(\w+) : .*?call_function\[target=([\w.]+)\]\(args = (.*), kwargs = .*\)", re.DOTALL)
@@ -36,9 +36,11 @@ _SPELLINGS = {
 class Pairing:
     """PyTorch's value for some of the tensors that nodes write."""
 
-    values: dict[str, Value] = field(default_factory=dict)
+    values: dict[str, TorchValue] = field(default_factory=dict)
     by_module: set[str] = field(default_factory=set)  # those that only a module's boundary paired
-    translated: set[Call] | None = None  # the calls that have nodes; None where the metadata does not tell
+    translated: set[AtenCall] | None = (
+        None  # the calls that have nodes; None where the metadata does not tell
+    )
     matched_nodes: set[int] = field(default_factory=set)  # the nodes of those calls
 
 
@@ -109,14 +111,14 @@ def _pair_operations(
     declared = (*graph.inputs.values(), *graph.outputs.values())
     original = {value.name: metadata(value).get(ORIGINAL_NAME, value.name) for value in declared}
     known = {original[name]: value for name, value in recording.inputs.items()}
-    matched: dict[str, Call] = {}
-    calls: dict[tuple[str | None, str], list[Call]] = defaultdict(list)
+    matched: dict[str, AtenCall] = {}
+    calls: dict[tuple[str | None, str], list[AtenCall]] = defaultdict(list)
     for call in recording.calls:
         calls[call.module, _spelling(call.name)].append(call)
     peers = _groups(operations, lambda each: (each.module, each.op, each.place))
     taken = pairs.translated = set()
 
-    def choose(operation: _Operation) -> Call | None:
+    def choose(operation: _Operation) -> AtenCall | None:
         alike = calls[operation.module, operation.op]
         # The lines decide only while they fit: the file may have been edited since the export.
         on_line = [call for call in alike if call.is_under(*operation.place)] or alike
@@ -160,7 +162,7 @@ def _serial(operation: _Operation) -> int:
     return int(number) if number.isdecimal() else 0
 
 
-def _agreement(operation: _Operation, call: Call, known: Mapping[str, Value]) -> int | None:
+def _agreement(operation: _Operation, call: AtenCall, known: Mapping[str, TorchValue]) -> int | None:
     """How many arguments are known to be the same on both sides. None if one is known not to be."""
     same = [
         known[name] is value for name, value in _argument_values(operation.args, call.args) if name in known
@@ -168,8 +170,8 @@ def _agreement(operation: _Operation, call: Call, known: Mapping[str, Value]) ->
     return len(same) if all(same) else None
 
 
-def _argument_values(names: Any, given: Any) -> Iterable[tuple[str, Value]]:
-    if isinstance(names, str) and isinstance(given, Value) and not names.startswith(_PROMOTION):
+def _argument_values(names: Any, given: Any) -> Iterable[tuple[str, TorchValue]]:
+    if isinstance(names, str) and isinstance(given, TorchValue) and not names.startswith(_PROMOTION):
         yield names, given
     elif isinstance(names, list) and isinstance(given, (list, tuple)):
         for name, item in zip(names, given, strict=False):
@@ -201,7 +203,9 @@ def _legacy_owners(graph: Graph, recording: Recording) -> dict[int, ModuleCall]:
     return {at: by_scope[scope] for at, scope in scopes.items() if scope in by_scope and scope is not None}
 
 
-def _boundaries(graph: Graph, recording: Recording, owners: Mapping[int, ModuleCall]) -> dict[str, Value]:
+def _boundaries(
+    graph: Graph, recording: Recording, owners: Mapping[int, ModuleCall]
+) -> dict[str, TorchValue]:
     """Where one tensor leaves a module that returns one, or enters a module that takes one, they are the same."""
     members: dict[ModuleCall, set[int]] = defaultdict(set)
     for at, owner in owners.items():
@@ -210,9 +214,9 @@ def _boundaries(graph: Graph, recording: Recording, owners: Mapping[int, ModuleC
             members[call].add(at)
             call = call.parent
     folded = _folded_norms(recording, {call.name for call in members})
-    found: dict[str, Value] = {}
+    found: dict[str, TorchValue] = {}
 
-    def add(names: Iterable[str], values: list[Value], *, leaving: bool) -> None:
+    def add(names: Iterable[str], values: list[TorchValue], *, leaving: bool) -> None:
         data = [name for name in dict.fromkeys(names) if graph.origin[name] == Origin.DATA]
         if len(data) != 1 or len(set(values)) != 1 or data[0] not in graph.producer:
             return
@@ -235,7 +239,7 @@ def _boundaries(graph: Graph, recording: Recording, owners: Mapping[int, ModuleC
     return found
 
 
-def _rankings(graph: Graph, recording: Recording, owners: Mapping[int, ModuleCall]) -> dict[str, Value]:
+def _rankings(graph: Graph, recording: Recording, owners: Mapping[int, ModuleCall]) -> dict[str, TorchValue]:
     """Each TopK's indices. PyTorch orders equal values as it likes, so their readers must get its own."""
     nodes = _groups([at for at in owners if graph.ops[at] == "TopK"], lambda at: owners[at].name)
     calls = _groups(
@@ -249,7 +253,7 @@ def _rankings(graph: Graph, recording: Recording, owners: Mapping[int, ModuleCal
     }
 
 
-def _folded_norms(recording: Recording, with_nodes: set[str]) -> dict[Value, Value]:
+def _folded_norms(recording: Recording, with_nodes: set[str]) -> dict[TorchValue, TorchValue]:
     """A batch normalization that has no node was folded into the node before it, which now gives its result."""
     return {
         call.inputs[0]: call.outputs[0]

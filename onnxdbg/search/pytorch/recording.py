@@ -1,4 +1,4 @@
-"""Runs a PyTorch module once, and keeps each operation that it ran with the values on both sides of it."""
+"""One run of a PyTorch module: each operation with the values on both sides of it, and a few of them run again."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import copy
 import dataclasses
 import inspect
 import linecache
+import math
 import os
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,9 +21,10 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.errors import OnnxdbgError, ResourceError
 from onnxdbg.base.store import Stored, append_value, numpy_dtype
 from onnxdbg.graph.source import Frame, short_path
+from onnxdbg.measure.distance import measure
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
 _GENERATED = "<eval_with_key>"  # the code that torch.fx writes for a graph
@@ -31,20 +33,20 @@ _COPIES = frozenset({"alias", "clone", "contiguous", "detach", "lift_fresh", "li
 
 
 @dataclass(eq=False)
-class Value:
+class TorchValue:
     """What one tensor held at one moment."""
 
     stored: Stored | None  # None for a weight, which `held` has, and for what numpy cannot hold
-    call: Call | None = None
+    call: AtenCall | None = None
     held: torch.Tensor | None = None
     # For a tensor that was changed through one of its views: what it held before, and the calls that changed it.
-    previous: Value | None = None
-    writes: list[Call] = field(default_factory=list)
+    previous: TorchValue | None = None
+    writes: list[AtenCall] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class Call:
-    """One ATen operation. In `args` and `kwargs` a Value stands for each tensor."""
+class AtenCall:
+    """One ATen operation. In `args` and `kwargs` a TorchValue stands for each tensor."""
 
     op: Any
     args: tuple[Any, ...]
@@ -52,7 +54,7 @@ class Call:
     module: str
     stack: tuple[Frame, ...]  # innermost first, without torch's own
     number: int
-    outputs: list[Value] = field(default_factory=list)
+    outputs: list[TorchValue] = field(default_factory=list)
     random: bool = False
 
     @property
@@ -79,8 +81,8 @@ class Call:
         return bool(updates or (self.random and "dropout" in self.name))
 
     @property
-    def inputs(self) -> list[Value]:
-        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Value)]
+    def inputs(self) -> list[TorchValue]:
+        return [leaf for leaf in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(leaf, TorchValue)]
 
 
 @dataclass(eq=False)
@@ -89,25 +91,27 @@ class ModuleCall:
 
     name: str
     parent: ModuleCall | None
-    inputs: list[Value]  # the positional ones
-    outputs: list[Value] = field(default_factory=list)
+    inputs: list[TorchValue]  # the positional ones
+    outputs: list[TorchValue] = field(default_factory=list)
 
 
 @dataclass
 class Recording:
     """One run of the module."""
 
-    calls: list[Call]
+    calls: list[AtenCall]
     modules: list[ModuleCall]  # in the order in which they began
     names: dict[str, str]  # each path to a submodule -> the first, which calls use
-    inputs: dict[str, Value]  # by the names of the ONNX inputs
-    outputs: list[tuple[str | None, Value | None]]  # with its key, if it has one; None stands for a number
+    inputs: dict[str, TorchValue]  # by the names of the ONNX inputs
+    outputs: list[
+        tuple[str | None, TorchValue | None]
+    ]  # with its key, if it has one; None stands for a number
     numbers: list[Any]
 
 
-def calls_behind(value: Value, stops: Collection[Value]) -> list[Call]:
+def calls_behind(value: TorchValue, stops: Collection[TorchValue]) -> list[AtenCall]:
     """The calls that lead from `stops` to the value, in order."""
-    calls: set[Call] = set()
+    calls: set[AtenCall] = set()
     seen, pending = {value}, [value]
     while pending:
         current = pending.pop()
@@ -145,7 +149,7 @@ def record(
                         (key, recorder.value(leaf, keep=True) if isinstance(leaf, torch.Tensor) else None)
                         for key, leaf in leaves
                     ]
-            except (OSError, MemoryError):
+            except (OSError, MemoryError, ResourceError):
                 raise
             except Exception as error:
                 failure = error
@@ -228,7 +232,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, module: torch.nn.Module, stream: BinaryIO) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[AtenCall] = []
         self.modules: list[ModuleCall] = []
         self._names = {id(each): name for name, each in module.named_modules()}
         self.paths = {
@@ -240,7 +244,7 @@ class _Recorder(TorchDispatchMode):
         self._values = (
             torch.utils.weak.WeakIdKeyDictionary()
         )  # tensor -> its Value, and the writes seen by then
-        self._writes: dict[int, list[Call]] = {}  # by storage
+        self._writes: dict[int, list[AtenCall]] = {}  # by storage
         self._written: list[torch.Tensor] = []  # kept alive, so that no other storage takes their address
         state = [*module.parameters(), *module.buffers()]
         state += [v for each in module.modules() for v in vars(each).values() if isinstance(v, torch.Tensor)]
@@ -267,7 +271,7 @@ class _Recorder(TorchDispatchMode):
                     if tensor.layout != torch.strided or not torch.equal(tensor, content):
                         tensor.copy_(content)
 
-    def value(self, tensor: torch.Tensor, *, keep: bool = False) -> Value:
+    def value(self, tensor: torch.Tensor, *, keep: bool = False) -> TorchValue:
         """With `keep`, even a weight is stored."""
         with self._unwatched():
             known, seen = self._values.get(tensor, (None, 0))
@@ -289,7 +293,7 @@ class _Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         positional, named = pytree.tree_map_only(torch.Tensor, self.value, (args, kwargs))
         module = self._open[-1].name if self._open else ""
-        call = Call(op, positional, named, module, _user_stack(), len(self.calls))
+        call = AtenCall(op, positional, named, module, _user_stack(), len(self.calls))
         written = _written(op, args, kwargs)
         self._undo += [(tensor, tensor.clone()) for tensor in written if _storage(tensor) in self._state]
         seed = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
@@ -309,9 +313,9 @@ class _Recorder(TorchDispatchMode):
             self.calls.append(call)
         return result
 
-    def _new(self, tensor: torch.Tensor, call: Call | None, *, keep: bool = False) -> Value:
+    def _new(self, tensor: torch.Tensor, call: AtenCall | None, *, keep: bool = False) -> TorchValue:
         storage = _storage(tensor)
-        value = Value(None, call)
+        value = TorchValue(None, call)
         if storage in self._state and storage not in self._writes and not keep:
             value.held = tensor
         else:
@@ -328,7 +332,7 @@ class _Recorder(TorchDispatchMode):
         finally:
             self._busy = was
 
-    def _tensors(self, nested: Any) -> list[Value]:
+    def _tensors(self, nested: Any) -> list[TorchValue]:
         return [self.value(leaf) for _, leaf in flatten(nested) if isinstance(leaf, torch.Tensor)]
 
     def _enter(self, module: torch.nn.Module, args: Any) -> None:
@@ -371,3 +375,73 @@ def _user_stack() -> tuple[Frame, ...]:
 
 def _frame(file: str, line: int) -> Frame:
     return Frame(short_path(file), line, linecache.getline(file, line).strip() or None)
+
+
+class Replay(torch.nn.Module):
+    """Recorded calls as a module. It takes those of `sources` that they read, and returns each of `results`."""
+
+    def __init__(
+        self, calls: Sequence[AtenCall], sources: Collection[TorchValue], results: Sequence[TorchValue]
+    ) -> None:
+        super().__init__()
+        self.calls, self.results = calls, results
+        made = {value for call in calls for value in call.outputs}
+        read = dict.fromkeys(_first(value, {*sources, *made}) for call in calls for value in call.inputs)
+        self.inputs = [value for value in read if value in sources]
+        self.constants = [value for value in read if value not in made and value not in sources]
+        for at, value in enumerate(self.constants):
+            self.register_buffer(f"constant_{at}", _tensor(value))
+        self.eval()
+
+    def arguments(self) -> tuple[torch.Tensor, ...]:
+        """As they were recorded."""
+        return tuple(map(_tensor, self.inputs))
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        held = {value: getattr(self, f"constant_{at}") for at, value in enumerate(self.constants)}
+        held |= dict(zip(self.inputs, tensors, strict=True))
+        if writes := any(call.op._schema.is_mutable for call in self.calls):
+            held = {value: tensor.clone() for value, tensor in held.items()}
+        kept = {}
+        for call in self.calls:
+            args, kwargs = pytree.tree_map_only(
+                TorchValue, lambda v: held[_first(v, held)], (call.args, call.kwargs)
+            )
+            outputs = [leaf for leaf in pytree.tree_leaves(call.op(*args, **kwargs)) if torch.is_tensor(leaf)]
+            for value, tensor in zip(call.outputs, outputs, strict=True):
+                held[value], kept[value] = tensor, tensor.clone() if writes else tensor
+        return tuple(kept[value] if value in kept else held[_first(value, held)] for value in self.results)
+
+
+def movement(
+    calls: Sequence[AtenCall], sources: Collection[TorchValue], result: TorchValue, step: float
+) -> float:
+    """The relative L2 distance that a result moves when its inputs are rounded differently; infinite if unknown."""
+    generator = torch.Generator().manual_seed(0)
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        noise = step * torch.randn(tensor.shape, generator=generator)
+        return (tensor * (1 + noise)).to(tensor.dtype) if tensor.is_floating_point() else tensor
+
+    try:
+        replay = Replay(calls, sources, [result])
+        (again,) = replay(*map(moved, replay.arguments()))
+    except (RuntimeError, KeyError):  # they need more than was recorded, or their device
+        return math.inf
+    difference = measure(result.stored and result.stored.read(), to_numpy(again))
+    return difference.l2 if difference and not difference.nonfinite else math.inf
+
+
+def _first(value: TorchValue, among: Collection[TorchValue]) -> TorchValue:
+    """A tensor that was changed through a view is the same object as before."""
+    while value not in among and value.previous:
+        value = value.previous
+    return value
+
+
+def _tensor(value: TorchValue) -> torch.Tensor:
+    if value.stored:
+        return to_torch(value.stored.read())
+    if value.held is None:
+        raise RuntimeError("the tensor was not recorded")
+    return value.held.detach().cpu().clone()

@@ -8,11 +8,12 @@ from functools import cached_property
 
 import torch
 
+from onnxdbg.base.phrases import some
 from onnxdbg.base.records import Finding, SourceLine, Tensor
 from onnxdbg.engine.results import GraphResult, make_finding
 from onnxdbg.graph.source import sources
 from onnxdbg.measure.compare import compare, expected_only, mismatch
-from onnxdbg.search.pytorch.recording import Call
+from onnxdbg.search.pytorch.recording import AtenCall
 from onnxdbg.search.pytorch.search import ExportSearch
 from onnxdbg.search.pytorch.stages import Diagnosis, diagnose
 from onnxdbg.search.regions import RegionFault
@@ -21,7 +22,6 @@ from onnxdbg.search.regions.results import RegionResults
 
 MOST_DIAGNOSED = 8  # each costs an export
 MOST_RIGHT_WHEN_FRESH = 2  # the wrong checkpoint makes a fault of every layer
-MOST_LISTED = 4
 
 
 class ExportResults(RegionResults[ExportSearch]):
@@ -109,7 +109,7 @@ class ExportResults(RegionResults[ExportSearch]):
     def _source_lines(self) -> dict[str, SourceLine]:
         return sources(self.graph.model.proto)
 
-    def _source(self, name: str, calls: list[Call], guilty: Call | None) -> SourceLine | None:
+    def _source(self, name: str, calls: list[AtenCall], guilty: AtenCall | None) -> SourceLine | None:
         """The run knows the innermost line, and has one for a legacy export too. Else it is the metadata's."""
         told = self._source_lines.get(self.graph.names[self.graph.producer[name]])
         call = guilty and next((c for c in calls if (c.op, c.stack) == (guilty.op, guilty.stack)), None)
@@ -126,7 +126,7 @@ class ExportResults(RegionResults[ExportSearch]):
         )
         return SourceLine(told.module if told and same else call.module, *call.frame)
 
-    def _without_nodes(self, calls: list[Call], blamed: list[int]) -> list[Call]:
+    def _without_nodes(self, calls: list[AtenCall], blamed: list[int]) -> list[AtenCall]:
         """Told only where every node belongs to a known call, since the others may be what became of the rest."""
         pairing = self.search.pairing
         if pairing.translated is None or not pairing.matched_nodes.issuperset(blamed):
@@ -134,10 +134,8 @@ class ExportResults(RegionResults[ExportSearch]):
         return [call for call in calls if call not in pairing.translated and not call.op.is_view]
 
 
-def _listed(calls: list[Call]) -> str:
-    def label(call: Call) -> str:
+def _listed(calls: list[AtenCall]) -> str:
+    def label(call: AtenCall) -> str:
         return f"{call.name} ({call.frame.file}:{call.frame.line})" if call.frame else call.name
 
-    labels = list(dict.fromkeys(map(label, calls)))
-    rest = f" and {len(labels) - MOST_LISTED} more" if len(labels) > MOST_LISTED else ""
-    return ", ".join(labels[:MOST_LISTED]) + rest
+    return some(list(dict.fromkeys(map(label, calls))))

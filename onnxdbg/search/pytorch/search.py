@@ -21,11 +21,10 @@ from onnxdbg.graph.types import is_array
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.measure.precision import is_float
 from onnxdbg.search.pytorch.pairing import Pairing
-from onnxdbg.search.pytorch.recording import Call, Recording, Value, calls_behind, to_numpy
-from onnxdbg.search.pytorch.replay import movement
+from onnxdbg.search.pytorch.recording import AtenCall, Recording, TorchValue, calls_behind, movement, to_numpy
 from onnxdbg.search.regions import RegionFault
 from onnxdbg.search.regions.cut import Region
-from onnxdbg.search.regions.judge import Check, explain
+from onnxdbg.search.regions.judge import RegionCheck, explain
 from onnxdbg.search.regions.recorded import RecordedSearch, replay
 from onnxdbg.worker.outcome import Failure
 
@@ -45,7 +44,7 @@ class ExportSearch(RecordedSearch):
         feeds: Mapping[str, Stored],
         recording: Recording,
         pairing: Pairing,
-        outputs: Mapping[str, Value],
+        outputs: Mapping[str, TorchValue],
     ) -> None:
         self.recording, self.pairing, self.outputs = recording, pairing, outputs
         used = [at for at in range(len(graph)) if at not in graph.unused]
@@ -78,20 +77,20 @@ class ExportSearch(RecordedSearch):
         graph, choosing = self.graph, [self.graph.producer[name] for name in self.ties]
         return {*self.ties, *graph.all_writes(graph.downstream(choosing, range(len(graph))))}
 
-    def calls(self, region: Region) -> list[Call]:
+    def calls(self, region: Region) -> list[AtenCall]:
         """What PyTorch ran in the place of the region."""
         return calls_behind(self.value(region), self.sources(region))
 
-    def value(self, region: Region) -> Value:
+    def value(self, region: Region) -> TorchValue:
         return self.values[self.check(region).tensor or region.outputs[0]]
 
-    def sources(self, region: Region) -> set[Value]:
+    def sources(self, region: Region) -> set[TorchValue]:
         return {*self.recording.inputs.values(), *(self.values[name] for name in region.inputs)}
 
-    def failed(self, region: Region, failure: Failure) -> Check:
-        return Check(failure=failure).fail(failure.kind, region.outputs[0], _cannot_run(failure))
+    def failed(self, region: Region, failure: Failure) -> RegionCheck:
+        return RegionCheck(failure=failure).fail(failure.kind, region.outputs[0], _cannot_run(failure))
 
-    def judge(self, region: Region, check: Check) -> Check:
+    def judge(self, region: Region, check: RegionCheck) -> RegionCheck:
         trace, found = self.replays[region], mismatch(*check.own.values())
         if found is None:
             return check
@@ -108,7 +107,7 @@ class ExportSearch(RecordedSearch):
         by_last_node = not self._makes_own_nonfinite(region)
         return self.settle(check, explain(trace, region, self.recorded(region), by_last_node=by_last_node))
 
-    def _picks_equal_values(self, region: Region, check: Check) -> bool:
+    def _picks_equal_values(self, region: Region, check: RegionCheck) -> bool:
         graph, trace, at = self.graph, self.replays[region], region.nodes[-1]
         name = graph.writes[at][-1]
         if (
@@ -126,7 +125,7 @@ class ExportSearch(RecordedSearch):
             picked = [np.sort(each, axis) for each in picked]
         return bool(np.array_equal(picked[0], picked[1]))
 
-    def _is_unstable_translation(self, region: Region, check: Check) -> bool:
+    def _is_unstable_translation(self, region: Region, check: RegionCheck) -> bool:
         """Rounding inside a region is no excuse for a large error where PyTorch has none: exp(x) - 1 for expm1."""
         tensor = max(check.own.values(), key=lambda tensor: tensor.error or 0)
         operators = {self.graph.ops[at] for at in region.nodes} - {"Constant"}
@@ -188,7 +187,7 @@ class ExportSearch(RecordedSearch):
                     RegionFault([], [whole], check, [*check.facts, f"The export is at fault. {why}"])
                 )
         if self.failure and not any(fault.check.failure or fault.check.kind in WRONG_TYPE for fault in found):
-            check = Check(failure=self.failure).fail(self.failure.kind, None, _cannot_run(self.failure))
+            check = RegionCheck(failure=self.failure).fail(self.failure.kind, None, _cannot_run(self.failure))
             found.append(
                 RegionFault(
                     [], [], check, [*check.facts, "The export is at fault, though each part of it runs."]
@@ -239,7 +238,7 @@ class ExportSearch(RecordedSearch):
                 return False
         return True
 
-    def _stored(self, value: Value) -> Stored | None:
+    def _stored(self, value: TorchValue) -> Stored | None:
         """A view of a weight is not recorded."""
         return None if value.held is None else self.session.workspace.store({"": to_numpy(value.held)})[""]
 

@@ -22,8 +22,7 @@ from onnxdbg.base.store import Stored
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.source import short_path
 from onnxdbg.measure.compare import compare, mismatch
-from onnxdbg.search.pytorch.recording import Call, to_numpy
-from onnxdbg.search.pytorch.replay import Replay
+from onnxdbg.search.pytorch.recording import AtenCall, Replay, to_numpy
 from onnxdbg.search.pytorch.search import ExportSearch
 from onnxdbg.search.regions.cut import Region
 from onnxdbg.worker.outcome import Outcome
@@ -37,7 +36,7 @@ class Diagnosis:
     """What a fresh export showed. Without a cause or `fresh_is_right`, it told nothing."""
 
     cause: Cause | None = None
-    call: Call | None = None  # the one that is translated wrongly
+    call: AtenCall | None = None  # the one that is translated wrongly
     fresh_is_right: bool = False
 
 
@@ -69,7 +68,7 @@ def _translation(fresh: _FreshExport, plain: Outcome, legacy: bool) -> Diagnosis
     return Diagnosis(Cause(TRANSLATION, names, file, line, evidence), call)
 
 
-def _translator(call: Call) -> tuple[str | None, int | None]:
+def _translator(call: AtenCall) -> tuple[str | None, int | None]:
     """Where onnxscript's function for the operation is, if its private registry is still as we know it."""
     with contextlib.suppress(AttributeError, LookupError, OSError, TypeError):
         registry = sys.modules["onnxscript.function_libs.torch_lib.registration"].default_registry
@@ -122,7 +121,7 @@ def _rule_place(rule: Any) -> tuple[str, str | None, int | None]:
 class _FreshExport:
     """A region's operations, exported without the optimiser, with the result of each as an output."""
 
-    def __init__(self, search: ExportSearch, region: Region, calls: list[Call], legacy: bool) -> None:
+    def __init__(self, search: ExportSearch, region: Region, calls: list[AtenCall], legacy: bool) -> None:
         self._session, self._check, self.calls = search.session, search.check(region), calls
         name, final = str(self._check.tensor), search.value(region)
         self._limit = search.session.precision([search.pairs[name].dtype]).limit(search.session.tolerance)

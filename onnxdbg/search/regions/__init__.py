@@ -21,11 +21,11 @@ from onnxdbg.engine.batches import parts
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference import ReferenceTrace
 from onnxdbg.search.regions.cut import Region, cut_region
-from onnxdbg.search.regions.judge import Check
+from onnxdbg.search.regions.judge import RegionCheck
 from onnxdbg.worker.runner import OutOfTimeError
 
 P = TypeVar("P")  # what a tensor is paired with
-C = TypeVar("C", bound=Check)
+C = TypeVar("C", bound=RegionCheck)
 
 NEAREST_FAULTS = 3
 
@@ -36,7 +36,7 @@ class RegionFault:
 
     nodes: list[int]  # none where the graph is wrong only as a whole
     regions: list[Region]  # `check` is that of the first
-    check: Check
+    check: RegionCheck
     facts: list[str]
 
 

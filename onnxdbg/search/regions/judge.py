@@ -16,11 +16,11 @@ from onnxdbg.tolerance.groups import USUAL, Criteria, unexplained
 from onnxdbg.tolerance.nodes import check_alone
 from onnxdbg.worker.outcome import Failure
 
-C = TypeVar("C", bound="Check")
+C = TypeVar("C", bound="RegionCheck")
 
 
 @dataclass
-class Check:
+class RegionCheck:
     """How one region did, when both sides had the same inputs. It is at fault once `fail` has been called."""
 
     decision: Decision = field(default_factory=Reason.WITHIN_LIMIT)

@@ -19,14 +19,14 @@ from onnxdbg.graph.cut import Cutter, Subgraph
 from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.search.regions import RegionSearch
 from onnxdbg.search.regions.cut import Region, Values, run_with_inputs_replaced
-from onnxdbg.search.regions.judge import Check
+from onnxdbg.search.regions.judge import RegionCheck
 from onnxdbg.worker.outcome import Failure, Outcome
 
 
-class RecordedSearch(RegionSearch[Stored, Check]):
+class RecordedSearch(RegionSearch[Stored, RegionCheck]):
     """`pairs` holds the recorded values. With `trusted` they are taken to be right, and the graph is judged."""
 
-    new_check = Check
+    new_check = RegionCheck
 
     def __init__(self, trace: ReferenceTrace, pairs: Values, *, trusted: bool) -> None:
         super().__init__(trace, pairs)
@@ -43,7 +43,7 @@ class RecordedSearch(RegionSearch[Stored, Check]):
             self._accumulated[name] = self._compare(name, self.trace.expected[name], limit, run)
         return self._accumulated[name]
 
-    def measure(self, regions: Sequence[Region]) -> dict[Region, Check]:
+    def measure(self, regions: Sequence[Region]) -> dict[Region, RegionCheck]:
         """The regions must be cut at the same tensors. Those whose inputs had not drifted need no new run."""
         known = self.trace.expected
         drifted = [r for r in regions if r.outputs[0] not in known or not all(map(self._is_exact, r.inputs))]
@@ -58,19 +58,19 @@ class RecordedSearch(RegionSearch[Stored, Check]):
             own = ChainMap(inputs, values if region in again else {}, known)  # type: ignore[arg-type]
             self.replays[region] = trace = replace(self.trace, expected=own)
             limit = trace.limit(region.nodes)
-            checks[region] = Check(
+            checks[region] = RegionCheck(
                 own={name: self._compare(name, own[name], limit, "isolated") for name in region.outputs},
                 actual={name: (own if self.trusted else self.pairs)[name] for name in region.outputs},
             )
         return checks
 
-    def failed(self, region: Region, failure: Failure) -> Check:
-        return Check(Reason.CANNOT_REPLAY())
+    def failed(self, region: Region, failure: Failure) -> RegionCheck:
+        return RegionCheck(Reason.CANNOT_REPLAY())
 
     def recorded(self, region: Region) -> Values:
         return {name: self.pairs[name] for name in region.outputs}
 
-    def settle(self, check: Check, found: Decision | Mismatch) -> Check:
+    def settle(self, check: RegionCheck, found: Decision | Mismatch) -> RegionCheck:
         """The rules always judge the recording against the reference, so a trusted one has its sides swapped."""
         if isinstance(found, Decision):
             return check.decide(found)

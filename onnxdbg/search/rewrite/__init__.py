@@ -36,51 +36,51 @@ def compare_with_rewrite(
     metric: Metric | None,
 ) -> tuple[Found, Mixer]:
     """The rewrite is judged on the reference, then the target on the rewrite: each fault has one owner."""
-    comparisons = [_compare(session, model, samples[0], rewrite)]
+    searches = [_compare(session, model, samples[0], rewrite)]
     with contextlib.suppress(OutOfTimeError):  # what the earlier samples showed still holds
         for feeds in samples[1:]:
-            comparisons.append(_compare(session, model, feeds, rewrite))
-    _judge_scales(session, comparisons)
+            searches.append(_compare(session, model, feeds, rewrite))
+    _judge_scales(session, searches)
     each: list[GraphResult] = []
     searched: list[GraphResult] = []
-    for comparison in comparisons:
-        results = RewriteResults(comparison)
+    for search in searches:
+        results = RewriteResults(search)
         result, known = compare_bodies(results), blamed_nodes(each)
-        if comparison.runner.worker.target is not session.target.target:
+        if search.runner.worker.target is not session.target.target:
             theirs = search_target(results, blamed_nodes(searched))
             searched += [theirs] if theirs else []
             add_target(results, result, theirs)
         result.findings = [f for f in result.findings if not f.nodes or not known.issuperset(f.nodes)]
-        result.outputs_note = outputs_note(comparison, result)
+        result.outputs_note = outputs_note(search, result)
         each.append(result)
     each += [out_of_time(session, model, feeds) for feeds in samples[len(each) :]]
-    runs = not any(comparison.untouched.failure for comparison in comparisons)
-    sites = Ranking(session, comparisons, metric).run() if runs else []
+    runs = not any(search.untouched.failure for search in searches)
+    sites = Ranking(session, searches, metric).run() if runs else []
     if runs and session.target is session.reference:
-        note_error_on_this_cpu(comparisons[0])
+        note_error_on_this_cpu(searches[0])
     found, graph = gather(session, model, each, inspectors), rewrite.model.proto.SerializeToString()
-    return replace(found, sites=sites, converted_graph=graph), Mixer(comparisons)
+    return replace(found, sites=sites, converted_graph=graph), Mixer(searches)
 
 
 def _compare(session: Session, model: Model, feeds: Mapping[str, Stored], rewrite: Rewrite) -> RewriteSearch:
     trace = run_reference(session, model, feeds)
-    comparison = RewriteSearch(RewriteRunner(trace, rewrite, session.reference))
-    comparison.try_whole()
-    if comparison.untouched.failure and session.target.target is not session.reference.target:
+    search = RewriteSearch(RewriteRunner(trace, rewrite, session.reference))
+    search.try_whole()
+    if search.untouched.failure and session.target.target is not session.reference.target:
         on_target = RewriteSearch(RewriteRunner(trace, rewrite, session.target))
         on_target.try_whole()
         if on_target.untouched.values:
             session.note(
                 "The reference cannot run the rewrite, so a fault may be the rewrite's or the target's."
             )
-            comparison = on_target
-    comparison.run()
-    return comparison
+            search = on_target
+    search.run()
+    return search
 
 
-def _judge_scales(session: Session, comparisons: Sequence[RewriteSearch]) -> None:
+def _judge_scales(session: Session, searches: Sequence[RewriteSearch]) -> None:
     """Whether a scale suits its tensor shows only beside the other scales, and over all samples."""
-    checks = [[one.check(region) for region in one.regions] for one in comparisons]
+    checks = [[one.check(region) for region in one.regions] for one in searches]
     calibration = [[stats for check in sample for stats in check.calibration] for sample in checks]
     wrong = list(unsuitable_scales(calibration))
     for sample, stats, message in wrong:

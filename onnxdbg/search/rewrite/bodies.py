@@ -104,12 +104,12 @@ class _RewrittenContainer(Container):
             pairs = self.results.alignment.pairs
             captured = {n: p.name for n, p in pairs.items() if n in trace.feeds and p.name in feeds}
             extra = cast("dict[str, Stored]", feeds)
-            comparison = RewriteSearch(
+            search = RewriteSearch(
                 RewriteRunner(trace, Rewrite(model, names | captured), runner.worker, extra)
             )
-            comparison.try_whole()
-            comparison.run()
-            return compare_bodies(RewriteResults(comparison))
+            search.try_whole()
+            search.run()
+            return compare_bodies(RewriteResults(search))
 
         for one in islice(
             self.each_iteration(body, compare), MOST_ITERATIONS if self.own else ITERATIONS_WHEN_SOUND

@@ -18,12 +18,10 @@ from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.measure.distance import HALF_MAX
 from onnxdbg.measure.precision import is_float
 from onnxdbg.search.regions.cut import Region, Values
-from onnxdbg.search.regions.judge import Check, explain
+from onnxdbg.search.regions.judge import RegionCheck, explain
 from onnxdbg.search.rewrite.calibration import CalibrationStats
-from onnxdbg.search.rewrite.nodes import changes
-from onnxdbg.search.rewrite.pairs import GraphAlignment
-from onnxdbg.search.rewrite.precision_loss import PrecisionLoss
-from onnxdbg.search.rewrite.quant_error import QuantErrorModel
+from onnxdbg.search.rewrite.pairs import GraphAlignment, changes
+from onnxdbg.search.rewrite.precision_loss import PrecisionLoss, QuantErrorModel
 from onnxdbg.search.rewrite.quant_params import QUANTIZED_OPS
 from onnxdbg.search.rewrite.runner import RewriteRunner
 from onnxdbg.tolerance.mismatch import is_compared_exactly, wrongly_moved
@@ -31,7 +29,7 @@ from onnxdbg.worker.outcome import Failure
 
 
 @dataclass
-class RewriteCheck(Check):
+class RewriteCheck(RegionCheck):
     """`own` and `actual` are in the original's types."""
 
     raw: Values = field(default_factory=dict)  # the outputs as the rewrite has them

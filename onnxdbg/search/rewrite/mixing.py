@@ -26,25 +26,25 @@ MOST_FOLLOWER_BYTES = 1024
 class Mixer:
     """Keeps what `diff` learnt of how the two graphs pair up. It holds no worker, so it may outlive the search."""
 
-    def __init__(self, comparisons: Sequence[RewriteSearch]) -> None:
-        first = comparisons[0]
+    def __init__(self, searches: Sequence[RewriteSearch]) -> None:
+        first = searches[0]
         self.ours, self.theirs, self.pairs = first.runner.ours, first.runner.theirs, first.alignment.pairs
-        self.traces = [one.expected for one in comparisons]
-        self.feeds = [one.runner.feeds(one.alignment.pairs) for one in comparisons]  # of the rewrite
+        self.traces = [one.expected for one in searches]
+        self.feeds = [one.runner.feeds(one.alignment.pairs) for one in searches]  # of the rewrite
         self.runs = all(
-            one.runner.worker is one.session.reference and one.untouched.values for one in comparisons
+            one.runner.worker is one.session.reference and one.untouched.values for one in searches
         )  # on the reference
         self._workspace = first.session.workspace
         self.dtypes = {
             name: (first.runner.seen.get(other.name) or first.runner.fed(name, other)).dtype
             for name, other in self.pairs.items()
         }
-        lossy = (region for one in comparisons for region in one.regions if one.check(region).lossy)
+        lossy = (region for one in searches for region in one.regions if one.check(region).lossy)
         self.lossy = sorted(set(lossy), key=lambda region: region.nodes[::-1])
         self._shared: dict[str, bool] = {}
         self.overflows: list[list[str]] = []  # each stretch that does not fit float16
         self.faults: list[list[str]] = []  # the nodes of each other faulty region
-        for one in comparisons:
+        for one in searches:
             for region in one.faulty:
                 halved = any(self.dtypes.get(name) == "float16" for name in (*region.inputs, *region.outputs))
                 nodes = self.ours.main_nodes(region.nodes)

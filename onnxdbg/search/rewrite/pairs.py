@@ -1,23 +1,30 @@
-"""Which tensor of the rewrite holds the value of which tensor of the original, and the nodes between."""
+"""Which tensors and nodes of the rewrite stand for those of the original, and what it changed in them."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+import onnx
+
 from onnxdbg.base.store import Stored, numpy_dtype
+from onnxdbg.base.thresholds import SMALLEST_HALF
 from onnxdbg.graph import ops
+from onnxdbg.graph.describe import attribute_texts
 from onnxdbg.graph.index import Graph
-from onnxdbg.measure.precision import is_float
+from onnxdbg.graph.ops import default_attributes
+from onnxdbg.measure.distance import SMALLEST_MASK
+from onnxdbg.measure.precision import coarsest, is_float
 from onnxdbg.search.regions.cut import Region, cut_region
 from onnxdbg.search.rewrite.load import Rewrite
-from onnxdbg.search.rewrite.nodes import alike, is_constant, operand, unchanged
 from onnxdbg.search.rewrite.quant_params import QuantParams, params_at, params_of
 
 CODES_SUFFIX = "_quantized"  # how onnxruntime's quantizer names the codes of a tensor
 ACTIVATIONS = ("Relu", "Clip")
 CODE_TYPES = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}
 PASS_THROUGH = ("Constant", "Identity", "Dropout")
+FLOAT_TYPES = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +55,9 @@ def pair_by_name(ours: Graph, theirs: Graph, rewrite: Rewrite, expected: Mapping
                 pairs[name] = Counterpart(other, _input_params(theirs, other) if floating else None)
         elif name in ours.outputs and other in theirs.outputs:
             pairs[name] = Counterpart(other, params_of(theirs, other) if floating else None)
-        elif is_constant(ours, name):
+        elif ours.is_constant(name):
             continue
-        elif other in live and not is_constant(theirs, other):
+        elif other in live and not theirs.is_constant(other):
             if found := _see_through(ours, name, theirs, other) if floating else Counterpart(other):
                 pairs[name] = found
         elif floating and codes in live and codes not in expected and (quant := params_of(theirs, codes)):
@@ -64,7 +71,7 @@ def pair_forwards(ours: Graph, theirs: Graph, pairs: Pairs, expected: Mapping[st
     """Add renamed tensors that are provably the same: those of an unchanged node on paired inputs."""
     pairs, taken = dict(pairs), {counterpart.name for counterpart in pairs.values()}
     for at, names in enumerate(ours.writes):
-        data = [name for name in ours.nodes[at].input if name and not is_constant(ours, name)]
+        data = [name for name in ours.nodes[at].input if name and not ours.is_constant(name)]
         if not data or not names or any(name not in pairs for name in data):
             continue
         if any(name in pairs or name in ours.outputs for name in names):
@@ -102,7 +109,7 @@ def pair_backwards(ours: Graph, theirs: Graph, pairs: Pairs, outputs: Iterable[s
                 or their_name not in theirs.producer
             ):
                 continue
-            if not is_constant(ours, mine) and _same_operator(
+            if not ours.is_constant(mine) and _same_operator(
                 ours, ours.producer[mine], theirs, theirs.producer[their_name]
             ):
                 pairs[mine] = Counterpart(their_name)
@@ -115,7 +122,7 @@ def pair_folded(ours: Graph, theirs: Graph, pairs: Pairs, names: Iterable[str]) 
     """Add computed tensors whose names survive as constants. It only narrows a known fault."""
     taken = {counterpart.name for counterpart in pairs.values()}
     folded = (
-        n for n in names if not is_constant(ours, n) and is_constant(theirs, n) and theirs.consumers.get(n)
+        n for n in names if not ours.is_constant(n) and theirs.is_constant(n) and theirs.consumers.get(n)
     )
     return {name: Counterpart(name) for name in folded if name not in taken} | dict(pairs)
 
@@ -129,8 +136,8 @@ def data_inputs(graph: Graph, at: int, paired: Collection[str]) -> list[str]:
             and name in graph.producer
             and graph.ops[graph.producer[name]] in ops.CONVERSIONS
         ):
-            name = operand(graph, graph.producer[name], 0)
-        if name and not is_constant(graph, name):
+            name = graph.operand(graph.producer[name], 0)
+        if name and not graph.is_constant(name):
             found.append(name)
     return found
 
@@ -189,7 +196,7 @@ def _input_params(graph: Graph, name: str) -> QuantParams | None:
     readers = [
         at for at in graph.consumers.get(name, ()) if graph.ops[at].startswith(("Dequantize", "QLinear"))
     ]
-    if dtype is None or not readers or operand(graph, readers[0], 0) != name:
+    if dtype is None or not readers or graph.operand(readers[0], 0) != name:
         return None
     return params_at(graph, readers[0], 1, numpy_dtype(dtype))
 
@@ -239,7 +246,7 @@ class GraphAlignment:
         ours, theirs = self.ours, self.theirs
         if not alike(ours, at, theirs, other):
             return False
-        mine = [name for name in ours.nodes[at].input if name and not is_constant(ours, name)]
+        mine = [name for name in ours.nodes[at].input if name and not ours.is_constant(name)]
         for name, their_name in zip(mine, data_inputs(theirs, other, self.owners), strict=False):
             if name in self.pairs and self.owners.get(their_name) != name:
                 return False
@@ -253,3 +260,87 @@ class GraphAlignment:
         if skipped is None or ours.ops[skipped] in PASS_THROUGH:
             return False
         return name in self.theirs.producer or ours.ops[skipped] == ours.ops[reader]
+
+
+def changes(ours: Graph, at: int, theirs: Graph, other: int, *, sure: bool = False) -> Iterator[str]:
+    """Each attribute and constant in which two nodes of one operator differ by more than rounding.
+
+    With `sure`, only float numbers, since an axis or a shape can be spelled in several ways.
+    """
+    before, after = _attributes(ours, at), _attributes(theirs, other)
+    for name in sorted(before.keys() | after.keys()):
+        if sure and not all(name in side and side[name].HasField("f") for side in (before, after)):
+            continue
+        if not _same(before.get(name), after.get(name)):
+            old, new = (_text(side.get(name)) for side in (before, after))
+            yield f"The attribute {name} is {new} in the rewrite, and was {old}."
+    for name, their_name in zip(ours.nodes[at].input, theirs.nodes[other].input, strict=False):
+        if not (ours.is_constant(name) and theirs.is_constant(their_name)):
+            continue
+        was, now = ours.constant(name), theirs.constant(their_name)
+        if sure and not (was.shape == now.shape and is_float(was.dtype.name) and is_float(now.dtype.name)):
+            continue
+        if change := _constant_change(was, now):
+            yield f'The constant "{name}" {change}.'
+
+
+def alike(ours: Graph, at: int, theirs: Graph, other: int) -> bool:
+    """The same operator with constants in the same places, whatever their values."""
+    layouts = [
+        (graph.ops[node], [graph.is_constant(name) for name in graph.nodes[node].input if name])
+        for graph, node in ((ours, at), (theirs, other))
+    ]
+    return layouts[0] == layouts[1]
+
+
+def unchanged(ours: Graph, at: int, theirs: Graph, other: int) -> bool:
+    return alike(ours, at, theirs, other) and next(changes(ours, at, theirs, other), None) is None
+
+
+def _attributes(graph: Graph, at: int) -> dict[str, onnx.AttributeProto]:
+    """With defaults filled in, since rewriters spell some out and drop others."""
+    node = graph.nodes[at]
+    found = {} if node.domain else dict(default_attributes(node.op_type, graph.opset))
+    for attribute in node.attribute:
+        if attribute.type != onnx.AttributeProto.GRAPH:
+            found[attribute.name] = attribute
+    return found
+
+
+def _same(before: onnx.AttributeProto | None, after: onnx.AttributeProto | None) -> bool:
+    """But for a change of float type."""
+    if before is None or after is None:
+        return False
+    if before.name in ("to", "dtype") and {before.i, after.i} <= FLOAT_TYPES:
+        return True
+    if not (before.t.data_type and after.t.data_type):
+        return bool(onnx.helper.get_attribute_value(before) == onnx.helper.get_attribute_value(after))
+    return not _constant_change(*(onnx.numpy_helper.to_array(a.t) for a in (before, after)))
+
+
+def _text(attribute: onnx.AttributeProto | None) -> str:
+    if attribute is None:
+        return "not set"
+    return attribute_texts(onnx.NodeProto(attribute=[attribute]))[attribute.name]
+
+
+def _constant_change(before: np.ndarray, after: np.ndarray) -> str | None:
+    if before.shape != after.shape:
+        return f"has the shape {list(after.shape)} in the rewrite, and had {list(before.shape)}"
+    differs = np.asarray(before != after)
+    if differs.any() and is_float(before.dtype.name) and is_float(after.dtype.name):
+        precision = coarsest([after.dtype.name])
+        old, new = (array[differs].astype(np.float64) for array in (before, after))
+        floor = SMALLEST_HALF if precision.name == "float16" else 0
+        # Whether it is harmless to clamp a huge constant shows only in the node's results.
+        with np.errstate(invalid="ignore"):
+            clamped = (np.abs(old) > SMALLEST_MASK) & (new * np.sign(old) > SMALLEST_MASK) & bool(floor)
+        differs[differs] = ~(np.isclose(new, old, 2 * precision.rounding, floor, equal_nan=True) | clamped)
+    if not differs.any():
+        return None
+    if before.size <= 4:
+        return f"is {after!s} in the rewrite, and was {before!s}"
+    places = np.nonzero(differs)
+    fixed = [str(index[0]) if (index == index[0]).all() else ":" for index in places]
+    where = f", all within [{', '.join(fixed)}]" if set(fixed) != {":"} else ""
+    return f"differs in {len(places[0]):,} of its {before.size:,} elements{where}"

@@ -11,7 +11,6 @@ import onnx
 
 from onnxdbg.graph.index import Graph
 from onnxdbg.measure.precision import is_float
-from onnxdbg.search.rewrite.nodes import constant, is_constant, operand
 
 # The slot of the scale of an operator's quantized result. Its zero point comes next.
 RESULT_SCALE = {
@@ -104,8 +103,8 @@ def params_at(
     graph: Graph, at: int, scale_slot: int, dtype: np.dtype, axis: int | None = None
 ) -> QuantParams | None:
     """The grid that a node's operands give, if they are constants. `dtype` is for a missing zero point."""
-    scale, zero_name = constant(graph, operand(graph, at, scale_slot)), operand(graph, at, scale_slot + 1)
-    zero = constant(graph, zero_name) if zero_name else np.zeros((), dtype)
+    scale, zero_name = graph.constant(graph.operand(at, scale_slot)), graph.operand(at, scale_slot + 1)
+    zero = graph.constant(zero_name) if zero_name else np.zeros((), dtype)
     if scale is None or zero is None:
         return None
     axis = graph.attribute(at, "axis", 1) if axis is None else axis
@@ -122,7 +121,7 @@ def result_params(graph: Graph, at: int) -> QuantParams | None:
 def source_of(graph: Graph, codes: str) -> str:
     """The tensor that these codes were picked or moved from."""
     while codes in graph.producer and graph.ops[graph.producer[codes]] in KEEPS_CODES:
-        codes = operand(graph, graph.producer[codes], 0)
+        codes = graph.operand(graph.producer[codes], 0)
     return codes
 
 
@@ -135,10 +134,10 @@ def params_of(graph: Graph, codes: str) -> QuantParams | None:
 
 def dequantized_params(graph: Graph, at: int) -> QuantParams | None:
     """What the codes mean to a DequantizeLinear."""
-    source = source_of(graph, operand(graph, at, 0))
+    source = source_of(graph, graph.operand(at, 0))
     if made := params_of(graph, source):
         return params_at(graph, at, 1, made.zero.dtype)
     if source in graph.initializers:
         element = graph.initializers[source].data_type
         return params_at(graph, at, 1, onnx.helper.tensor_dtype_to_np_dtype(element))
-    return params_at(graph, at, 1, constant(graph, source).dtype) if is_constant(graph, source) else None
+    return params_at(graph, at, 1, graph.constant(source).dtype) if graph.is_constant(source) else None

@@ -1,4 +1,4 @@
-"""A finished comparison as a decision for each node of the original, and findings."""
+"""A finished search of a rewrite as a decision for each node of the original, and findings with their cases."""
 
 from __future__ import annotations
 
@@ -8,20 +8,28 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import cast
 
-from onnxdbg.base.records import Case, Finding, Tensor
+import onnx
+
+from onnxdbg.base.records import Case, Finding, Limit, Tensor
 from onnxdbg.base.store import Stored
 from onnxdbg.base.thresholds import FAR_APART, OTHER_ERROR_FACTOR
+from onnxdbg.engine.cases import RunnableCase, case_maker, with_weights
 from onnxdbg.engine.final_outputs import describe_distance
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.results import GraphResult, make_finding
 from onnxdbg.engine.subgraphs import SubgraphRun
 from onnxdbg.graph import ops
+from onnxdbg.graph.cut import Cutter
+from onnxdbg.graph.edit import Editor, keep_only, rename
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model
+from onnxdbg.graph.types import element_type, is_array, value_info
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.search.regions import RegionFault
 from onnxdbg.search.regions.cut import Region
 from onnxdbg.search.regions.results import RegionResults
-from onnxdbg.search.rewrite.case import region_case
 from onnxdbg.search.rewrite.judge import RewriteCheck
+from onnxdbg.search.rewrite.quant_params import QuantParams
 from onnxdbg.search.rewrite.search import RewriteSearch
 from onnxdbg.targets import ORT
 from onnxdbg.tolerance.groups import Criteria, unexplained
@@ -106,20 +114,18 @@ class RewriteResults(RegionResults[RewriteSearch]):
     def finding(self, fault: RegionFault) -> Finding:
         check, culprits, shown = fault.check, self.graph.named(fault.nodes), fault.regions[:1]
         key = f"{check.kind} {[op for _, op in culprits]} {fault.facts[2:]}" if fault.facts[2:] else ""
-        case = (
-            region_case(self.runner, self.alignment, shown[0], cast(RewriteCheck, check)) if shown else None
-        )
+        case = _case(self.search, shown[0], cast(RewriteCheck, check)) if shown else None
         finding = make_finding(culprits, check.kind, check.tensor, fault.facts, key, case)
         replaced_by = [name for region in shown for name in self.alignment.replacements(region)]
         return replace(finding, replaced_by=replaced_by)
 
     def _case_of(self, node: str) -> Callable[[], Case] | None:
         for region in self.regions_of.get(self.graph.position.get(node, -1), ()):
-            return region_case(self.runner, self.alignment, region, self.search.check(region))
+            return _case(self.search, region, self.search.check(region))
         return None
 
     def outputs_explained(self) -> bool:
-        comparison, runner, session = self.search, self.runner, self.runner.session
+        search, runner, session = self.search, self.runner, self.runner.session
         if missing := [
             n for n in self.graph.outputs if runner.rewrite.name_of(n) not in runner.theirs.outputs
         ]:
@@ -136,10 +142,8 @@ class RewriteResults(RegionResults[RewriteSearch]):
         }
         if self.faults or len(decoded) < len(values):
             return bool(self.faults)
-        checks = [comparison.check(region) for region in comparison.regions]
-        found = mismatch(
-            *(comparison.against_reference(n, v, "") for n, v in values.items() if v is not None)
-        )
+        checks = [search.check(region) for region in search.regions]
+        found = mismatch(*(search.against_reference(n, v, "") for n, v in values.items() if v is not None))
         if (
             found
             and any(j.verdict == "tolerated" or j.lossy for j in checks)
@@ -163,14 +167,14 @@ class RewriteResults(RegionResults[RewriteSearch]):
         return found is None
 
 
-def outputs_note(comparison: RewriteSearch, result: GraphResult) -> str:
+def outputs_note(search: RewriteSearch, result: GraphResult) -> str:
     """How far they differ, and why."""
     if not mismatch(*result.outputs):
         return ""
-    checks = [comparison.check(region) for region in comparison.regions]
+    checks = [search.check(region) for region in search.regions]
     allowed = [
         (check, region)
-        for check, region in zip(checks, comparison.regions, strict=True)
+        for check, region in zip(checks, search.regions, strict=True)
         if check.verdict == "tolerated"
     ]
     cause = "Each region is right on the inputs that it gets."
@@ -178,21 +182,21 @@ def outputs_note(comparison: RewriteSearch, result: GraphResult) -> str:
         cause = "The rewrite gives up precision, and no region loses more than its types and scales explain."
     elif allowed:
         check, region = max(allowed, key=lambda pair: pair[0].error)
-        where = comparison.runner.ours.label(region.nodes[-1])
+        where = search.runner.ours.label(region.nodes[-1])
         cause = f"The largest own error is tolerated, at {where}: {check.decision}."
     return f"{describe_distance(result.outputs)} {cause}"
 
 
-def note_error_on_this_cpu(comparison: RewriteSearch) -> None:
+def note_error_on_this_cpu(search: RewriteSearch) -> None:
     """The reference computes what the rewrite says. onnxruntime, as people run it, may saturate or skip roundings."""
-    runner, session, pairs = comparison.runner, comparison.session, comparison.alignment.pairs
-    lossy = any(comparison.check(region).lossy for region in comparison.regions)
+    runner, session, pairs = search.runner, search.session, search.alignment.pairs
+    lossy = any(search.check(region).lossy for region in search.regions)
     if not lossy or runner.theirs.random or not isinstance(session.reference.target, ORT):
         return
 
     def error(values: Mapping[str, Stored]) -> float:
         names = [name for name in runner.ours.outputs if name in pairs and pairs[name].name in values]
-        errors = (comparison.against_reference(name, values[pairs[name].name], "").error for name in names)
+        errors = (search.against_reference(name, values[pairs[name].name], "").error for name in names)
         return max((math.inf if error is None else error for error in errors), default=math.nan)
 
     plain = session.runner(ORT(python=session.reference.target.python), session.timeout)
@@ -200,7 +204,7 @@ def note_error_on_this_cpu(comparison: RewriteSearch) -> None:
     with contextlib.suppress(OutOfTimeError):
         here, shown = (
             error(plain.run(runner.theirs.model, runner.feeds(pairs)).values),
-            error(comparison.untouched.values),
+            error(search.untouched.values),
         )
         if max(here, shown) > max(FAR_APART[0], OTHER_ERROR_FACTOR * min(here, shown)) and not math.isnan(
             here
@@ -209,3 +213,77 @@ def note_error_on_this_cpu(comparison: RewriteSearch) -> None:
                 f"onnxruntime on this CPU gives the rewrite an error of {here:.2g}, not the {shown:.2g} shown here. "
                 'That is the error of the rewrite computed exactly as written. The target "ort" shows where they part.'
             )
+
+
+def _case(search: RewriteSearch, region: Region, check: RewriteCheck) -> Callable[[], Case]:
+    """Both sides of the region. It is built on demand, since it copies weights, and holds no worker."""
+    runner, alignment = search.runner, search.alignment
+    expected, pairs, dangling = runner.trace.expected, alignment.pairs, runner.rewrite.dangling
+    fed = {name: runner.fed(name, pairs[name]) for name in region.other_inputs}
+    unpaired = [
+        name for at in region.nodes for name in alignment.ours.reads[at] if name in runner.trace.feeds
+    ]
+    inputs = {name: expected[name] for name in (*region.inputs, *region.other_inputs, *unpaired)}
+    outputs = {name: expected[name] for name in region.outputs}
+    limit = check.limit if check.own else runner.trace.limit(region.nodes)
+    if check.lossy and runner.session.tolerance is None:
+        # A script cannot tell what the scales explain, so it draws the line at half of the error seen.
+        limit = Limit(min(check.error, 1) / 2, float("inf"))
+    converted_back = {name for name in check.raw if check.raw[name] is not check.actual[name]}
+
+    def build() -> tuple[RunnableCase, onnx.ModelProto]:
+        model = _subgraph(alignment.ours, region.nodes, inputs)
+        converted = _subgraph(
+            alignment.theirs, region.others, {pairs[name].name: value for name, value in fed.items()}
+        )
+        body = converted.graph
+        keep_only(body.initializer, lambda tensor: tensor.name not in dangling)
+        changed = {name for name, value in fed.items() if value.dtype != inputs[name].dtype} | converted_back
+        inner = {name: f"{name}_converted" if name in changed else name for name in (*fed, *outputs)}
+        names = {name: f"{name}_rewritten" for name in (*inputs, *outputs)}
+        rename(body, names | {pairs[name].name: new for name, new in inner.items()})
+        nodes = onnx.GraphProto(node=body.node).node
+        del body.node[:]
+        edit = Editor(body, [*names, *(name for node in nodes for name in (node.name, *node.output))])
+        for name in (name for name in fed if name in changed):
+            _convert(edit, name, inner[name], fed[name].dtype, pairs[name].quant, "QuantizeLinear")
+        body.node.extend(nodes)
+        for name in (name for name in outputs if name in changed):
+            _convert(edit, inner[name], name, outputs[name].dtype, pairs[name].quant, "DequantizeLinear")
+        for proto in (model, converted):
+            _declare(proto.graph, inputs, outputs)
+        for output in body.output:  # a wrong type or rank is the fault to show, and must not be refused
+            if check.kind in ("dtype", "shape"):
+                value = check.actual[output.name]
+                output.CopyFrom(value_info(output.name, value, [None] * len(value.shape)))
+        return RunnableCase(Model(model), inputs, outputs, limit), converted
+
+    make, timeout = case_maker(runner.worker, build), runner.session.timeout
+    return lambda: replace(make(), timeout=timeout)
+
+
+def _subgraph(graph: Graph, nodes: tuple[int, ...], inputs: Mapping[str, Stored]) -> onnx.ModelProto:
+    proto = with_weights(Cutter(graph, inputs).cut(nodes, [], static=True).model)
+    keep_only(proto.graph.initializer, lambda tensor: tensor.name not in inputs)
+    return proto
+
+
+def _declare(body: onnx.GraphProto, inputs: Mapping[str, Stored], outputs: Mapping[str, Stored]) -> None:
+    del body.input[:]
+    body.input.extend(value_info(name, value) for name, value in inputs.items())
+    for name, value in outputs.items():
+        body.output.append(value_info(name, value, [None] * len(value.shape) if is_array(value) else None))
+
+
+def _convert(
+    edit: Editor, source: str, result: str, dtype: str, quant: QuantParams | None, coding: str
+) -> None:
+    if quant:
+        axis = quant.axis if quant.scale.size > 1 else None
+        edit.add(
+            coding, source, edit.constant(quant.scale), edit.constant(quant.zero), output=result, axis=axis
+        )
+    elif not dtype.startswith("sequence"):
+        # Next to a Cast, onnxruntime would keep float32 throughout, and neither round nor overflow.
+        cast = edit.add("Cast", edit.add("Identity", source), to=element_type(dtype))
+        edit.add("Identity", cast, output=result)

@@ -16,10 +16,10 @@ from onnxdbg.measure.precision import coarsest, is_float
 from onnxdbg.search.regions import RegionFault, RegionSearch
 from onnxdbg.search.regions.cut import Region
 from onnxdbg.search.rewrite.judge import RewriteCheck, RewriteJudge, failed, measured
-from onnxdbg.search.rewrite.nodes import changes
 from onnxdbg.search.rewrite.pairs import (
     Counterpart,
     GraphAlignment,
+    changes,
     pair_backwards,
     pair_by_name,
     pair_folded,
@@ -225,11 +225,11 @@ def _together(
     return ((region, outcome) for some, outcome in run_together(regions, run) for region in some)
 
 
-def _evidence(comparison: RewriteSearch, region: Region, nodes: Sequence[int]) -> list[str]:
-    alignment, found = comparison.alignment, []
+def _evidence(search: RewriteSearch, region: Region, nodes: Sequence[int]) -> list[str]:
+    alignment, found = search.alignment, []
     for at in nodes if len(nodes) == 1 else ():
         if (other := alignment.namesake(region, at)) is not None:
-            dangling = comparison.runner.rewrite.dangling.intersection(alignment.theirs.reads[other])
+            dangling = search.runner.rewrite.dangling.intersection(alignment.theirs.reads[other])
             found += (
                 [] if dangling else list(changes(alignment.ours, at, alignment.theirs, other))[:MOST_CHANGES]
             )
@@ -243,8 +243,8 @@ def _evidence(comparison: RewriteSearch, region: Region, nodes: Sequence[int]) -
         name in alignment.theirs.initializers for name in alignment.their_names(region.outputs)
     ):
         found.append("The rewrite has folded this into a constant.")
-    failing = [at for at in region.others if at in comparison.runner.failures]
-    if failing and comparison.check(region).kind in FAILURES:
+    failing = [at for at in region.others if at in search.runner.failures]
+    if failing and search.check(region).kind in FAILURES:
         found.append(f"The rewrite's node that fails is {alignment.theirs.label(failing[0])}.")
     return found
 
@@ -254,18 +254,18 @@ def _whole(failure: Failure, remark: str) -> RegionFault:
     return RegionFault([], [], check, [*check.facts, remark])
 
 
-def _fails_everywhere(comparison: RewriteSearch, failure: Failure) -> bool:
-    runner = comparison.runner
+def _fails_everywhere(search: RewriteSearch, failure: Failure) -> bool:
+    runner = search.runner
     alike = [at for at, one in runner.failures.items() if same_fault(failure, one)]
     many = len({runner.theirs.ops[at] for at in alike}) >= min(
         MANY_OPERATORS, max(len(set(runner.theirs.ops)), 2)
     )
-    return many and all(comparison.check(region).verdict == "diverged" for region in comparison.regions)
+    return many and all(search.check(region).verdict == "diverged" for region in search.regions)
 
 
-def _with_failure(comparison: RewriteSearch, found: list[RegionFault], failure: Failure) -> list[RegionFault]:
+def _with_failure(search: RewriteSearch, found: list[RegionFault], failure: Failure) -> list[RegionFault]:
     """The rewrite does not run, though each region does on the reference's values."""
-    runner = comparison.runner
+    runner = search.runner
     own = [
         at
         for at, one in runner.failures.items()
@@ -278,21 +278,21 @@ def _with_failure(comparison: RewriteSearch, found: list[RegionFault], failure: 
         cause.facts.append(f"Because of this, the rewrite as a whole then fails{where}.")
         return found
     with contextlib.suppress(OutOfTimeError):
-        at = _first_refused(comparison, failure) if at is None else at
-    region = next((region for region in comparison.regions if at in region.others), None)
+        at = _first_refused(search, failure) if at is None else at
+    region = next((region for region in search.regions if at in region.others), None)
     if at is None or region is None:
         where = (
             "No part of it fails in that way." if at is None else f"It fails at {runner.theirs.label(at)}."
         )
         return [_whole(failure, where), *found]
     facts = [*check.facts, f"The rewrite's node that fails is {runner.theirs.label(at)}."]
-    return [*found, RegionFault(comparison.alignment.suspects(region, ()), [region], check, facts)]
+    return [*found, RegionFault(search.alignment.suspects(region, ()), [region], check, facts)]
 
 
-def _first_refused(comparison: RewriteSearch, failure: Failure) -> int | None:
+def _first_refused(search: RewriteSearch, failure: Failure) -> int | None:
     """With the types that the rewrite declares, which the runs of its regions leave out."""
-    runner = comparison.runner
-    theirs, cutter = runner.theirs, Cutter(runner.theirs, runner.feeds(comparison.alignment.pairs))
+    runner = search.runner
+    theirs, cutter = runner.theirs, Cutter(runner.theirs, runner.feeds(search.alignment.pairs))
 
     def shows(nodes: Sequence[int]) -> bool:
         outputs = [name for name in theirs.all_writes(nodes) if name in theirs.outputs]
@@ -309,22 +309,20 @@ def _first_refused(comparison: RewriteSearch, failure: Failure) -> int | None:
     return first_showing(nodes, shows) - 1
 
 
-def _accumulated_overflow(comparison: RewriteSearch) -> Iterator[RegionFault]:
+def _accumulated_overflow(search: RewriteSearch) -> Iterator[RegionFault]:
     """Small errors can add up to a NaN that no region makes of the reference's values."""
-    ours = comparison.runner.ours
+    ours = search.runner.ours
 
     def overflowed(name: str) -> bool:
-        tensor = comparison.accumulated(name)
+        tensor = search.accumulated(name)
         return bool(tensor and tensor.difference and tensor.difference.nonfinite)
 
-    if not any(map(overflowed, ours.outputs)) or not any(
-        comparison.check(r).lossy for r in comparison.regions
-    ):
+    if not any(map(overflowed, ours.outputs)) or not any(search.check(r).lossy for r in search.regions):
         return
-    for region in comparison.regions:
-        tensor = next((comparison.accumulated(name) for name in region.outputs if overflowed(name)), None)
+    for region in search.regions:
+        tensor = next((search.accumulated(name) for name in region.outputs if overflowed(name)), None)
         if tensor and (found := mismatch(tensor)):
             remark = "It shows only on the rewrite's own inputs to this node, whose rounding has added up."
             check = RewriteCheck().fail("nonfinite", tensor.name, found.message, remark)
-            yield RegionFault(comparison.alignment.suspects(region, ()), [region], check, check.facts)
+            yield RegionFault(search.alignment.suspects(region, ()), [region], check, check.facts)
             return

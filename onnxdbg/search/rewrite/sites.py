@@ -59,14 +59,12 @@ class _MeasuredSite:
 class Ranking:
     """Measures what each site costs the final outputs."""
 
-    def __init__(self, session: Session, comparisons: Sequence[RewriteSearch], metric: Metric | None) -> None:
-        self.mixer = Mixer(comparisons)
+    def __init__(self, session: Session, searches: Sequence[RewriteSearch], metric: Metric | None) -> None:
+        self.mixer = Mixer(searches)
         self.session = session
-        self.comparisons = comparisons
+        self.searches = searches
         self.metric = metric
-        self.expected = [
-            {name: one.expected[name].read() for name in one.graph.outputs} for one in comparisons
-        ]
+        self.expected = [{name: one.expected[name].read() for name in one.graph.outputs} for one in searches]
         self._parts = [{name: split(value) for name, value in each.items()} for each in self.expected]
 
     def run(self) -> list[Site]:
@@ -102,11 +100,9 @@ class Ranking:
 
     def _overflow(self, nodes: list[str]) -> Site:
         """No finite error stands for it, so it comes first."""
-        ours, alignment = self.mixer.ours, self.comparisons[0].alignment
+        ours, alignment = self.mixer.ours, self.searches[0].alignment
         places = [ours.position[name] for name in nodes]
-        regions = [
-            region for region in self.comparisons[0].regions if not set(region.nodes).isdisjoint(places)
-        ]
+        regions = [region for region in self.searches[0].regions if not set(region.nodes).isdisjoint(places)]
         replaced_by = list(
             dict.fromkeys(name for region in regions for name in alignment.replacements(region))
         )
@@ -146,9 +142,9 @@ class Ranking:
         model = None if mixer.theirs.random else mixer.mixed(restored)
         if model is None or model.proto.ByteSize() > MOST_PROTOBUF_BYTES:
             return None
-        for sample, (comparison, feeds) in enumerate(zip(self.comparisons, mixer.feeds, strict=True)):
-            runner = comparison.runner
-            outcome = comparison.untouched
+        for sample, (search, feeds) in enumerate(zip(self.searches, mixer.feeds, strict=True)):
+            runner = search.runner
+            outcome = search.untouched
             if restored:
                 with runner.limited(runner.worker):
                     outcome = runner.worker.run(model, feeds)
@@ -165,8 +161,8 @@ class Ranking:
     def _costs(self, places: Sequence[_MeasuredSite], settings: np.ndarray) -> list[float]:
         """The mean over the samples, for each row of settings."""
         each = []
-        for sample, comparison in enumerate(self.comparisons):
-            runner = comparison.runner
+        for sample, search in enumerate(self.searches):
+            runner = search.runner
             columns = [
                 (i, n, e) for i, place in enumerate(places) for n, e in place.errors.get(sample, {}).items()
             ]
@@ -195,15 +191,13 @@ class Ranking:
 
     def _places(self) -> list[_MeasuredSite]:
         places: dict[tuple[str, ...], _MeasuredSite] = {}
-        for sample, comparison in enumerate(self.comparisons):
-            ours, alignment = comparison.runner.ours, comparison.alignment
-            for region in comparison.regions:
-                check = comparison.check(region)
+        for sample, search in enumerate(self.searches):
+            ours, alignment = search.runner.ours, search.alignment
+            for region in search.regions:
+                check = search.check(region)
                 if not check.lossy or not 0 < check.error < math.inf or check.verdict == "inherited":
                     continue
-                if not set(ours.random).isdisjoint(region.nodes) or not (
-                    errors := _errors(comparison, region)
-                ):
+                if not set(ours.random).isdisjoint(region.nodes) or not (errors := _errors(search, region)):
                     continue
                 data_nodes = ours.main_nodes(region.nodes)
                 names, ops = [ours.names[at] for at in data_nodes], [ours.ops[at] for at in data_nodes]
@@ -221,9 +215,9 @@ class Ranking:
         return list(places.values())
 
 
-def _errors(comparison: RewriteSearch, region: Region) -> dict[str, Stored]:
+def _errors(search: RewriteSearch, region: Region) -> dict[str, Stored]:
     """What the region adds. The rounding of its inputs is left to the sites that made them."""
-    check, errors = comparison.check(region), {}
+    check, errors = search.check(region), {}
     for name, value in check.actual.items():
         base = check.baseline[name]
         if (
@@ -239,7 +233,7 @@ def _errors(comparison: RewriteSearch, region: Region) -> dict[str, Stored]:
         error = np.where(np.isfinite(error) & ~masked, error, 0).astype(right.dtype)
         if error.any():
             errors[name] = error
-    return comparison.session.workspace.store(errors) if errors else {}
+    return search.session.workspace.store(errors) if errors else {}
 
 
 def _metric_error(metric: Metric, expected: Outputs, actual: Outputs) -> float:

@@ -13,7 +13,6 @@ import onnx
 from onnxdbg.base.thresholds import MOST_WEIGHT_STEPS, SMALLEST_HALF
 from onnxdbg.graph.index import Graph
 from onnxdbg.measure.precision import coarsest
-from onnxdbg.search.rewrite.nodes import constant, is_constant, operand
 from onnxdbg.search.rewrite.quant_params import (
     QuantParams,
     dequantized_params,
@@ -54,7 +53,7 @@ class Weight:
 
 
 @dataclass(eq=False)
-class Match:
+class WeightPair:
     """A Weight beside the original weight that it stands for."""
 
     weight: Weight
@@ -109,14 +108,14 @@ def weights_of(graph: Graph, nodes: Sequence[int]) -> list[Weight]:
             found.update((weight.name, weight) for weight in _quantized(graph, at))
         for name in graph.reads[at] if graph.ops[at] != "DequantizeLinear" else ():
             if is_narrow(graph, name):
-                found[name] = Weight(name, constant(graph, name))
+                found[name] = Weight(name, graph.constant(name))
     return list(found.values())
 
 
 def unread_codes(graph: Graph, nodes: Sequence[int]) -> Iterator[str]:
     """The codes that operators hold in a layout which `weights_of` does not know, or not always."""
     for at in nodes:
-        names = (operand(graph, at, slot) for slot in OTHER_CODES.get(graph.ops[at], ()))
+        names = (graph.operand(at, slot) for slot in OTHER_CODES.get(graph.ops[at], ()))
         yield from (name for name in names if "int" in constant_dtype(graph, name))
 
 
@@ -125,13 +124,13 @@ def is_narrow(graph: Graph, name: str) -> bool:
 
 
 def constant_dtype(graph: Graph, name: str) -> str:
-    if not is_constant(graph, name):
+    if not graph.is_constant(name):
         return ""
     tensor = graph.initializers.get(name) or graph.attribute(graph.producer[name], "value")
     return onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name if tensor else ""
 
 
-def match(weights: Sequence[Weight], originals: Mapping[str, np.ndarray]) -> list[Match]:
+def pair_weights(weights: Sequence[Weight], originals: Mapping[str, np.ndarray]) -> list[WeightPair]:
     """One to one, by size and nearness. A wrong match costs nothing, as it explains no output."""
     candidates = []
     for weight in weights:
@@ -142,8 +141,10 @@ def match(weights: Sequence[Weight], originals: Mapping[str, np.ndarray]) -> lis
                 layouts.append((original.T, True))
             for laid, transposed in layouts:
                 gap = np.linalg.norm(values.astype(np.float32) - laid) / (np.linalg.norm(laid) or 1)
-                candidates.append((np.nan_to_num(gap), Match(weight, name, laid, original.shape, transposed)))
-    found: list[Match] = []
+                candidates.append(
+                    (np.nan_to_num(gap), WeightPair(weight, name, laid, original.shape, transposed))
+                )
+    found: list[WeightPair] = []
     for _, candidate in sorted(candidates, key=lambda item: item[0]):
         if all(candidate.name != m.name and candidate.weight is not m.weight for m in found):
             found.append(candidate)
@@ -153,7 +154,7 @@ def match(weights: Sequence[Weight], originals: Mapping[str, np.ndarray]) -> lis
 def _quantized(graph: Graph, at: int) -> Iterator[Weight]:
     op = graph.ops[at]
     if op == "DequantizeLinear":
-        yield from _decoded(graph, source_of(graph, operand(graph, at, 0)), dequantized_params(graph, at))
+        yield from _decoded(graph, source_of(graph, graph.operand(at, 0)), dequantized_params(graph, at))
     elif op == "MatMulNBits":
         yield from _unpacked(graph, at)
     elif op in ("MatMulInteger", "ConvInteger"):
@@ -162,29 +163,29 @@ def _quantized(graph: Graph, at: int) -> Iterator[Weight]:
             yield from _operand(graph, at, slot, _later_scale(graph, at), slot + 2, axis)
     for slot, scale, zero, axis in OPERANDS.get(op, ()):
         axis = 0 if slot and graph.attribute(at, "transB") else axis
-        yield from _operand(graph, at, slot, constant(graph, operand(graph, at, scale)), zero, axis)
+        yield from _operand(graph, at, slot, graph.constant(graph.operand(at, scale)), zero, axis)
     if op in BIAS_SLOT:
         scales = [params_at(graph, at, slot, np.dtype("uint8")) for slot in (1, 4)]
         if scales[0] and scales[1]:
             quant = QuantParams(scales[0].scale * scales[1].scale, np.zeros((), np.int32), -1)
-            yield from _decoded(graph, operand(graph, at, BIAS_SLOT[op]), quant)
+            yield from _decoded(graph, graph.operand(at, BIAS_SLOT[op]), quant)
 
 
 def _operand(
     graph: Graph, at: int, slot: int, scale: np.ndarray | None, zero: int, axis: int
 ) -> Iterator[Weight]:
-    name = operand(graph, at, slot)
+    name = graph.operand(at, slot)
     if scale is not None and (dtype := constant_dtype(graph, name)):
-        point = constant(graph, operand(graph, at, zero))
+        point = graph.constant(graph.operand(at, zero))
         yield from _decoded(
             graph, name, QuantParams(scale.ravel(), np.zeros((), dtype) if point is None else point, axis)
         )
 
 
 def _decoded(graph: Graph, name: str, quant: QuantParams | None) -> Iterator[Weight]:
-    codes = constant(graph, name)
+    codes = graph.constant(name)
     if codes is None and name in graph.producer and graph.ops[graph.producer[name]] == "QuantizeLinear":
-        floats, encoding = constant(graph, operand(graph, graph.producer[name], 0)), params_of(graph, name)
+        floats, encoding = graph.constant(graph.operand(graph.producer[name], 0)), params_of(graph, name)
         codes = encoding.encode(floats) if encoding and floats is not None else None
     if quant and codes is not None:
         yield Weight(name, quant.decode(codes), quant)
@@ -195,14 +196,14 @@ def _later_scale(graph: Graph, at: int) -> np.ndarray | None:
     for cast in graph.children(at):
         for product in graph.children(cast):
             for factors in graph.parents(product) if graph.ops[product] == "Mul" else ():
-                scales = [name for name in graph.reads[factors] if is_constant(graph, name)]
+                scales = [name for name in graph.reads[factors] if graph.is_constant(name)]
                 if graph.ops[factors] == "Mul" and scales:
-                    return np.asarray(constant(graph, scales[0]))
+                    return np.asarray(graph.constant(scales[0]))
     return None
 
 
 def _unpacked(graph: Graph, at: int) -> Iterator[Weight]:
-    packed, scales, zeros = (constant(graph, operand(graph, at, slot)) for slot in (1, 2, 3))
+    packed, scales, zeros = (graph.constant(graph.operand(at, slot)) for slot in (1, 2, 3))
     bits, rows, length = (graph.attribute(at, name, 4) for name in ("bits", "N", "K"))
     if packed is None or scales is None or (zeros is not None and zeros.dtype != np.uint8):
         return
@@ -214,4 +215,4 @@ def _unpacked(graph: Graph, at: int) -> Iterator[Weight]:
     scales = scales.reshape(rows, -1)
     zeros = np.full(scales.shape, 2 ** (bits - 1)) if zeros is None else fields(zeros)[:, : scales.shape[1]]
     quant = QuantParams(scales, zeros.astype(f"uint{bits}"), 1, graph.attribute(at, "block_size"))
-    yield Weight(operand(graph, at, 1), quant.decode(fields(packed)[:, :length]), quant)
+    yield Weight(graph.operand(at, 1), quant.decode(fields(packed)[:, :length]), quant)
