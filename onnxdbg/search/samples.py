@@ -332,16 +332,19 @@ class SampleSearch:
         return Screened(Measured(error, errors), l2, mismatch(*tensors) is not None)
 
     def _first_to_search(self, screened: Sequence[Screened]) -> list[int]:
-        """The first, the worst, those at which the error sets in, and the extremes of size."""
+        """The worst, the first that fails, and the one at which the error sets in most sharply."""
         numbers = range(len(screened))
         failed = [at for at in numbers if screened[at].failure]
         ran = [at for at in numbers if screened[at].measured.error is not None]
         before = list(accumulate((one.l2 for one in screened), max, initial=FLOAT32_L2))
-        onsets = [at for at in ran if screened[at].differs and screened[at].l2 > before[at]]
+        onsets = [
+            at for at in ran if screened[at].differs and screened[at].l2 > COMPARABLE_FACTOR * before[at]
+        ]
         onsets.sort(key=lambda at: before[at] / screened[at].l2)
         worst = sorted(ran, key=lambda at: (-(screened[at].measured.error or 0), -screened[at].l2))
-        by_size = sorted(ran, key=lambda at: sum(value.size for value in self.samples[at].values()))
-        return sorted({0, *failed[:1], *onsets[:2], *worst[:2], *by_size[:1], *by_size[-1:]})
+        # The sites of a rewrite are ranked on these samples, so it gets a few more.
+        more = [0, *worst[1:2]] if self.whole.rewrite or not worst else []
+        return sorted({*failed[:1], *onsets[:1], *worst[:1], *more})
 
     def _search_more(
         self, screened: Sequence[Screened], first: Found, result: Result, searches_all: bool
