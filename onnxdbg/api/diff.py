@@ -19,7 +19,7 @@ from onnxdbg.base.records import Step, Tensor
 from onnxdbg.base.thresholds import MAX_ERROR
 from onnxdbg.base.writing import paths_in
 from onnxdbg.engine.session import Session
-from onnxdbg.measure.metrics import read_metric
+from onnxdbg.measure.outputs import read_metric
 from onnxdbg.present.progress import Progress
 from onnxdbg.repairing.request import Request
 from onnxdbg.search.comparison import CALLS, Comparison, run_comparison
@@ -173,10 +173,9 @@ def trace(
             session.target = session.reference = session.runner(runs_on, seconds)
             with uninterrupted():
                 from onnxdbg.engine.conclude import conclude
-                from onnxdbg.engine.loading import load
                 from onnxdbg.search.trace import trace_model
 
-            loaded, samples = load(session, model, inputs, shapes)
+            loaded, samples = session.load(model, inputs, shapes)
             found = trace_model(session, loaded, samples, on_reference=target is None)
         except OSError as error:
             if is_full(error):

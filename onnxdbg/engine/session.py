@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
+from onnxdbg.base.interrupts import uninterrupted
 from onnxdbg.base.records import Finding
 from onnxdbg.base.store import Stored
 from onnxdbg.base.workspace import Workspace
@@ -62,7 +64,6 @@ class Session:
         self._show = show
         self._activity = "starting"
         self._runners: list[Runner] = []
-        self._second: Runner | None = None
 
     def start(self, target: Target, reference: Target) -> None:
         """Returns at once: the workers load while the caller does."""
@@ -96,24 +97,21 @@ class Session:
         """onnx.reference, started when a second opinion is first wanted."""
         return self.runner(Evaluator(), SECOND_OPINION_SECONDS)
 
-    @property
-    def has_second_target(self) -> bool:
-        return self._second is not None
+    def load(
+        self, source: Any, inputs: Any, shapes: Any = None, *, stream: int | None = None
+    ) -> tuple[Model, list[dict[str, Stored]]]:
+        """The model and its samples. `stream` is the most samples to read, where they are the calls of a loop."""
+        with uninterrupted():  # only now, since onnx takes a while to import and the workers load meanwhile
+            from onnxdbg.graph.load import load_model
+            from onnxdbg.graph.opset import fit_versions
+            from onnxdbg.inputs.samples import each_sample
 
-    def second_target(self) -> Runner:
-        """Another worker of the target, for a run beside the first one's. The first call starts it."""
-        if self._second is None:
-            self._second = self.runner(self.target.target, self.timeout)
-            self._second.deadline, self._second.tick = (
-                self.deadline,
-                lambda: None,
-            )  # it waits in another thread
-        return self._second
-
-    def drop_second_target(self) -> None:
-        if self._second is not None:
-            self._second.abort()
-        self._second = None
+        self.tell("loading the model")
+        model = load_model(source, self.workspace.path, self.notes)
+        given = each_sample(model, inputs, self.notes, shapes, as_stream=stream is not None)
+        samples = [self.workspace.store(sample) for sample in islice(given, stream)]
+        facts = self.reference.facts
+        return fit_versions(model, facts.get("max_opset"), facts.get("max_ir_version"), self.notes), samples
 
     def runner(self, target: Target, timeout: float) -> Runner:
         self._runners.append(_JournalingRunner(target, self.workspace, timeout, self._tick, self.journal))
@@ -181,9 +179,6 @@ class _JournalingRunner(Runner):
         self._journal.add(key, feeds, outcome)
         return outcome
 
-
-if TYPE_CHECKING:
-    from onnxdbg.graph.model import Model
 
 Key = tuple[int, bytes, str | None]
 Entry = tuple[Mapping[str, Stored], Outcome]

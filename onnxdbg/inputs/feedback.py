@@ -13,8 +13,7 @@ import onnx
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import count, some
-from onnxdbg.inputs.cast import fit_value, is_float
-from onnxdbg.inputs.signature import Input, dims_of, is_called, signature
+from onnxdbg.inputs.signature import Input, dims_of, fit_value, is_called, is_float, signature
 from onnxdbg.inputs.sizes import ENCODER_NAMES
 
 Arrays = Mapping[str, Any]

@@ -14,10 +14,8 @@ from onnxdbg.base.phrases import some
 from onnxdbg.graph.limits import check_generated
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.opset import STANDARD
-from onnxdbg.inputs.cast import is_float
-from onnxdbg.inputs.given_shapes import GivenShapes
-from onnxdbg.inputs.signature import Input, is_called, type_text
-from onnxdbg.inputs.sizes import Shapes, choose_shapes
+from onnxdbg.inputs.signature import Input, is_called, is_float, type_text
+from onnxdbg.inputs.sizes import GivenShapes, Shapes, choose_shapes
 from onnxdbg.inputs.usage import KEEP_VALUES, Usage, Use
 
 GENERATED = "Inputs were generated from a fixed seed"

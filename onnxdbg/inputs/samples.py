@@ -12,10 +12,9 @@ from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.writing import expand
 from onnxdbg.graph.model import Model
 from onnxdbg.inputs.assumptions import assumed, check_sample
-from onnxdbg.inputs.cast import fit_value
 from onnxdbg.inputs.files import read_samples
-from onnxdbg.inputs.given_shapes import GivenShapes, read_shapes
-from onnxdbg.inputs.signature import Input, signature
+from onnxdbg.inputs.signature import Input, fit_value, signature
+from onnxdbg.inputs.sizes import GivenShapes, read_shapes
 from onnxdbg.inputs.tensor_files import read_tensor
 
 

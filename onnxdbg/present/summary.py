@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from onnxdbg.base.phrases import count, some
 from onnxdbg.base.records import Finding, Result, Statistics, Step, Tensor
-from onnxdbg.base.status import ACCURACY
+from onnxdbg.base.status import ACCURACY, FAILURES
 
 # In a trace nothing is compared, so nothing is said to match or to diverge.
 _TRACE_WORDS = {"match": "ran", "diverged": "fault", "unchecked": "not run"}
@@ -150,9 +150,10 @@ def repeats(result: Result) -> list[list[Finding]]:
 def title(finding: Finding) -> str:
     """Such as `n0 (TopK), output "i": dtype`."""
     nodes = some([f"{node} ({op})" for node, op in zip(finding.nodes, finding.op_types, strict=False)], 9)
+    role = "input" if not nodes and finding.kind in FAILURES else "output"
     parts = [
         nodes or "The whole model",
-        finding.tensor and f'output "{finding.tensor}"',
+        finding.tensor and f'{role} "{finding.tensor}"',
         finding.iteration is not None and f"iteration {finding.iteration}",
         f"call {finding.sample}" if finding.in_loop else finding.sample and f"sample {finding.sample}",
     ]

@@ -16,10 +16,9 @@ from onnxdbg.base.status import FAILURES, WRONG_OUTPUT
 from onnxdbg.engine.cases import RunnableCase
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.source import short_path
-from onnxdbg.worker.experiments import Observation
 from onnxdbg.worker.outcome import Outcome
 from onnxdbg.worker.runner import OutOfTimeError, Runner
-from onnxdbg.worker.target import Target
+from onnxdbg.worker.target import Observation, Target
 
 # Experiments take milliseconds each; this only stops a converter that is slow even on a minimal case.
 MOST_SECONDS = 30.0

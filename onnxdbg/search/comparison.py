@@ -173,7 +173,6 @@ class _Run:
             import onnxdbg.engine.conclude
             import onnxdbg.search.calls
             import onnxdbg.search.sizes  # noqa: F401
-            from onnxdbg.engine.loading import load
 
         given = self.comparison
         if given.module is not None:
@@ -201,7 +200,7 @@ class _Run:
 
                 inputs = dumped_inputs(session, given.model, given.dump)
             stream = None if given.feedback is None else given.calls or sys.maxsize
-            model, samples = load(session, given.model, inputs, given.shapes, stream=stream)
+            model, samples = session.load(given.model, inputs, given.shapes, stream=stream)
             self.loaded = Loaded(model, samples, list(session.notes), session.workspace)
         return self._convert(session, self.loaded)
 

@@ -41,7 +41,7 @@ class Tract(Target):
         os.environ["RUST_BACKTRACE"] = "0"  # or every message ends in a stack
         import tract
 
-        return {"version": tract.version(), "refuses_scalar_inputs": not takes_scalars()}
+        return {"version": tract.version()}
 
     def convert(self, job: Job) -> Converted:
         feeds = numeric_inputs(job, "tract")

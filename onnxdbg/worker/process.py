@@ -159,11 +159,6 @@ def acquire(python: str, family: str) -> Worker:
     return Worker(python, family)
 
 
-def has_idle(python: str, family: str) -> bool:
-    with _lock:
-        return bool(_idle_workers(python, family))
-
-
 def _idle_workers(python: str, family: str) -> list[Worker]:
     """A converter reads its environment variables as it loads, so a worker with other ones is ended."""
     variables = _variables()

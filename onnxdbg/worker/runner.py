@@ -81,21 +81,6 @@ class Runner:
     def info(self) -> TargetInfo:
         return TargetInfo(self.target.name, self.facts["version"], self.facts.get("precision", "float32"))
 
-    @property
-    def stage(self) -> str | None:
-        """Of the run that is going on, or that ended last."""
-        worker = self._worker
-        return worker.place.get("stage") if worker else None
-
-    @property
-    def is_warm(self) -> bool:
-        return self._worker is not None and self._worker.warm
-
-    @property
-    def has_idle_worker(self) -> bool:
-        """Whether a second runner of this target would get a warm worker."""
-        return pool.has_idle(self.target.python, self._family)
-
     @contextlib.contextmanager
     def limited(self, *, timeout: float, deadline: float, grace: float = 0.0) -> Iterator[None]:
         """Other limits for a while."""
@@ -105,9 +90,6 @@ class Runner:
             yield
         finally:
             self.timeout, self.deadline, self.grace = before
-
-    def wait_until_loaded(self) -> None:
-        self._ready()
 
     def run(
         self,

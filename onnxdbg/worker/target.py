@@ -6,11 +6,11 @@ import copy
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.worker.execution import Conversion, Converted, Job, load
@@ -19,9 +19,10 @@ from onnxdbg.worker.user_code import call_target
 if TYPE_CHECKING:
     import onnx
 
-    from onnxdbg.base.records import Cause
+    from onnxdbg.base.records import Cause, Finding
+    from onnxdbg.base.store import Stored
     from onnxdbg.worker.environments import Environment
-    from onnxdbg.worker.experiments import Experiments
+    from onnxdbg.worker.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,35 @@ class Setting:
         return cls(options, changed, left_to_cpu)
 
 
+@dataclass
+class Observation:
+    """How one experiment ended. One that is neither `right` nor `faulty` went wrong in some other way."""
+
+    outcome: Outcome
+    right: bool  # it gave the expected outputs
+    faulty: bool  # it went wrong as the finding does
+
+
+class Experiments(Protocol):
+    """What `Target.find_cause` works with: it runs variants of one finding's minimal case."""
+
+    finding: Finding
+    model: onnx.ModelProto
+    expected: dict[str, Stored]
+
+    def run(self, function: Callable[..., Any], *, until: str | None = None, **arguments: Any) -> Observation:
+        """Call `function(target, job, **arguments)` in the worker, in place of `target.run(job)`.
+
+        It is a function at the top of a module, and its arguments are JSON data. It may write to `job.observed`.
+        """
+
+    def on_reference(self, model: onnx.ModelProto) -> Outcome:
+        """Run a changed copy of the case on the reference."""
+
+    def agree(self, first: Outcome, second: Outcome) -> bool:
+        """Whether two runs gave the same outputs, rounding aside."""
+
+
 class Target:
     """A converter. A subclass needs only `convert`, or else `run`.
 
@@ -87,7 +117,7 @@ class Target:
     distributions: ClassVar[Sequence[str]] = ()  # the names under which the converter is published
     environment: ClassVar[Environment | None] = None  # what `onnxdbg targets --install` makes for it
     reasons_in_log: ClassVar[str] = ""  # a pattern whose group finds them, if its exceptions give none
-    compiles_slowly: ClassVar[bool] = False  # and on one core, so that a second worker pays off
+    compiles_slowly: ClassVar[bool] = False  # so that a failure is looked for in few conversions
     crash_handler_can_hang: ClassVar[bool] = False  # so the worker removes it, and a crash is seen at once
 
     precision: str = "float32"

@@ -8,7 +8,7 @@ from support import parse
 
 import onnxdbg
 from onnxdbg import OnnxdbgError
-from onnxdbg.measure.metrics import cosine, top1
+from onnxdbg.measure.outputs import cosine, top1
 from onnxdbg.targets import Target
 
 ABS = """g (float[4] x) => (float[4] z) {

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     import onnx
 
     from onnxdbg.base.records import Cause
-    from onnxdbg.worker.experiments import Experiments
+    from onnxdbg.worker.target import Experiments
 
 _HINT = "INFERENCE_PRECISION_HINT"
 _PRECISIONS = {"bf16": "bfloat16", "f16": "float16"}  # narrowest first

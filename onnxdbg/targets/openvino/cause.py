@@ -18,8 +18,8 @@ import numpy as np
 
 from onnxdbg.base.records import Cause
 from onnxdbg.worker.execution import Job
-from onnxdbg.worker.experiments import Experiments
 from onnxdbg.worker.outcome import Outcome
+from onnxdbg.worker.target import Experiments
 
 FRONTEND = "ONNX frontend"
 MOST_TRACED_BYTES = 2**20  # each of some 300 snapshots holds all the weights

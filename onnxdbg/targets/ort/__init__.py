@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import onnx
 
     from onnxdbg.base.records import Cause
-    from onnxdbg.worker.experiments import Experiments
+    from onnxdbg.worker.target import Experiments
 
 _LEVELS = {False: "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", True: "ENABLE_ALL"}
 _MOST_BYTES_TO_EXPLAIN = 2**29  # the optimised graph is only to be had by saving it, weights and all

@@ -19,7 +19,7 @@ from onnxdbg.base.bisection import least_subset
 from onnxdbg.base.records import Cause
 from onnxdbg.targets.log import captured_log
 from onnxdbg.worker.execution import Job
-from onnxdbg.worker.experiments import Experiments
+from onnxdbg.worker.target import Experiments
 
 DISABLE = "optimization.disable_specified_optimizers"
 _APPLIED = re.compile(r"GraphTransformer (\S+) modified")

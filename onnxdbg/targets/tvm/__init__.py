@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     import onnx
 
     from onnxdbg.base.records import Cause
-    from onnxdbg.worker.experiments import Experiments
+    from onnxdbg.worker.target import Experiments
 
 Pass = str | Callable[[Any], Any]
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from onnxdbg.base.bisection import first_true
 from onnxdbg.base.records import Cause
 from onnxdbg.worker.execution import Job
-from onnxdbg.worker.experiments import Experiments
+from onnxdbg.worker.target import Experiments
 
 if TYPE_CHECKING:
     import onnx
