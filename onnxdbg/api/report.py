@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -64,6 +65,22 @@ class Report(Result):
         from onnxdbg.search.rewrite import exclusions
 
         return exclusions(self.sites[:count], self.converted_graph)
+
+    def at_call(self, call: int) -> Report:
+        """A report of that one call of the loop, run again on the reference's state, with its steps and tensors."""
+        from onnxdbg.search.comparison import compare_call
+
+        if not self.calls:
+            raise OnnxdbgError("This report has no calls. Give diff feedback= to run the model in a loop.")
+        if isinstance(call, bool) or not isinstance(call, Integral) or not 0 <= call < len(self.calls):
+            raise NotFoundError(f"The report has the calls 0 to {len(self.calls) - 1}, and no call {call!r}.")
+        if self.live is None:
+            raise OnnxdbgError(
+                "A loaded report cannot run a call again, since it holds no model. Run diff again."
+            )
+        with Progress(self.live.progress) as bar:
+            compared = compare_call(self.live.compared, int(call), bar.show)
+        return Report.of(compared.result, Live(compared, None, False))
 
     def resume(self, budget: float | None = 1200.0) -> Report:
         """Go on where the budget ran out, for `budget` more seconds. A finished report is returned as it is."""

@@ -80,9 +80,9 @@ class Compared:
     result: Result
     loaded: Loaded | None  # None with a PyTorch module, which is loaded and run anew
     mixer: Mixer | None  # with `converted`: it puts the original's nodes back
-    resume: (
-        Callable[..., Compared] | None
-    )  # where the budget ran out: takes a budget, `show` and `on_finding`
+    # Where the budget ran out. It takes a budget, `show` and `on_finding`.
+    resume: Callable[..., Compared] | None
+    comparison: Comparison
     first_searched: Sequence[int] = ()  # the samples that were searched together, as the mixer has them
 
 
@@ -94,6 +94,16 @@ def run_comparison(
 ) -> Compared:
     """`loaded` takes the place of the comparison's model and inputs."""
     return _Run(comparison, Journal(), loaded.workspace if loaded else None, loaded).run(show, on_finding)
+
+
+def compare_call(compared: Compared, call: int, show: Callable[[str, int], None]) -> Compared:
+    """One call of a loop by itself, on the reference's state and with the same axes symbolic."""
+    assert compared.loaded
+    loaded = replace(compared.loaded, samples=[compared.loaded.samples[call]], notes=[], loop=None)
+    one = run_comparison(replace(compared.comparison, inputs=None, feedback=None), show, loaded=loaded)
+    findings = [replace(finding, sample=call, in_loop=True) for finding in one.result.findings]
+    limit = f"call {call} alone, on the reference's state"
+    return replace(one, result=replace(one.result, findings=findings, size_limit=limit), resume=None)
 
 
 @dataclass
@@ -125,7 +135,7 @@ class _Run:
                     raise exhausted("disk", session.workspace.path) from None
                 raise
         resume = self.resume if result.out_of_time else None
-        return Compared(result, self.loaded, self.mixer, resume, self.first_searched)
+        return Compared(result, self.loaded, self.mixer, resume, given, self.first_searched)
 
     def resume(self, budget: float, *callbacks: Any) -> Compared:
         """The search runs again, and is given the answers that it has had already."""

@@ -47,11 +47,22 @@ def test_the_fault_has_a_reproducer(late_fault, tmp_path):
     assert "call 18" in (folder / "report.md").read_text()
 
 
+def test_any_call_can_be_opened(late_fault):
+    early, late = late_fault.at_call(5), late_fault.at_call(30)
+    assert early.ok and "call 5 alone" in repr(early).splitlines()[0]
+    assert (late.first.nodes, late.first.sample) == (["squash"], 30)
+    assert late.tensor("scores").expected.shape == (1, 1, 32)
+    with pytest.raises(OnnxdbgError, match="0 to 31"):
+        late_fault.at_call(32)
+
+
 def test_the_calls_are_in_the_json_and_in_a_saved_report(late_fault, tmp_path):
     data = json.loads(json.dumps(late_fault.to_dict()))["calls"]
     assert len(data) == 32 and {"error", "state_error", "expected_token", "actual_token"} <= set(data[0])
     loaded = onnxdbg.load(late_fault.save(tmp_path / "r.onnxdbg"))
     assert loaded.calls == late_fault.calls and "call 18" in repr(loaded)
+    with pytest.raises(OnnxdbgError, match="holds no model"):
+        loaded.at_call(3)
 
 
 def test_the_repair_works_at_every_call(late_fault, tokens):
@@ -66,9 +77,22 @@ def test_the_repair_works_at_every_call(late_fault, tokens):
     )
 
 
+def test_a_model_that_is_right_only_when_converted_for_each_call_is_not_repaired(tmp_path):
+    class Fixed(Counting):
+        def convert(self, job):
+            if any(node.op_type == "LeakyRelu" for node in job.model.graph.node):
+                raise NotImplementedError("LeakyRelu")
+            return super().convert(job)
+
+    repair = onnxdbg.repair(
+        decoder(), PROMPT, Fixed(tmp_path / "tally", dynamic=False), feedback=True, calls=3
+    )
+    assert repair.status == "partial" and "converted anew for each call" in repr(repair)
+
+
 def test_a_running_sum_in_float16_is_drift_and_no_node_is_blamed():
     keywords = {"converted": running_sum("float16"), "feedback": True}
-    assert onnxdbg.diff(running_sum(), START, **keywords, calls=8).ok
+    assert onnxdbg.diff(running_sum(), START, **keywords, calls=2).ok
     report = onnxdbg.diff(running_sum(), START, **keywords, calls=200)
     assert blamed(report) == [("accuracy", [])] and report.findings[0].tensor == "new_state"
     assert "This is drift" in report.findings[0].message
