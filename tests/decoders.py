@@ -45,16 +45,12 @@ def decoder():
     return model
 
 
-def running_sum(dtype="float"):
-    """In float16, the sum moves in steps of 0.5 where 0.3 is added."""
-    to = {"float": 1, "float16": 10}[dtype]
-    return parse(f"""sum (float[4] x, float[4] state) => (float[4] y, float[4] new_state) {{
-        a = Cast<to={to}>(x)
-        b = Cast<to={to}>(state)
-        ["add"] sum = Add(a, b)
-        new_state = Cast<to=1>(sum)
-        y = Sqrt(new_state)
-    }}""")
+def running_sum():
+    """From START, a sum in float16 moves in steps of 0.5 where 0.3 is added."""
+    return parse("""sum (float[4] x, float[4] state) => (float[4] y, float[4] new_state) {
+        ["add"] new_state = Add(x, state)
+        ["root"] y = Sqrt(new_state)
+    }""")
 
 
 def generate(run, calls):

@@ -10,6 +10,7 @@ from functools import cached_property
 from onnxdbg.base.errors import OnnxdbgError, is_full
 from onnxdbg.base.phrases import some
 from onnxdbg.base.records import Result, Tensor
+from onnxdbg.base.status import ACCURACY
 from onnxdbg.graph.model import Model
 from onnxdbg.inputs import assumptions
 from onnxdbg.measure.compare import mismatch
@@ -20,7 +21,7 @@ from onnxdbg.repairing.interface import Guards
 from onnxdbg.repairing.problems import Problem, locate, problems_in
 from onnxdbg.repairing.request import Request
 from onnxdbg.repairing.restoring import Restoration
-from onnxdbg.repairing.result import Repair, Status
+from onnxdbg.repairing.result import Edit, Repair, Status
 from onnxdbg.repairing.rounds import History, Round
 from onnxdbg.repairing.runs import Runs, Values, graph_of
 from onnxdbg.repairing.unseen import Example, UnseenInputs
@@ -34,6 +35,7 @@ MOST_ROUNDS = 12
 # Rounding adds up along a model. On correct conversions it reached 3 times a node's limit in float32, and 8 times
 # in bfloat16. Outputs that differ by more are not called repaired, whatever explains it.
 ADDED_UP = 10
+STATE = "Puts the original's nodes back, so that the state keeps its precision from call to call."
 OUT_OF_TIME = (
     "The time budget ran out before the repair was over. A larger budget= (--budget) tries the rest."
 )
@@ -124,6 +126,10 @@ class _Loop:
             restoration.restore_faults(self.checked.mixer or mixer)
             restoration.meet_goal(self.report)
             if len(restoration.edits) == count:
+                restoration.edits += [
+                    edit for edit in self._against_drift(mixer) if edit not in restoration.edits
+                ]
+            if len(restoration.edits) == count:
                 break
             self.model = self.start = restoration.model
             self.history.edits = list(restoration.edits)
@@ -131,6 +137,13 @@ class _Loop:
             if not self.report.findings:
                 break
         self.notes += dict.fromkeys(restoration.notes)
+
+    def _against_drift(self, mixer: Mixer) -> list[Edit]:
+        """Sites are measured in one call, which does not show what builds up in a state."""
+        loop = self.request.loaded.loop
+        if loop is None or not any(finding.kind == ACCURACY for finding in self.report.findings):
+            return []
+        return [Edit(nodes, "restore", STATE) for nodes in loop.state_updates(mixer.ours)]
 
     def _problems(self) -> list[Problem]:
         """Those of the target. There are none to work on while the reference cannot run a rewrite."""

@@ -25,6 +25,7 @@ from onnxdbg.engine.output_origins import OutputOrigins
 from onnxdbg.engine.reference_run import run_reference
 from onnxdbg.engine.results import describe_failure, make_finding
 from onnxdbg.engine.session import Session
+from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
 from onnxdbg.inputs.feedback import ASK, Feedback, UserFunction, last_logits, read_feedback
 from onnxdbg.measure.outputs import output_error
@@ -52,6 +53,20 @@ class Loop:
     outputs: list[Values] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     states: dict[str, None] = field(default_factory=dict)  # the outputs that are fed back, in order
+
+    def state_updates(self, graph: Graph) -> list[list[str]]:
+        """For each state, the nodes that it passes through on its way from one call to the next."""
+        pairs = {pair: None for link in self.links for pair in link.carried.items()}
+        pairs |= {
+            (name, output): None for link in self.links for name in link.derived for output in self.states
+        }
+        everything, found = range(len(graph)), []
+        for name, output in pairs:
+            readers = graph.consumers.get(name, ())
+            before = graph.producers_of([output])
+            path = {*readers, *graph.downstream(readers, everything)}.intersection(before)
+            found.append([graph.names[at] for at in sorted(path)])
+        return [nodes for nodes in found if nodes]
 
 
 def run_reference_loop(
@@ -264,7 +279,8 @@ class TargetLoop:
                 name = state[0]
                 facts.append(
                     f'The state that drifts first is "{name}", which is off by {self._errors[state[1]][name]:.2g} at '
-                    f"call {state[1]}. Keep it, and the nodes that update it, in a higher precision."
+                    f"call {state[1]}. Keep it, and the nodes that update it, in a higher precision"
+                    + (", as report.repair() does." if self.whole.rewrite else ".")
                 )
         else:
             facts.append(

@@ -184,10 +184,10 @@ def _suspects(run: SubgraphRun, levels: dict[int, float]) -> set[str]:
     """A node is replayed only where its error is over the limit, and beyond what came in or was seen to be right."""
     trace, graph, errors = run.trace, run.trace.graph, dict[str, float]()
     for at in run.nodes:
-        limit = trace.limit([at])
-        for tensor in (trace.compare(name, run.values[name], limit) for name in graph.writes[at]):
-            is_wrong = mismatch(tensor) is not None
-            errors[tensor.name] = (tensor.error or math.inf) if is_wrong else 0.0
+        for name in graph.writes[at]:
+            if not _is_identical(trace.expected[name], run.values[name]):
+                tensor = trace.compare(name, run.values[name], trace.limit([at]))
+                errors[name] = (tensor.error or math.inf) if mismatch(tensor) else 0.0
 
     def error_of(names: Iterable[str]) -> float:
         return max((errors.get(name, 0.0) for name in names), default=0.0)
@@ -205,6 +205,12 @@ def _suspects(run: SubgraphRun, levels: dict[int, float]) -> set[str]:
         ):
             levels[at] = error_of(graph.writes[at])
     return {graph.names[at] for at, check in checks.items() if check.mismatch}
+
+
+def _is_identical(first: Stored, second: Stored) -> bool:
+    """Much cheaper than a measurement, and true of the sizes and constants that make up most of an export."""
+    alike = is_array(first) and (first.dtype, first.shape) == (second.dtype, second.shape)
+    return alike and np.array_equal(first.read(), second.read())
 
 
 class SampleSearch:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from decoders import PROMPT, START, Counting, WrongFrom, decoder, generate, running_sum
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from planting import blamed, on_onnxruntime
 
 import onnxdbg
@@ -90,14 +91,16 @@ def test_a_model_that_is_right_only_when_converted_for_each_call_is_not_repaired
     assert repair.status == "partial" and "converted anew for each call" in repr(repair)
 
 
-def test_a_running_sum_in_float16_is_drift_and_no_node_is_blamed():
-    keywords = {"converted": running_sum("float16"), "feedback": True}
-    assert onnxdbg.diff(running_sum(), START, **keywords, calls=2).ok
-    report = onnxdbg.diff(running_sum(), START, **keywords, calls=200)
+def test_a_running_sum_in_float16_is_drift_which_a_repair_ends():
+    half = convert_float_to_float16(running_sum(), keep_io_types=True)
+    assert onnxdbg.diff(running_sum(), START, converted=half, max_error=0.01).ok
+    report = onnxdbg.diff(running_sum(), START, converted=half, max_error=0.01, feedback=True)
     assert blamed(report) == [("accuracy", [])] and report.findings[0].tensor == "new_state"
     assert "This is drift" in report.findings[0].message
     errors = [call.state_error for call in report.calls]
-    assert errors == sorted(errors) and errors[report.findings[0].sample - 1] <= 0.05 < errors[-1]
+    assert errors == sorted(errors) and errors[report.findings[0].sample - 1] <= 0.01 < errors[-1]
+    repair = report.repair()
+    assert repair.status == "repaired" and repair.report.calls[-1].state_error < errors[-1] / 100
 
 
 def test_a_flipped_token_is_reported_with_the_margin_and_both_sides_go_on_alike(tokens):
@@ -120,7 +123,13 @@ def doubled_step(inputs, outputs):
 
 @pytest.mark.parametrize("feedback", [{"new_state": "state"}, doubled_step])
 def test_a_mapping_and_a_function_carry_each_sides_own_state(feedback):
-    report = onnxdbg.diff(running_sum(), START, converted=running_sum("float16"), feedback=feedback, calls=6)
+    report = onnxdbg.diff(
+        running_sum(),
+        START,
+        converted=convert_float_to_float16(running_sum(), keep_io_types=True),
+        feedback=feedback,
+        calls=6,
+    )
     assert report.calls[-1].state_error > 4 * report.calls[0].state_error > 0
 
 
