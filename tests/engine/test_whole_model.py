@@ -82,6 +82,16 @@ def test_a_sigmoid_that_is_accurate_only_next_to_one_is_not_blamed_for_its_tail(
     assert onnxdbg.diff(model, x, Interpreter([("y", lambda value, run: value + 1e-7)])).ok
 
 
+def test_a_target_that_avoids_the_references_float16_overflow_is_judged_without_it():
+    model = named("""g (float16[2,8] x) => (float16[2,8] y)
+        { s = Mul(x, x) m = ReduceMean(s) r = Sqrt(m) y = Div(x, r) }""")
+    x = (normal(2, 8) * 400).astype("f2")
+    report = onnxdbg.diff(model, x, "ort")
+    assert report.ok and report.final_error < 1e-3 and "stays in float32" in str(report)
+    wrong = changes_last_output_when_fused({"Mul", "ReduceMean", "Sqrt", "Div"}, np.negative)
+    assert not onnxdbg.diff(model, x, wrong).ok
+
+
 def takes_no_scalar(model, feeds):
     if scalars := [name for name, value in feeds.items() if not value.ndim]:
         raise ValueError(f"an input must have a dimension, and {scalars[0]} has none")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
@@ -17,6 +18,8 @@ from onnxdbg.search.target.culprits import is_sized_by_data
 from onnxdbg.search.target.fusions import locate_fusion, wrong_part
 from onnxdbg.search.target.small_values import locate_in_part, wrong_parts
 from onnxdbg.search.target.state import Blame, SearchState
+from onnxdbg.targets.ort import ORT
+from onnxdbg.targets.ort.reference import Reference
 from onnxdbg.tolerance.groups import Criteria, unexplained
 from onnxdbg.tolerance.nodes import NodeCheck
 from onnxdbg.worker.outcome import same_fault
@@ -128,6 +131,35 @@ class Outputs:
         }
         self.state.outputs = [compared.get(tensor.name, tensor) for tensor in self.state.outputs]
 
+    def compare_without_rounding(self, own: SubgraphRun) -> None:
+        """The default reference rounds to float16 after each node, and can overflow where the target does not.
+
+        Such a target is judged by onnxruntime as it is, which stays in float32 between the nodes.
+        """
+        trace, session, state = self.runner.trace, self.runner.session, self.state
+        if (
+            not isinstance(session.reference.target, Reference)
+            or trace.in_body
+            or session.out_of_time
+            or not any(value.dtype == "float16" for value in trace.expected.values())
+            or not mismatch(*own.tensors.values())
+        ):
+            return
+        with contextlib.closing(session.runner(ORT(optimize=False), session.timeout)) as plain:
+            unrounded = plain.run(self.graph.model, trace.feeds).values
+        limit = trace.limit(own.nodes)
+        for at, shown in enumerate(state.outputs):
+            name = shown.name
+            if name not in unrounded or not shown.actual_dtype or name in self._written_from(trace.random):
+                continue
+            again = trace.compare(name, own.values[name], limit, "untouched", unrounded[name])
+            if mismatch(shown) and COMPARABLE_FACTOR * _distance(again) < _distance(shown):
+                state.outputs[at] = again
+                state.outputs_note = (
+                    f"{describe_distance([shown])} The reference loses that much by rounding to float16 after "
+                    "each node, so the output was compared with a run that stays in float32."
+                )
+
     def check_types(self, own: SubgraphRun) -> None:
         """The user's own run has other random values than the reference's, but must have the same types."""
         excused = self._written_from({*self.runner.trace.random, *self.state.tolerated()})
@@ -166,7 +198,7 @@ class Outputs:
 
     def _cause(self, substituted: list[int]) -> str:
         """The last round ran with the reference's values in place of these nodes, which measures their part."""
-        before = max(math.inf if tensor.error is None else tensor.error for tensor in self.state.outputs)
+        before = max(map(_distance, self.state.outputs))
         last = self._last
         after = last.largest_error(last.values.keys() & self.graph.outputs) if last else before
         if not substituted or after >= before / 2:
@@ -224,6 +256,11 @@ class Outputs:
         if tolerated or found.kind != "values" or ours is None or theirs is None or ours.unequal:
             return False
         return ours.l2 <= COMPARABLE_FACTOR * theirs.l2 and ours.peak <= COMPARABLE_FACTOR * theirs.peak
+
+
+def _distance(tensor: Tensor) -> float:
+    difference = tensor.difference
+    return math.inf if tensor.error is None or (difference and difference.nonfinite) else tensor.error
 
 
 def _tensors_of(checks: Mapping[int, NodeCheck]) -> dict[str, Tensor]:

@@ -85,7 +85,9 @@ class GraphSearch:
         if own is None:
             return
         if not own.failure:
-            return None if own is self._first else self.outputs.show(own)
+            if own is not self._first:
+                self.outputs.show(own)
+            return self.outputs.compare_without_rounding(own)
         if not self.trace.in_body:
             self.session.own_failures.append(own.failure)
         if not self._failure_is_reported:
