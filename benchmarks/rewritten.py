@@ -85,9 +85,10 @@ def published_int8(model: onnx.ModelProto, feeds: Feeds) -> Iterator[Row]:
         return float(np.linalg.norm(got - right) / np.linalg.norm(right))
 
     int8 = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
-    report = onnxdbg.diff(model, feeds, converted=int8, metric=on_real_tokens, progress=False)
+    report = onnxdbg.diff(model, feeds, converted=int8, metric=on_real_tokens, max_error=None, progress=False)
     first, second = report.sites[:2]
-    figures = f"{report.status}; {first.nodes[0]} costs {first.cost:.3f}, {second.nodes[0]} {second.cost:.3f}"
+    figures = f"final error {report.final_error:.2g}; "
+    figures += f"{first.nodes[0]} costs {first.cost:.3f}, {second.nodes[0]} {second.cost:.3f}"
     yield Row(
         "The published int8 copy", figures, f"{COSTLIEST} first", report.ok and first.nodes == [COSTLIEST]
     )
