@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from onnxdbg.base.errors import NotFoundError, OnnxdbgError, checked_amount
 from onnxdbg.base.records import Result, Step, Tensor, saved_as
+from onnxdbg.base.writing import file_path
 from onnxdbg.present.data import to_dict
 from onnxdbg.present.progress import Progress
 from onnxdbg.present.text import summary
@@ -161,7 +162,7 @@ class Report(Result):
         """Write one offline page with the summary, the steps and the graph."""
         from onnxdbg.present.ui.page import write_page
 
-        return write_page(self, Path(path))
+        return write_page(self, file_path(path))
 
     def save(
         self, path: str | os.PathLike[str], tensors: str = "findings", *, allow_large: bool = False
@@ -172,7 +173,7 @@ class Report(Result):
         """
         from onnxdbg.present.saved import save
 
-        return save(self, Path(path), tensors, allow_large)
+        return save(self, file_path(path), tensors, allow_large)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The tensors lie in a folder that goes with this process, so a pickle holds the saved report.

@@ -76,6 +76,13 @@ def expand(path: PathLike) -> Path:
     return Path(os.path.expanduser(os.fsdecode(path)))  # noqa: PTH111 (pathlib raises on an unknown user)
 
 
+def file_path(path: PathLike) -> Path:
+    """Refuse "new/folder/", of which Path would make a file named "folder"."""
+    if (text := os.fsdecode(path)).endswith(("/", os.sep)):
+        raise OnnxdbgError(f"{text} is a folder. Add the name of the file to write.")
+    return expand(path)
+
+
 def paths_in(*arguments: Any) -> list[str]:
     """The existing files and folders that arguments such as `model` and `inputs` name, as real paths."""
     found = []

@@ -17,7 +17,7 @@ from typing import BinaryIO
 import onnx
 
 from onnxdbg.base.temporary import partial_path
-from onnxdbg.base.writing import FileKind, check_destination, expand, writing, written
+from onnxdbg.base.writing import FileKind, check_destination, file_path, writing, written
 from onnxdbg.graph.model import Model, all_tensors, external_tensors, read_weights
 
 MARK = "onnxdbg.repair"
@@ -49,7 +49,7 @@ def check_model_destination(path: str | os.PathLike[str], reads: Iterable[str]) 
 
 
 def save_model(model: Model, path: str | os.PathLike[str], reads: list[str]) -> Path:
-    path = expand(path)
+    path = file_path(path)
     proto = onnx.ModelProto()
     proto.CopyFrom(model.proto)
     others = [entry for entry in model.proto.metadata_props if entry.key != MARK]

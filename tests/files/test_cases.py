@@ -74,6 +74,13 @@ def test_each_writer_says_what_it_wrote_and_returns_its_path(small, tmp_path):
         assert "Wrote" not in repr(path / "inner") and pickle.loads(pickle.dumps(path)) == path
 
 
+def test_a_new_folder_is_not_taken_for_the_name_of_a_file(small, tmp_path):
+    for write in (small.save, small.to_html, small.repair().save):
+        with pytest.raises(onnxdbg.OnnxdbgError, match="is a folder"):
+            write(f"{tmp_path}/new/")
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_bug_report_gives_the_sizes_that_were_fixed(small, tmp_path):
     report = (small.first.reproduce(tmp_path) / "report.md").read_text(encoding="utf-8")
     assert "'x': [N] as [1]" in report.partition("## Shapes")[2]
