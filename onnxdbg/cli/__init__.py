@@ -17,14 +17,7 @@ from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.interrupts import endings_as_interrupts
 from onnxdbg.cli.gating import outdating_junit
 
-COMMANDS = (
-    "diff",
-    "trace",
-    "repair",
-    "show",
-    "sweeps",
-    "targets",
-)
+COMMANDS = ("reports", "repair", "sweeps", "targets")
 REFUSED = 2
 INTERRUPTED = 130
 

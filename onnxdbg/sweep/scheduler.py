@@ -1,27 +1,45 @@
-"""Hands cases to an executor: threads over the warm workers of this machine, or the caller's cluster."""
+"""Runs cases on an executor: threads over the warm workers of this machine, or the caller's cluster."""
 
 from __future__ import annotations
 
 import math
 import os
+import re
+import sys
+import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
-from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import TargetInfo
-from onnxdbg.sweep import trial
-from onnxdbg.sweep.cases import CaseRequest, Column, SweepCase
+import cloudpickle
+import onnx
+
+from onnxdbg.api.diff import diff
+from onnxdbg.api.report import Report
+from onnxdbg.base.errors import OnnxdbgError, ResourceError
+from onnxdbg.base.records import Finding, TargetInfo
+from onnxdbg.base.workspace import Workspace
+from onnxdbg.graph.index import Graph
+from onnxdbg.graph.model import Model
+from onnxdbg.present.summary import unchecked
+from onnxdbg.sweep.cases import CaseRequest, Column, SweepCase, outcome_of, refusal_words
+from onnxdbg.sweep.variations.validation import agree
 from onnxdbg.targets.resolve import default_reference, resolve
 from onnxdbg.worker import process as worker
+from onnxdbg.worker.runner import Runner
 from onnxdbg.worker.target import Target
 
 CLUSTER_WIDTH = 256  # cases in flight; an executor does not tell how many it runs at once
 GRACE_SECONDS = 5
+NODE_TEST_TOLERANCE = 1e-3
+# Saving parses the target's source for its script, and two threads in Python 3.11's `ast.parse` can fail.
+_packing = threading.Lock()
 # Yields a model and the position of a target, and is sent the case that came of them.
 Task = Generator[tuple[CaseRequest, int], SweepCase, None]
 
@@ -38,10 +56,8 @@ class Scheduler:
             raise OnnxdbgError('The list of targets is empty. Give at least one, such as "tvm".')
         self.timeout = seconds("timeout", timeout)
         self.columns: list[Column] = []
-        self._pickled = [trial.PickledTarget.of(each) for each in self.targets]
-        self._reference = trial.PickledTarget.of(
-            default_reference() if reference is None else resolve(reference)
-        )
+        self._pickled = [PickledTarget.of(each) for each in self.targets]
+        self._reference = PickledTarget.of(default_reference() if reference is None else resolve(reference))
         self.is_local = executor is None
         # More threads than the pool can keep warm would spend their time loading converters.
         self._threads = min(_cores(), max(2, worker.MOST_IDLE // len(self.targets)))
@@ -53,7 +69,7 @@ class Scheduler:
         # Every thread will want a worker of the first target, so let them all load now.
         extra = self._pickled[:1] * (self._threads - 1 if self.is_local else 0)
         to_load = (*extra, *self._pickled, self._reference)
-        self._loading = [self._submit(trial.identify, target) for target in to_load]
+        self._loading = [self._submit(identify, target) for target in to_load]
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -118,7 +134,7 @@ class Scheduler:
         if math.isfinite(time_left):
             limits["budget"] = time_left + GRACE_SECONDS
         return self._submit(
-            trial.compare, request, self._pickled[column], self.columns[column], self._reference, limits
+            run_case, request, self._pickled[column], self.columns[column], self._reference, limits
         )
 
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
@@ -171,3 +187,99 @@ def _columns(targets: Sequence[Target], infos: Sequence[TargetInfo]) -> list[Col
     if len(set(labels)) < len(labels):
         labels = [f"{label} #{at + 1}" for at, label in enumerate(labels)]
     return [Column(i.name, i.version, i.precision, label) for i, label in zip(infos, labels, strict=True)]
+
+
+# The work that an executor is given. Only values go in and come out, so no folder need be shared.
+
+
+@dataclass(frozen=True)
+class PickledTarget:
+    """A target on its way to wherever a case runs."""
+
+    pickled: bytes
+    home: str  # the sender's interpreter, which another machine replaces with its own
+
+    @classmethod
+    def of(cls, target: Target) -> PickledTarget:
+        try:
+            return cls(cloudpickle.dumps(target), sys.executable)
+        except Exception as error:
+            raise OnnxdbgError(
+                f"The target {target.name!r} cannot be sent to a worker process: {error}. "
+                "Create sessions, files and locks inside the function, not around it."
+            ) from None
+
+    def open(self) -> Target:
+        target: Target = cloudpickle.loads(self.pickled)
+        if target.python == self.home:
+            target.python = sys.executable
+        return target
+
+
+def identify(target: PickledTarget) -> TargetInfo:
+    """Load the target once, so that a missing converter is one refusal and not a thousand skipped cases."""
+    runner = Runner(target.open(), Workspace())
+    try:
+        return runner.info
+    finally:
+        runner.close()
+
+
+def run_case(
+    request: CaseRequest,
+    target: PickledTarget,
+    column: Column,
+    reference: PickledTarget,
+    limits: dict[str, Any],
+) -> SweepCase:
+    case = SweepCase(request.name, request.op_type, column, "inconclusive", description=request.description)
+    try:
+        report = diff(
+            request.model,
+            request.inputs,
+            target.open(),
+            reference=reference.open(),
+            progress=False,
+            max_error=None,  # a sweep judges nodes, and some of its inputs make every output NaN on purpose
+            **limits,
+        )
+    except ResourceError as error:
+        return replace(case, reason=str(error))
+    except OnnxdbgError as error:
+        return replace(case, status="skipped", reason=str(error))
+    if request.outputs is not None and not _reference_passes(request, report):
+        return replace(
+            case, status="skipped", reason=f"{report.reference.name} does not pass this test itself."
+        )
+    report = replace(report, all_nan=[])
+    return replace(
+        case,
+        status=report.status,
+        findings=[replace(finding, make_case=None, write_case=None) for finding in report.findings],
+        reason="; ".join(unchecked(report) or report.notes) if report.status == "inconclusive" else "",
+        summary=str(report).partition("\n\n  report.explore()")[0],
+        saved=_pack(report),
+        symptoms=[_symptom(finding) for finding in report.findings],
+    )
+
+
+def _reference_passes(request: CaseRequest, report: Report) -> bool:
+    if agree([tensor.expected for tensor in report.outputs], request.outputs, NODE_TEST_TOLERANCE):
+        return True
+    # A test's random numbers are numpy's, which no runtime draws.
+    return bool(Graph(Model(onnx.ModelProto.FromString(request.model)), request.inputs).random)
+
+
+def _pack(report: Report) -> bytes:
+    with _packing, tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
+        return report.save(Path(folder, "case.onnxdbg"), tensors="all").read_bytes()
+
+
+def _symptom(finding: Finding) -> str:
+    """Equal for findings that look like one fault."""
+    if outcome_of(finding) == "refused":
+        return refusal_words(finding.message)
+    if outcome_of(finding) == "crashed":
+        return finding.kind
+    kind = "values" if finding.kind == "nonfinite" else finding.kind
+    return kind if kind != "dtype" else f"{kind} {re.sub(r'_[0-9]+$', '', finding.tensor or '')}"
