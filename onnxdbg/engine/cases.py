@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ from onnxdbg.worker.outcome import Outcome
 from onnxdbg.worker.runner import Runner
 
 MOST_BYTES = 1900 << 20  # one protobuf holds 2 GB
+# A target parses its own source for its script, and two threads in Python 3.11's `ast.parse` can fail.
+_parsing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -103,11 +106,13 @@ def case_maker(
         for output, value in zip(proto.graph.output, expected.values(), strict=False):
             if not output.type.tensor_type.HasField("shape") and is_array(value):
                 output.CopyFrom(value_info(output.name, value, [None] * len(value.shape)))
+        with _parsing:
+            code = with_widening(target.code(converted or proto), converted or proto, facts["narrows"])
         return Case(
             model=proto.SerializeToString(),
             inputs={name: workspace.keep(value) for name, value in case.feeds.items()},
             expected={name: workspace.keep(value) for name, value in expected.items()},
-            code=with_widening(target.code(converted or proto), converted or proto, facts["narrows"]),
+            code=code,
             versions={**(versions or {}), **facts["versions"]},
             limit=case.limit,
             timeout=timeout,

@@ -11,11 +11,9 @@ from typing import Any
 
 from onnxdbg.api.report import Report, load
 from onnxdbg.base.errors import OnnxdbgError
-from onnxdbg.base.records import Finding, TargetInfo, saved_as
+from onnxdbg.base.records import Finding, saved_as
+from onnxdbg.present.table import LabelledTarget, outcome_of, worst_outcome
 
-# From the worst to the best.
-OUTCOMES = ("wrong", "crashed", "refused", "inconclusive", "match", "skipped")
-_OUTCOME_OF_KIND = {"unsupported": "refused", "error": "refused", "crash": "crashed", "timeout": "crashed"}
 _CHANGES = {
     ("diverged", "match"): "fixed",
     ("match", "diverged"): "broken",
@@ -25,18 +23,13 @@ _CHANGES = {
 _PARTICULARS = re.compile(r"""\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|"[^"]*"|'[^']*'|\S*\d\S*|\bbool\b""")
 
 
-@dataclass(frozen=True)
-class Column(TargetInfo):
-    label: str  # unique in its sweep
-
-
 @dataclass(eq=False)
 class SweepCase:
     """One model on one target."""
 
     name: str
     op_type: str
-    target: Column
+    target: LabelledTarget
     status: str  # its report's, or "skipped"
     findings: list[Finding] = field(default_factory=list, repr=False)
     reason: str = field(default="", repr=False)  # why it is skipped or inconclusive
@@ -48,8 +41,7 @@ class SweepCase:
 
     @property
     def outcome(self) -> str:
-        """The status, with "diverged" split into "wrong" (silently), "crashed" and "refused"."""
-        return min(map(outcome_of, self.findings), key=OUTCOMES.index, default=self.status)
+        return worst_outcome(self.status, self.findings)
 
     @property
     def report(self) -> Report:
@@ -81,13 +73,13 @@ class DistinctFault:
 class SweepRecord:
     """All that the views and the gate read of a `Sweep`."""
 
-    targets: list[Column]
+    targets: list[LabelledTarget]
     cases: list[SweepCase]
     faults: list[DistinctFault] | None  # None for `conformance`, which reduces nothing
     notes: list[str]
     unprobed: list[str] = field(default_factory=list)  # operators that were asked for and have no case
 
-    def cases_on(self, target: Column) -> list[SweepCase]:
+    def cases_on(self, target: LabelledTarget) -> list[SweepCase]:
         return [case for case in self.cases if case.target == target]
 
 
@@ -100,10 +92,6 @@ def changes_between(before: Iterable[SweepCase], after: Iterable[SweepCase]) -> 
         if old.outcome != new.outcome and (change := _CHANGES.get((old.status, new.status))):
             found[change].append(old.name)
     return found
-
-
-def outcome_of(finding: Finding) -> str:
-    return _OUTCOME_OF_KIND.get(finding.kind, "wrong")
 
 
 def refusal_words(message: str) -> str:

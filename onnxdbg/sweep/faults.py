@@ -12,7 +12,8 @@ from functools import partial
 
 import numpy as np
 
-from onnxdbg.sweep.cases import OUTCOMES, CaseRequest, DistinctFault, SweepCase, outcome_of
+from onnxdbg.present.table import OUTCOMES, outcome_of
+from onnxdbg.sweep.cases import CaseRequest, DistinctFault, SweepCase
 from onnxdbg.sweep.scheduler import Task
 from onnxdbg.sweep.variations import arrays, shapes, signature, spec
 from onnxdbg.sweep.variations.shapes import Changes, Rng

@@ -8,8 +8,9 @@ from typing import Any
 from onnxdbg.base.phrases import count, some
 from onnxdbg.gate.baseline import Baseline
 from onnxdbg.gate.decision import Check, Decision, Result
-from onnxdbg.sweep.cases import Column, DistinctFault, SweepCase, SweepRecord, refusal_words
-from onnxdbg.sweep.views import fault_title
+from onnxdbg.present.table import LabelledTarget
+from onnxdbg.sweep.cases import DistinctFault, SweepCase, SweepRecord, refusal_words
+from onnxdbg.sweep.result import fault_title
 
 Records = Sequence[Mapping[str, Any]]
 FAILING = ("wrong", "crashed", "refused", "inconclusive")
@@ -43,7 +44,7 @@ def decide(sweep: SweepRecord, baseline: Baseline | None = None) -> Decision:
     return decision
 
 
-def _earlier_label(sweep: SweepRecord, target: Column, cases: Records) -> str | None:
+def _earlier_label(sweep: SweepRecord, target: LabelledTarget, cases: Records) -> str | None:
     """The same release if it is there, else the same converter: a gate is for what a new release changes."""
     names = {case["target"]["label"]: case["target"]["name"] for case in cases}
     alike = [label for label, name in names.items() if name == target.name]
@@ -106,7 +107,7 @@ def _check(case: SweepCase, as_before: bool) -> Check:
     return Check(case.target.label, case.op_type, case.name, result, facts)
 
 
-def _completeness(sweep: SweepRecord, target: Column, earlier: Records) -> Iterator[Check]:
+def _completeness(sweep: SweepRecord, target: LabelledTarget, earlier: Records) -> Iterator[Check]:
     had = {case["op_type"] for case in earlier}
     for op_type in sweep.unprobed:
         result: Result = "accepted" if had and op_type not in had else "inconclusive"

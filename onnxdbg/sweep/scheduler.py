@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import sys
 import tempfile
-import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -28,7 +25,8 @@ from onnxdbg.base.workspace import Workspace
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
 from onnxdbg.present.summary import unchecked
-from onnxdbg.sweep.cases import CaseRequest, Column, SweepCase, outcome_of, refusal_words
+from onnxdbg.present.table import LabelledTarget, labelled, outcome_of
+from onnxdbg.sweep.cases import CaseRequest, SweepCase, refusal_words
 from onnxdbg.sweep.variations.validation import agree
 from onnxdbg.targets.resolve import default_reference, resolve
 from onnxdbg.worker import process as worker
@@ -38,8 +36,6 @@ from onnxdbg.worker.target import Target
 CLUSTER_WIDTH = 256  # cases in flight; an executor does not tell how many it runs at once
 GRACE_SECONDS = 5
 NODE_TEST_TOLERANCE = 1e-3
-# Saving parses the target's source for its script, and two threads in Python 3.11's `ast.parse` can fail.
-_packing = threading.Lock()
 # Yields a model and the position of a target, and is sent the case that came of them.
 Task = Generator[tuple[CaseRequest, int], SweepCase, None]
 
@@ -55,12 +51,12 @@ class Scheduler:
         if not self.targets:
             raise OnnxdbgError('The list of targets is empty. Give at least one, such as "tvm".')
         self.timeout = seconds("timeout", timeout)
-        self.columns: list[Column] = []
+        self.columns: list[LabelledTarget] = []
         self._pickled = [PickledTarget.of(each) for each in self.targets]
         self._reference = PickledTarget.of(default_reference() if reference is None else resolve(reference))
         self.is_local = executor is None
         # More threads than the pool can keep warm would spend their time loading converters.
-        self._threads = min(_cores(), max(2, worker.MOST_IDLE // len(self.targets)))
+        self._threads = min(worker.cores(), max(2, worker.MOST_IDLE // len(self.targets)))
         self._executor = executor or ThreadPoolExecutor(self._threads, "onnxdbg-sweep")
         self._width = 2 * self._threads if self.is_local else CLUSTER_WIDTH
         self._pending: set[Future[Any]] = set()
@@ -85,13 +81,13 @@ class Scheduler:
                 worker.kill_all()
             worker.kill_all()
 
-    def load(self) -> list[Column]:
+    def load(self) -> list[LabelledTarget]:
         """Wait until the targets have loaded, or raise why one does not."""
         while not all(future.done() for future in self._loading):
             wait(self._loading, worker.POLL_SECONDS)
         self._pending.difference_update(self._loading)
         infos = [future.result() for future in self._loading]
-        self.columns = _columns(self.targets, infos[-1 - len(self.targets) : -1])
+        self.columns = labelled(self.targets, infos[-1 - len(self.targets) : -1])
         return self.columns
 
     def drive(self, tasks: Iterable[Task], deadline: Callable[[], float] = lambda: math.inf) -> None:
@@ -167,28 +163,6 @@ def _next_done(futures: Collection[Future[SweepCase]]) -> list[Future[SweepCase]
     return list(wait(futures, worker.POLL_SECONDS, FIRST_COMPLETED).done)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _columns(targets: Sequence[Target], infos: Sequence[TargetInfo]) -> list[Column]:
-    labels = [f"{info.name} {info.version}".strip() for info in infos]
-    labels = [
-        label if info.precision == "float32" else f"{label} in {info.precision}"
-        for label, info in zip(labels, infos, strict=True)
-    ]
-    repeats = Counter(labels)
-    for at, (label, target) in enumerate(zip(list(labels), targets, strict=True)):
-        if repeats[label] > 1:
-            alike = [other for other, info in zip(targets, infos, strict=True) if info == infos[at]]
-            own = {k: v for k, v in vars(target).items() if any(vars(other).get(k) != v for other in alike)}
-            options = [f"{k}={v}" for k, v in own.items() if k != "python" and not callable(v)]
-            labels[at] = f"{label} ({', '.join(options) or at + 1})"
-    if len(set(labels)) < len(labels):
-        labels = [f"{label} #{at + 1}" for at, label in enumerate(labels)]
-    return [Column(i.name, i.version, i.precision, label) for i, label in zip(infos, labels, strict=True)]
-
-
 # The work that an executor is given. Only values go in and come out, so no folder need be shared.
 
 
@@ -228,7 +202,7 @@ def identify(target: PickledTarget) -> TargetInfo:
 def run_case(
     request: CaseRequest,
     target: PickledTarget,
-    column: Column,
+    column: LabelledTarget,
     reference: PickledTarget,
     limits: dict[str, Any],
 ) -> SweepCase:
@@ -271,7 +245,7 @@ def _reference_passes(request: CaseRequest, report: Report) -> bool:
 
 
 def _pack(report: Report) -> bytes:
-    with _packing, tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
+    with tempfile.TemporaryDirectory(prefix="onnxdbg-") as folder:
         return report.save(Path(folder, "case.onnxdbg"), tensors="all").read_bytes()
 
 

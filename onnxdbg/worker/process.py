@@ -177,6 +177,10 @@ def release(worker: Worker) -> None:
             _idle.pop(0).kill()
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def kill_idle() -> None:
     with _lock:
         while _idle:

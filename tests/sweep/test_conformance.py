@@ -61,10 +61,10 @@ def test_silently_wrong_results_come_first_and_text_stays_text(sweep):
 
 def test_a_cell_of_the_widget_opens_its_report(sweep):
     table = sweep.explore()
-    assert table._picker.value is sweep.case("test_sign", "moody")
+    assert table._picker.label == "test_sign on moody: wrong"
     (before,) = table._explorer.children
     next(cell for cell in table.children[1].children if cell.description == "2 refused").click()
-    assert table._picker.value is sweep.case("test_neg", "moody")
+    assert table._picker.label == "test_neg on moody: refused"
     assert table._explorer.children[0] is not before
 
 
