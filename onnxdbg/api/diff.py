@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from onnxdbg.api.report import Live, Report
@@ -22,7 +23,7 @@ from onnxdbg.engine.session import Session
 from onnxdbg.measure.outputs import read_metric
 from onnxdbg.present.progress import Progress
 from onnxdbg.repairing.request import Request
-from onnxdbg.search.comparison import CALLS, Comparison, run_comparison
+from onnxdbg.search.comparison import CALLS, Compared, Comparison, run_comparison
 from onnxdbg.targets.resolve import default_reference, resolve, split_off_dump
 from onnxdbg.worker.runner import exhausted
 
@@ -93,60 +94,73 @@ def diff(
     Raises:
         OnnxdbgError: For a bad model, bad inputs or a missing converter. A fault of the target is a finding.
     """
-    checks: list[Any] = [inspectors] if callable(inspectors) else list(inspectors)
+    comparison = checked_comparison(SimpleNamespace(**locals()))
+    with progress if isinstance(progress, Progress) else Progress(progress) as bar:
+        compared = run_comparison(comparison, bar.show, bar.found)
+    return report_of(comparison, compared, bool(progress))
+
+
+def checked_comparison(given: SimpleNamespace) -> Comparison:
+    """`given` has every argument of `diff`."""
+    checks: list[Any] = [given.inspectors] if callable(given.inspectors) else list(given.inspectors)
     if not all(map(callable, checks)):
         raise OnnxdbgError("Each of inspectors must be a function (Step, Tensor) -> str or None.")
-    if converted is None and names is not None:
+    if given.converted is None and given.names is not None:
         raise OnnxdbgError("names= describes a rewritten model, so it needs converted= too.")
-    feedback = None if feedback is False else feedback
-    if isinstance(calls, bool) or not isinstance(calls, Integral) or calls < 1:
-        raise OnnxdbgError(f"calls must be a whole number of at least 1, not {calls!r}.")
-    if feedback is None and calls != CALLS:
+    feedback = None if given.feedback is False else given.feedback
+    if isinstance(given.calls, bool) or not isinstance(given.calls, Integral) or given.calls < 1:
+        raise OnnxdbgError(f"calls must be a whole number of at least 1, not {given.calls!r}.")
+    if feedback is None and given.calls != CALLS:
         raise OnnxdbgError(
             "calls= (--calls) counts the calls of a loop, so it needs feedback= (--feedback) too."
         )
-    limit = math.inf if max_error is None else checked_amount("max_error", max_error)
-    in_pytorch = is_module(reference)
-    if target is None and converted is None and not in_pytorch:
-        refuse_reproducer(model, inputs)
-    trusted = default_reference() if reference is None or in_pytorch else resolve(reference)
-    no_target = target is None and (converted is not None or in_pytorch)
-    tested = trusted if no_target else copy.copy(resolve(target))
-    dump, tested, trusted = split_off_dump(tested, trusted) if converted is None else (None, tested, trusted)
+    limit = math.inf if given.max_error is None else checked_amount("max_error", given.max_error)
+    in_pytorch = is_module(given.reference)
+    if given.target is None and given.converted is None and not in_pytorch:
+        refuse_reproducer(given.model, given.inputs)
+    trusted = default_reference() if given.reference is None or in_pytorch else resolve(given.reference)
+    no_target = given.target is None and (given.converted is not None or in_pytorch)
+    tested = trusted if no_target else copy.copy(resolve(given.target))
+    dump, tested, trusted = (
+        split_off_dump(tested, trusted) if given.converted is None else (None, tested, trusted)
+    )
     if feedback is not None and (dump or in_pytorch):
         other = "a dump" if dump else "a PyTorch module"
         raise OnnxdbgError(
             f"feedback= runs two ONNX models in a loop, so it cannot be used with {other}. "
             "Check one call without it, and the loop on a target or with converted=."
         )
-    comparison = Comparison(
-        model,
-        inputs,
+    return Comparison(
+        given.model,
+        given.inputs,
         tested,
         trusted,
         dump,
-        module=reference if in_pytorch else None,
-        converted=converted,
-        tolerance=None if tolerance is None else checked_amount("tolerance", tolerance),
+        module=given.reference if in_pytorch else None,
+        converted=given.converted,
+        tolerance=None if given.tolerance is None else checked_amount("tolerance", given.tolerance),
         inspectors=checks,
-        timeout=math.inf if timeout is None else checked_amount("timeout", timeout, positive=True),
-        budget=math.inf if budget is None else checked_amount("budget", budget),
-        names=names,
-        metric=read_metric(metric),
+        timeout=math.inf
+        if given.timeout is None
+        else checked_amount("timeout", given.timeout, positive=True),
+        budget=math.inf if given.budget is None else checked_amount("budget", given.budget),
+        names=given.names,
+        metric=read_metric(given.metric),
         max_error=None if limit == math.inf else limit,
-        max_error_given=not isinstance(max_error, _Default),
-        shapes=shapes,
+        max_error_given=not isinstance(given.max_error, _Default),
+        shapes=given.shapes,
         feedback=feedback,
-        calls=None if isinstance(calls, _DefaultCount) else int(calls),
-        model_name=_file_name(model),
-        reads=paths_in(model, inputs, converted, dump and dump.path),
+        calls=None if isinstance(given.calls, _DefaultCount) else int(given.calls),
+        model_name=_file_name(given.model),
+        reads=paths_in(given.model, given.inputs, given.converted, dump and dump.path),
     )
-    with progress if isinstance(progress, Progress) else Progress(progress) as bar:
-        compared = run_comparison(comparison, bar.show, bar.found)
+
+
+def report_of(comparison: Comparison, compared: Compared, progress: bool) -> Report:
     request = None
-    if compared.loaded and not dump:  # no edit cures a fault of a dump or of an export
+    if compared.loaded and not comparison.dump:  # no edit cures a fault of a dump or of an export
         request = Request(replace(comparison, model=compared.loaded.model, inputs=None), compared.loaded)
-    return Report.of(compared.result, Live(compared, request, bool(progress)))
+    return Report.of(compared.result, Live(compared, request, progress))
 
 
 def trace(

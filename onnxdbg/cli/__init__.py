@@ -17,7 +17,7 @@ from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.interrupts import endings_as_interrupts
 from onnxdbg.cli.gating import outdating_junit
 
-COMMANDS = ("reports", "repair", "sweeps", "targets")
+COMMANDS = ("reports", "repair", "tables", "targets")
 REFUSED = 2
 INTERRUPTED = 130
 

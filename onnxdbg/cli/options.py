@@ -7,6 +7,7 @@ import json
 import re
 from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
@@ -116,11 +117,65 @@ def targets(options: Namespace) -> list[Target]:
     return [_build_target(names[at % len(names)], pythons[at % len(pythons)], options) for at in range(count)]
 
 
-def add_comparison(parser: ArgumentParser) -> None:
+class _InOrder(Action):
+    """Keeps the values of several options in one list, each with its option's name."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, value: Any, name: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), (name, value)])
+
+
+def add_target_rows(parser: ArgumentParser) -> None:
+    add = partial(parser.add_argument, action=_InOrder, dest="rows", default=())
+    add(
+        "--target",
+        metavar="NAME",
+        help=f"{TARGETS}; repeat it for each row (default: all that are installed)",
+    )
+    add(
+        "--python",
+        metavar="PATH",
+        help="the interpreter of the --target before it; repeat it to compare releases",
+    )
+    add("--option", metavar="KEY=VALUE", help="an option of the --target before it; repeat it")
+
+
+def target_rows(options: Namespace) -> list[Target]:
+    """What comes before the first --target holds for all of them."""
+    from onnxdbg.targets.resolve import installed_targets
+
+    groups = [Namespace(target=None, python=[], option=[])]
+    for name, value in options.rows:
+        if name == "--target":
+            groups.append(Namespace(target=value, python=[], option=list(groups[0].option)))
+        else:
+            getattr(groups[-1], name[2:]).append(value)
+    common, *named = groups
+    if named:
+        return [
+            _build_target(group.target, python, group)
+            for group in named
+            for python in group.python or common.python or [None]
+        ]
+    if common.option:
+        raise OnnxdbgError(
+            "--option is for the --target before it, as in --target web --option provider=webgpu."
+        )
+    return [
+        _build_target(name, python, common)
+        for python in common.python or [None]
+        for name in installed_targets(python)
+    ]
+
+
+def add_comparison(
+    parser: ArgumentParser, add_targets: Callable[[ArgumentParser], None] = add_target
+) -> None:
     """MODEL, and an option for each keyword of `onnxdbg.diff`."""
     add_model(parser)
     add_inputs(parser)
-    add_target(parser)
+    add_targets(parser)
     add = parser.add_argument
     add("--converted", metavar="MODEL", help="a rewritten copy of the model to compare with it")
     add("--names", metavar="PATH", help="a JSON object with the new name of each tensor that it renamed")
@@ -150,9 +205,13 @@ def comparison_keywords(options: Namespace) -> dict[str, Any]:
 
     if not (options.target or options.converted):  # here too, since --python alone picks the default target
         refuse_reproducer(options.model, _read_inputs(options))
+    return search_keywords(options) | given(target=target(options, "ort" if options.converted else None))
+
+
+def search_keywords(options: Namespace) -> dict[str, Any]:
+    """The same, without the target."""
     return given(
         **input_keywords(options),
-        target=target(options, "ort" if options.converted else None),
         converted=options.converted,
         names=options.names and _read_names(options.names),
         reference=options.reference,
@@ -163,6 +222,16 @@ def comparison_keywords(options: Namespace) -> dict[str, Any]:
         calls=options.calls,
         timeout=options.timeout,
         budget=options.budget,
+    )
+
+
+def add_fix(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--fix",
+        action="append",
+        default=[],
+        metavar="INPUT",
+        help="an input that may be frozen at the samples' value, and then removed from the model; repeat it",
     )
 
 

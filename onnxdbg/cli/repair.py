@@ -18,13 +18,7 @@ def add_parser(commands: Any) -> None:
     parser = options.add_command(commands, "repair", summary, run, STATUSES)
     options.add_comparison(parser)
     parser.add_argument("--output", metavar="PATH", required=True, help="where to write the repaired model")
-    parser.add_argument(
-        "--fix",
-        action="append",
-        default=[],
-        metavar="INPUT",
-        help="an input that may be frozen at the samples' value, and then removed from the model; repeat it",
-    )
+    options.add_fix(parser)
     output.add_files(parser)
 
 

@@ -71,6 +71,7 @@ class Loaded:
     workspace: Workspace  # holds their files
     loop: Loop | None = None
     varied: Sequence[Values] | None = None  # see `varied_samples`; None until the reference has been asked
+    outputs: Sequence[Values] = ()  # the reference's, for the first samples, where they are known
 
 
 @dataclass(frozen=True)
@@ -91,15 +92,41 @@ def run_comparison(
     show: Callable[[str, int], None] = lambda activity, runs: None,
     on_finding: Callable[[Finding], None] = lambda finding: None,
     loaded: Loaded | None = None,
+    journal: Journal | None = None,
 ) -> Compared:
-    """`loaded` takes the place of the comparison's model and inputs."""
-    return _Run(comparison, Journal(), loaded.workspace if loaded else None, loaded).run(show, on_finding)
+    """`loaded` takes the place of the comparison's model and inputs, and `journal` has runs that were made before."""
+    run = _Run(comparison, journal or Journal(), loaded.workspace if loaded else None, loaded)
+    return run.run(show, on_finding)
+
+
+def load_samples(session: Session, given: Comparison) -> Loaded:
+    inputs = given.inputs
+    if given.dump and inputs is None:
+        from onnxdbg.search.dumps import dumped_inputs
+
+        inputs = dumped_inputs(session, given.model, given.dump)
+    stream = None if given.feedback is None else given.calls or sys.maxsize
+    model, samples = session.load(given.model, inputs, given.shapes, stream=stream)
+    return Loaded(model, samples, list(session.notes), session.workspace)
+
+
+def with_calls(session: Session, given: Comparison, loaded: Loaded) -> Loaded:
+    """With the calls of a loop as the samples, and with `varied`."""
+    from onnxdbg.search.calls import run_reference_loop
+    from onnxdbg.search.sizes import varied_samples
+
+    if given.feedback is not None:
+        calls = len(loaded.samples) if len(loaded.samples) > 1 else given.calls or CALLS
+        loop = run_reference_loop(session, loaded.model, loaded.samples, given.feedback, calls)
+        loaded = replace(loaded, samples=loop.inputs, loop=loop, outputs=loop.outputs)
+    return replace(loaded, notes=list(session.notes), varied=varied_samples(loaded.samples))
 
 
 def compare_call(compared: Compared, call: int, show: Callable[[str, int], None]) -> Compared:
     """One call of a loop by itself, on the reference's state and with the same axes symbolic."""
     assert compared.loaded
-    loaded = replace(compared.loaded, samples=[compared.loaded.samples[call]], notes=[], loop=None)
+    samples = [compared.loaded.samples[call]]
+    loaded = replace(compared.loaded, samples=samples, notes=[], loop=None, outputs=())
     one = run_comparison(replace(compared.comparison, inputs=None, feedback=None), show, loaded=loaded)
     findings = [replace(finding, sample=call, in_loop=True) for finding in one.result.findings]
     limit = f"call {call} alone, on the reference's state"
@@ -204,14 +231,7 @@ class _Run:
         if self.loaded:
             session.notes += self.loaded.notes
         else:
-            inputs = given.inputs
-            if given.dump and inputs is None:
-                from onnxdbg.search.dumps import dumped_inputs
-
-                inputs = dumped_inputs(session, given.model, given.dump)
-            stream = None if given.feedback is None else given.calls or sys.maxsize
-            model, samples = session.load(given.model, inputs, given.shapes, stream=stream)
-            self.loaded = Loaded(model, samples, list(session.notes), session.workspace)
+            self.loaded = load_samples(session, given)
         return self._convert(session, self.loaded)
 
     def _convert(self, session: Session, loaded: Loaded) -> Found:
@@ -235,17 +255,11 @@ class _Run:
 
     def _prepared(self, session: Session, loaded: Loaded) -> Loaded:
         """With the calls of a loop as the samples, and with the axes that vary recorded in the model."""
-        from onnxdbg.search.calls import run_reference_loop
-        from onnxdbg.search.sizes import mark_varying, varied_samples
+        from onnxdbg.search.sizes import mark_varying
 
-        given, samples, loop = self.comparison, loaded.samples, None
-        if given.feedback is not None:
-            calls = len(samples) if len(samples) > 1 else given.calls or CALLS
-            loop = run_reference_loop(session, loaded.model, samples, given.feedback, calls)
-            samples = loop.inputs
-        varied = varied_samples(samples)
-        model = mark_varying(session, loaded.model, varied if given.converted is None else ())
-        return Loaded(model, samples, list(session.notes), loaded.workspace, loop, varied)
+        loaded = with_calls(session, self.comparison, loaded)
+        varied = loaded.varied if loaded.varied and self.comparison.converted is None else ()
+        return replace(loaded, model=mark_varying(session, loaded.model, varied))
 
     def _search(self, session: Session, loaded: Loaded) -> Found:
         from onnxdbg.engine.conclude import without_corrected
@@ -262,9 +276,8 @@ class _Run:
             found, self.first_searched = search(samples, ()), range(len(samples))
         else:
             self.screening = self.screening or Screening()
-            expected = loaded.loop.outputs if loaded.loop else ()
             judge = partial(self._conclude, session)
-            many = SampleSearch(whole, samples, search, judge, self._accuracy, self.screening, expected)
+            many = SampleSearch(whole, samples, search, judge, self._accuracy, self.screening, loaded.outputs)
             found, self.first_searched = many.run(searches_all=bool(given.inspectors)), many.first
         if loaded.loop:
             rounded = partial(_rounded_outputs, session, loaded.model)

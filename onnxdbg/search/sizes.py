@@ -48,12 +48,15 @@ def varied_samples(samples: Sequence[Feeds]) -> list[Feeds]:
 
 
 def mark_varying(session: Session, model: Model, samples: Sequence[Feeds]) -> Model:
+    """`with_varying_axes`, for a target that has a use for that."""
+    if session.target is session.reference or is_converted_for_each_size(session.target.target):
+        return model
+    return with_varying_axes(session, model, samples)
+
+
+def with_varying_axes(session: Session, model: Model, samples: Sequence[Feeds]) -> Model:
     """The model with the record of `graph.model.varying`. Axes that agree on every sample share a symbol."""
-    if (
-        not samples
-        or session.target is session.reference
-        or is_converted_for_each_size(session.target.target)
-    ):
+    if not samples:
         return model
     try:
         with session.unrecorded():

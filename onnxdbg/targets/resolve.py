@@ -198,6 +198,12 @@ def listing(python: option_checks.Interpreter = None) -> list[dict[str, Any]]:
     return rows
 
 
+def installed_targets(python: option_checks.Interpreter = None) -> list[str]:
+    """The names of those that have a converter there. A command and a dump are nothing without their options."""
+    rows = listing(python)
+    return [row["name"] for row in rows if row["installed"] and row["name"] not in ("command", "recorded")]
+
+
 def _survey(interpreter: str) -> tuple[dict[str, str], dict[str, str | None]]:
     """The release of each of its packages, and the place of each built-in target's folders."""
     paths = ["onnx", *(path for kind in known_targets().values() for path in kind.folders)]

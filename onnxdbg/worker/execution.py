@@ -6,6 +6,7 @@ import contextlib
 import errno
 import math
 import platform
+import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ TOLD = (
     "fixed_shapes",
     "observed",
 )  # by a job, to its outcome
+TIMING_SECONDS, MOST_TIMED_RUNS = 0.25, 100
+SLOW_TIMING_SECONDS, LEAST_TIMED_RUNS = 2.0, 3
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 _UNREACHABLE = (
     errno.ENODEV,
@@ -58,6 +61,7 @@ class Job:
     announce: Callable[[dict[str, Any]], None] = lambda place: None
     until: str | None = None  # the last stage that is wanted
     symbolic: dict[str, list[int]] = field(default_factory=dict)  # see `Target.symbolic_axes`
+    timed: bool = False  # whether its runs are timed, so that an adapter must not trade speed for memory
     run_began: float = math.inf  # by `time.perf_counter`
 
     precision: str | None = None  # the narrowest float type really used for float32 tensors
@@ -149,6 +153,23 @@ class Conversion:
             if before is not after and (note := _narrowing_note(name, before, after)) not in job.notes:
                 job.notes.append(note)
         return dict(zip(self._names, widened, strict=True))
+
+    def time_warm_runs(self, new_feeds: Callable[[], dict[str, Any]]) -> float:
+        """The median seconds of some more runs: many of a quick model, and only one of a slow one."""
+        job, announce, times = self.job, self.job.announce, list[float]()
+        job.announce, began = lambda place: None, time.perf_counter()
+        try:
+            while len(times) < MOST_TIMED_RUNS:
+                feeds, start = new_feeds(), time.perf_counter()
+                with _reaching(self._target.name):
+                    _outputs, end = self._call(feeds), time.perf_counter()  # freeing them is not timed
+                times.append(end - (job.run_began if job.run_began <= end else start))
+                allowed = SLOW_TIMING_SECONDS if len(times) < LEAST_TIMED_RUNS else TIMING_SECONDS
+                if (end - began) + (end - start) > allowed:
+                    break
+        finally:
+            job.announce = announce
+        return statistics.median(times)
 
     def _call(self, feeds: dict[str, Any]) -> Any:
         job = self.job

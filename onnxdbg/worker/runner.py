@@ -99,17 +99,20 @@ class Runner:
         explain: bool = False,
         until: str | None = None,
         experiment: dict[str, Any] | None = None,
+        timed: bool = False,
     ) -> Outcome:
         """A fault of the target comes back as `Outcome.failure`. With `until`, there may be no values.
 
         A recent conversion of the same model is used if it has not had these feeds. So a run that is repeated,
-        as to see whether the target is stable, is always converted again.
+        as to see whether the target is stable, is always converted again. With `timed`, `run_seconds` is the
+        median of further runs, or None where the timeout leaves no room for them.
         """
         # Freeing a module can be what crashes, and a random node goes on from its last draw.
         is_plain = until is None and not experiment and self.doubts_crashes and not _is_random(model)
         with self._sent(model) as sent:
             request = {"model": sent, "explain": explain, "until": until, "experiment": experiment}
-            return self._run(model, feeds, {**request, "reuse": "new feeds" if is_plain else "never"})
+            request |= {"timed": timed, "reuse": "new feeds" if is_plain and not timed else "never"}
+            return self._run(model, feeds, request)
 
     def run_each(self, model: Model, samples: Iterable[Mapping[str, Stored]]) -> Iterator[Outcome]:
         """Run the model on each sample, with one conversion for as long as the target can go on using it.

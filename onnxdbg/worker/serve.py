@@ -93,16 +93,21 @@ class Server:
         until: str | None,
         experiment: dict[str, Any] | None,
         reuse: str,
+        timed: bool = False,
     ) -> dict[str, Any]:
         """`reuse` is "never", "always", or "new feeds", with which a run that is repeated is converted again."""
         from onnxdbg.base.errors import OnnxdbgError
         from onnxdbg.base.store import Stored, write_values
-        from onnxdbg.worker.execution import TOLD, FarEnough
+        from onnxdbg.worker.execution import TIMING_SECONDS, TOLD, FarEnough
 
         # This watchdog needs no GIL, so a hung worker ends even if its parent was killed.
         faulthandler.dump_traceback_later(min(timeout + GRACE_SECONDS, 1e6), exit=True)
         stored = {name: Stored.from_json(fields) for name, fields in feeds.items()}
-        values = {name: value.read() for name, value in stored.items()}
+
+        def read_feeds() -> dict[str, Any]:
+            return {name: value.read() for name, value in stored.items()}
+
+        values = read_feeds()
         reuse = reuse if self.target.converts_once else "never"
         key = "" if reuse == "never" else self._key(model, stored, values)
         fed = key and digest([values[name] for name in sorted(values)])
@@ -116,14 +121,19 @@ class Server:
             self._make_room(model["size"])
             kept = Kept(self._conversion(model, Path(out).parent, explain, until, experiment))
         job, began = kept.conversion.job, time.perf_counter()
+        job.timed = timed
         try:
             outputs, ended = kept.conversion.run(values), time.perf_counter()
             written = write_values(Path(out), outputs)
-            reply["values"] = {name: value.to_json() for name, value in written.items()}
             split = job.run_began if job.run_began <= ended else began
+            seconds: float | None = ended - split
+            if timed:
+                has_time = time.perf_counter() - began + 4 * (ended - split) + TIMING_SECONDS < timeout
+                seconds = kept.conversion.time_warm_runs(read_feeds) if has_time else None
             reply |= {
+                "values": {name: value.to_json() for name, value in written.items()},
                 "convert_seconds": 0.0 if reply["reused"] else split - began,
-                "run_seconds": ended - split,
+                "run_seconds": seconds,
             }
             if key:
                 kept.size = model["size"] + sum(value.nbytes for value in written.values())

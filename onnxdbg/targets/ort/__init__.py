@@ -56,6 +56,7 @@ class ORT(Target):
     aliases: ClassVar[Sequence[str]] = ("onnxruntime",)
     dynamic = True
     external_weights = True
+    _is_timed = False  # it then keeps its arena and its spinning threads, as in a user's program
 
     def __init__(
         self,
@@ -117,6 +118,7 @@ class ORT(Target):
         return facts
 
     def convert(self, job: Job) -> Converted:
+        self._is_timed = job.timed
         if not self.dynamic:
             fix_shapes_with_note(
                 job, self.provider.removesuffix("ExecutionProvider").replace("CPU", "onnxruntime")
@@ -219,10 +221,12 @@ class ORT(Target):
         import onnxruntime
 
         settings = onnxruntime.SessionOptions()
-        settings.enable_cpu_mem_arena = False
+        settings.enable_cpu_mem_arena = self._is_timed
         level = f"ORT_{_LEVELS[optimize]}"
         settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-        entries = {"session.intra_op.allow_spinning": "0", **self._session_entries()}
+        entries = (
+            {} if self._is_timed else {"session.intra_op.allow_spinning": "0"}
+        ) | self._session_entries()
         if weights:
             entries["session.model_external_initializers_file_folder_path"] = str(weights)
         for key, value in entries.items():
