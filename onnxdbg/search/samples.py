@@ -255,7 +255,7 @@ class SampleSearch:
         left = self._search_more(screened, found, result, searches_all)
         if left and not session.out_of_time:
             session.note(
-                f"The outputs also differ, or are not known, for {count(len(left), 'more sample')} "
+                f"The outputs also differ, or are not known, for {count(len(left), 'more call' if self._expected else 'more sample')} "
                 f"({some(list(map(str, sorted(left))))}), which may hide other faults. "
                 "Check again once the findings are mended."
             )

@@ -54,6 +54,17 @@ def test_each_converter_runs_several_samples_on_one_conversion(kind, make, start
     )
 
 
+@pytest.mark.parametrize("kind", ["IREE", "Tract", "Relay"])
+def test_an_axis_on_which_the_samples_differ_stays_symbolic(kind, make, start, run_code):
+    model = Model(parse(NEG.replace("[n]", "[batch, n]"), opset=17)).with_varying({"x": ["", "n"]})
+    runner, arrays = start(make(kind)), [np.ones(shape, "f") for shape in ((2, 3), (2, 5), (1, 5))]
+    outcomes = list(runner.run_each(model, (runner.workspace.store({"x": x}) for x in arrays)))
+    assert [outcome.values["y"].shape for outcome in outcomes] == [x.shape for x in arrays]
+    assert [outcome.convert_seconds > 0 for outcome in outcomes] == [True, False, True]
+    assert "symbolic={'x': [1]}" in runner.target.code(model.proto)
+    assert run_code(runner.target, model.proto, {"x": arrays[0]}) == [((-arrays[0]).tolist(), "float32")]
+
+
 def test_new_feeds_cost_no_conversion_but_a_repeated_run_does(start):
     runner = start("ort")
     assert [y_of(runner, NEG, x=[x]) for x in (1, 2, 3)] == [[-1], [-2], [-3]] and runner.runs == 1
