@@ -163,6 +163,8 @@ SUMS = [
     'float[N,2,L] x, float[2,3,3] w | y = ConvTranspose<auto_pad="SAME_LOWER", strides=[2]>(x, w)',
     "float[N,4,M] x, float[4,3,2] w, float[6] w2 | y = ConvTranspose<group=2, strides=[2], pads=[1,0]>(x, w, w2)",
     'float[N,1,L,M] x | y = AveragePool<kernel_shape=[3,2], strides=[2,2], auto_pad="SAME_UPPER">(x)',
+    'float[N,1,L,M] x | y = AveragePool<kernel_shape=[2,4], strides=[2,2], auto_pad="SAME_UPPER">(x)',
+    'float[N,2,L,M] x, float[2,2,3,1] w | y = Conv<auto_pad="SAME_LOWER", strides=[2,3]>(x, w)',
     "float[N,1,L] x | y = AveragePool<kernel_shape=[3], pads=[1,2], count_include_pad=1>(x)",
     "float[N,1,L] x | y = LpPool<kernel_shape=[2], p=3>(x)",
     'float[N,1,M,L] x | y = Resize<mode="linear">(x, "", whole)',

@@ -58,6 +58,12 @@ def test_its_reproducer_keeps_the_axis_symbolic(pooled, tvm, tmp_path):
     assert blamed(again) == blamed(pooled)
 
 
+def test_its_repair_holds_at_other_heights_on_one_conversion(pooled, tvm):
+    repair = pooled.repair()
+    assert repair.status == "repaired" and not repair.options
+    assert onnxdbg.diff(parse(POOL), heights(2, 5, 9), tvm, converted=repair.model).ok
+
+
 def test_a_list_of_sizes_gives_a_sample_each_and_no_more_conversions(tmp_path):
     one, three = tmp_path / "one", tmp_path / "three"
     onnxdbg.diff(parse(NEG), None, Counting(one))

@@ -11,6 +11,7 @@ from functools import reduce
 import numpy as np
 
 from onnxdbg.repairing.builder import MOST_TABLE_ITEMS, Builder, RunTimeSize, Size, require
+from onnxdbg.repairing.facts import NOTHING
 from onnxdbg.repairing.rules.elementwise import round_to_even
 from onnxdbg.repairing.rules.layout import TO_THE_END, take
 
@@ -43,6 +44,9 @@ class Window:
         window = cls(kernel, strides, dilations, b.get("pads", [0] * 2 * count))
         if not b.get("auto_pad").startswith("SAME") and not b.get("output_shape"):
             return window
+        varies = any(b.facts.size_needs(x, 2 + axis) != NOTHING for axis in range(count))
+        if varies and (pads := window.same_padding_of_any_size(b)):
+            return replace(window, pads=pads)
         totals = [window.same_padding(b, x, axis) for axis in range(count)]
         halves = [(total + int(b.get("auto_pad") != "SAME_UPPER")) // 2 for total in totals]
         # Where a transposed convolution must grow, it does so at the end.
@@ -65,6 +69,18 @@ class Window:
 
     def span(self, axis: int) -> int:
         return (self.kernel_shape[axis] - 1) * self.dilations[axis] + 1
+
+    def same_padding_of_any_size(self, b: Builder) -> list[Size] | None:
+        """Where the start is padded alike at every size. What the end has too much, no window reaches."""
+        if b.op == "ConvTranspose" or b.get("ceil_mode") or (b.op != "Conv" and max(self.dilations) > 1):
+            return None
+        extra, starts = int(b.get("auto_pad") != "SAME_UPPER"), []
+        for axis, stride in enumerate(self.strides):
+            span = self.span(axis)
+            if (start := (span - 1 + extra) // 2) != (max(span - stride, 0) + extra) // 2:
+                return None
+            starts.append(start)
+        return [*starts, *(self.span(axis) - 1 - start for axis, start in enumerate(starts))]
 
     def same_padding(self, b: Builder, x: str, axis: int) -> Size:
         """Of both ends together, for `auto_pad` or `output_shape`."""
