@@ -237,7 +237,10 @@ class SampleSearch:
         self.first: list[int] = []  # the samples that were searched together
         self._kept: dict[int, GraphResult] = {}
         self._measured: dict[int, Measured] = {}
-        self._more: list[Finding] = []
+        self._more: list[Finding] = []  # those that no search shows
+        self._is_green, self._worst = True, 0.0
+        # Errors that a search has accounted for. Where rounding adds up, or a rewrite is lossy, every sample has one.
+        self._usual: list[float] = []
 
     def run(self, *, searches_all: bool = False) -> Found:
         session = self.session
@@ -245,21 +248,16 @@ class SampleSearch:
             self._screen()
         except OutOfTimeError:
             session.note_out_of_time()
-        screened = [*self._screened, *[Screened()] * (len(self.samples) - len(self._screened))]
-        first = self.first = self._first_to_search(screened)
-        found = self._search([self.samples[at] for at in first], ())
-        self._kept = dict(zip(first, found.each, strict=True))
-        result = self._judged(first, found)
+        self.first = self._first_to_search()
+        found = self._search([self.samples[at] for at in self.first], ())
+        self._kept = dict(zip(self.first, found.each, strict=True))
+        result = self._judged(self.first, found)
+        self._is_green, self._worst = result.ok and not self._more, result.final_error or 0
+        self._usual = [self._of(at).l2 for at, one in self._kept.items() if not one.findings]
         if not searches_all:
             self._screen_nodes()
-        left = self._search_more(screened, found, result, searches_all)
-        if left and not session.out_of_time:
-            session.note(
-                f"The outputs also differ, or are not known, for {count(len(left), 'more call' if self._expected else 'more sample')} "
-                f"({some(list(map(str, sorted(left))))}), which may hide other faults. "
-                "Check again once the findings are mended."
-            )
-        measured = [self._measured.get(at, one.measured) for at, one in enumerate(screened)]
+        self._search_more(found, searches_all)
+        measured = [self._measured.get(at, self._of(at).measured) for at in range(len(self.samples))]
         numbers = sorted(self._kept)
         if not any(one.findings for one in self._kept.values()):  # the steps then show the worst
             numbers.sort(key=lambda at: -(measured[at].error or 0))
@@ -273,6 +271,9 @@ class SampleSearch:
             numbers=numbers,
             measured=measured,
         )
+
+    def _of(self, at: int) -> Screened:
+        return self._screened[at] if at < len(self._screened) else Screened()
 
     def _screen(self) -> None:
         session, screened = self.session, self._screened
@@ -337,9 +338,9 @@ class SampleSearch:
         l2 = max((math.inf if tensor.error is None else tensor.error for tensor in tensors), default=0.0)
         return Screened(Measured(error, errors), l2, mismatch(*tensors) is not None)
 
-    def _first_to_search(self, screened: Sequence[Screened]) -> list[int]:
+    def _first_to_search(self) -> list[int]:
         """The worst, the first that fails, and the one at which the error sets in most sharply."""
-        numbers = range(len(screened))
+        screened, numbers = self._screened, range(len(self._screened))
         failed = [at for at in numbers if screened[at].failure]
         ran = [at for at in numbers if screened[at].measured.error is not None]
         before = list(accumulate((one.l2 for one in screened), max, initial=FLOAT32_L2))
@@ -352,58 +353,57 @@ class SampleSearch:
         more = [0, *worst[1:2]] if self.whole.rewrite or not worst else []
         return sorted({*failed[:1], *onsets[:1], *worst[:1], *more})
 
-    def _search_more(
-        self, screened: Sequence[Screened], first: Found, result: Result, searches_all: bool
-    ) -> list[int]:
-        """Each other sample that stands out, one at a time. Returns those that were left."""
-        session, seen = self.session, {_identity(finding) for finding in first.findings}
-        is_green, worst, fruitless = result.ok and not self._more, result.final_error or 0, 0
-        # Errors that a search has accounted for. Where rounding adds up, or a rewrite is lossy, every sample has one.
-        usual = [screened[at].l2 for at, one in self._kept.items() if not one.findings]
-        usual = [] if self.whole.is_random else usual
-
-        def is_off(one: Screened) -> bool:
-            if searches_all or one.measured.error is None or one.measured.error > self._accuracy.max_error:
-                return True
-            return one.differs and not any(
-                l2 / COMPARABLE_FACTOR < one.l2 < l2 * COMPARABLE_FACTOR for l2 in usual
-            )
-
-        def search(at: int) -> bool:
-            """Whether it showed a new fault, or an earlier sample of a known one."""
-            nonlocal is_green, worst
-            earlier = self._new_suspects(at)
-            with session.unrecorded():
-                found = self._search([self.samples[at]], blamed_nodes(list(self._kept.values())) - earlier)
-            result = self._judged([at], found)
-            is_new = not seen.issuperset(map(_identity, found.findings)) or bool(earlier and found.findings)
-            seen.update(map(_identity, found.findings))
-            is_right = result.ok and not self._more
-            if is_new or (not seen and (result.final_error or 0) > worst) or (is_green and not result.ok):
-                self._kept[at], worst = found.each[0], max(worst, result.final_error or 0)
-            elif is_right:
-                self._cleared.add(at)
-            if is_right and not self.whole.is_random:
-                usual.append(screened[at].l2)
-            is_green = is_green and is_right
-            return is_new
-
-        left = [at for at in range(len(screened)) if at not in self._kept and at not in self._cleared]
-        for at in list(left):
-            if self._new_suspects(at) and not session.out_of_time and (is_green or fruitless < PATIENCE):
-                left.remove(at)
-                fruitless = 0 if search(at) or is_green else fruitless + 1
+    def _search_more(self, first: Found, searches_all: bool) -> None:
+        """Each other sample that stands out: those with a suspect node in order, then the others by their error."""
+        left = [at for at in range(len(self.samples)) if at not in self._kept and at not in self._cleared]
+        searched, _ = self._search_each(left, lambda at: bool(self._new_suspects(at)), PATIENCE)
+        left = sorted(set(left) - searched, key=lambda at: (-self._of(at).l2, at))
         # What is left of a model that does not convert is slow to search, and so is a lossy rewrite.
         patience = 0 if first.sites or any(one.kind in FAILURES for one in first.findings) else PATIENCE
-        unsearched, fruitless = [], 0
-        for at in sorted(left, key=lambda at: -screened[at].l2):
-            if not is_off(screened[at]):
-                continue
-            if session.out_of_time or not (is_green or fruitless < patience):
-                unsearched.append(at)
+        _, skipped = self._search_each(left, lambda at: searches_all or self._is_off(self._of(at)), patience)
+        if skipped and not self.session.out_of_time:
+            more = count(len(skipped), "more call" if self._expected else "more sample")
+            self.session.note(
+                f"The outputs also differ, or are not known, for {more} ({some(list(map(str, sorted(skipped))))}), "
+                "which may hide other faults. Check again once the findings are mended."
+            )
+
+    def _search_each(
+        self, numbers: Sequence[int], stands_out: Callable[[int], bool], patience: int
+    ) -> tuple[set[int], set[int]]:
+        """Those that were searched, and those that stand out and were not. A match never gives up."""
+        searched, skipped, fruitless = set[int](), set[int](), 0
+        for at in filter(stands_out, numbers):
+            if self.session.out_of_time or not (self._is_green or fruitless < patience):
+                skipped.add(at)
             else:
-                fruitless = 0 if search(at) or is_green else fruitless + 1
-        return unsearched
+                searched.add(at)
+                fruitless = 0 if self._search_one(at) or self._is_green else fruitless + 1
+        return searched, skipped
+
+    def _is_off(self, one: Screened) -> bool:
+        if one.measured.error is None or one.measured.error > self._accuracy.max_error:
+            return True
+        is_usual = any(l2 / COMPARABLE_FACTOR < one.l2 < l2 * COMPARABLE_FACTOR for l2 in self._usual)
+        return one.differs and (self.whole.is_random or not is_usual)
+
+    def _search_one(self, at: int) -> bool:
+        """Whether it showed a new fault, or an earlier sample of a known one. Only what tells more is kept."""
+        kept, suspects = list(self._kept.values()), self._new_suspects(at)
+        known = {_identity(finding) for one in kept for finding in one.findings}
+        with self.session.unrecorded():
+            found = self._search([self.samples[at]], blamed_nodes(kept) - suspects)
+        result = self._judged([at], found)
+        is_new = not known.issuperset(map(_identity, found.findings)) or bool(suspects and found.findings)
+        is_right, error = result.ok and not self._more, result.final_error or 0
+        if is_new or (not known and error > self._worst) or (self._is_green and not result.ok):
+            self._kept[at], self._worst = found.each[0], max(self._worst, error)
+        elif is_right:
+            self._cleared.add(at)
+        if is_right:
+            self._usual.append(self._of(at).l2)
+        self._is_green = self._is_green and is_right
+        return is_new
 
     def _new_suspects(self, at: int) -> set[str]:
         """Those of this sample that no earlier one has a finding for."""

@@ -47,6 +47,17 @@ def test_so_is_one_that_the_final_outputs_hide():
     assert (finding.nodes, finding.sample) == (["abs"], 21)
 
 
+def fuses_wrongly(model, feeds):
+    """Only where the result of Abs is no output, so that no exposed run shows it."""
+    hidden = len(model.graph.node) > 1 and all(output.name != "y" for output in model.graph.output)
+    return (abs_as_relu if hidden else on_onnxruntime)(model, feeds)
+
+
+def test_so_is_one_that_only_the_untouched_model_has():
+    (finding,) = onnxdbg.diff(parse(ABS), samples(20, negative=[17]), fuses_wrongly).findings
+    assert (finding.nodes, finding.sample) == (["abs", "sqrt"], 17)
+
+
 def test_a_folder_gives_a_sample_for_each_file(tmp_path):
     for at, sample in enumerate(samples(12, negative=[10])):
         np.savez(tmp_path / f"{at}.npz", **sample)
