@@ -95,17 +95,6 @@ def read_source(source: Any) -> tuple[onnx.ModelProto, ModelLocation | None]:
     )
 
 
-def model_files(source: Any) -> list[str]:
-    """The real paths of a model's file and of its external weights. Empty for a model in memory."""
-    if not isinstance(source, (str, os.PathLike)):
-        return []
-    proto, origin = read_source(source)
-    assert origin and origin.file
-    locations = {external_entries(tensor).get("location", "") for tensor in external_tensors(proto)}
-    homes = {origin.folder, origin.file.resolve().parent}
-    return paths_in(origin.file, [home / location for home in homes for location in locations if location])
-
-
 def _read_bytes(path: Path) -> bytes:
     """The content of a user's file, or a refusal."""
     try:
