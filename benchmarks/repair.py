@@ -31,7 +31,6 @@ sys.path.insert(0, str(ROOT / "tests"))
 import support
 
 MOST_RATIO = 3
-TARGETS = ("tvm", "relay", "openvino", "ort", "qnn", "opencv", "mnn", "iree", "tract")
 
 
 @dataclass
@@ -78,8 +77,6 @@ def cases(folder: Path, pattern: str) -> bool:
     faulty = [path for path, facts in known.items() if facts["fails_on"]]
     for path in sorted(faulty, key=lambda path: known[path]["fails_on"][-1]):
         facts = known[path]
-        if facts["target"] not in TARGETS:
-            continue
         target = by_name(facts["target"], python=support.python_with(facts["fails_on"][-1]))
         model = onnx.parser.parse_model((path / "model.onnxtxt").read_text())
         feeds = dict(np.load(path / "inputs.npz"))

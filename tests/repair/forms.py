@@ -40,7 +40,7 @@ def facts_of(model, *samples, run=run):
     traces = [
         workspace.store(feeds | dict(zip(names, run(exposed, feeds), strict=True))) for feeds in samples
     ]
-    facts = Facts(Graph(Model(model), samples[0]), traces)
+    facts = Facts(Graph(Model(model), samples[0]), traces, fix=list(samples[0]))
     facts.workspace = workspace  # its files must last
     return facts
 

@@ -11,6 +11,7 @@ from onnxdbg.repairing.rules.elementwise import is_nan
 from onnxdbg.repairing.rules.layout import positions, take
 from onnxdbg.repairing.rules.operands import from_the_start
 
+MOST_SLICES = 64
 COMBINED_BY = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
@@ -64,6 +65,14 @@ def gather_by_rows(b: Builder, data: str, indices: str) -> str:
     return b.transpose(
         picked, [*range(extra, extra + axis), *range(extra), *range(extra + axis, extra + rank - 1)]
     )
+
+
+def gather_by_slices(b: Builder, data: str, indices: str) -> str:
+    places, axis = b.value(indices), b.axis(data)
+    require(places.ndim <= 1 and 0 < places.size <= MOST_SLICES)
+    starts = [int(place) if place >= 0 else b.dim(data, axis) + int(place) for place in places.flat]
+    picked = b.concat([b.slice(data, axis, start, start + 1) for start in starts], axis)
+    return picked if places.ndim else b.Squeeze(picked, axes=[axis])
 
 
 def elements_by_rows(b: Builder, data: str, indices: str, updates: str) -> str:

@@ -476,6 +476,7 @@ TABLE: dict[Level, list[Rule]] = {
             "along every axis, and picks the one that is asked for",
             indexing.running_along_any_axis,
         ),
+        expand("Gather", "with a Slice for each index", indexing.gather_by_slices),
         expand("MatMul", "with Mul and ReduceSum", products.matmul_by_sum),
         expand("Einsum", "with Mul and ReduceSum", products.einsum_by_sum),
         expand("DFT", "with MatMul", products.dft_by_matmul),
