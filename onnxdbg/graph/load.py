@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.phrases import size_text
-from onnxdbg.base.writing import expand, paths_in
+from onnxdbg.base.writing import expand
 from onnxdbg.graph import limits
 from onnxdbg.graph.limits import TOO_DEEP, check_structure
 from onnxdbg.graph.model import (
@@ -23,8 +23,6 @@ from onnxdbg.graph.model import (
     Model,
     ModelLocation,
     all_graphs,
-    external_entries,
-    external_tensors,
     sparse_constants,
 )
 from onnxdbg.graph.order import sort_and_name
