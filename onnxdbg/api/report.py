@@ -6,7 +6,6 @@ import difflib
 import math
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
@@ -124,7 +123,7 @@ class Report(Result):
         if not isinstance(budget, EllipsisType):
             request = request.with_budget(math.inf if budget is None else checked_amount("budget", budget))
         request = request.started(fix)
-        with closing(Progress(live.progress if progress is None else progress)) as bar:
+        with Progress(live.progress if progress is None else progress) as bar:
             if not isinstance(max_error, EllipsisType):
                 request = request.with_limit(
                     None if max_error is None else checked_amount("max_error", max_error)

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from html import escape
 
 from onnxdbg.base.phrases import count, printable
@@ -53,7 +54,10 @@ class Progress:
     def __enter__(self) -> Progress:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            # IPython prints these lines in place of a traceback. A lambda could not be pickled.
+            vars(error)["_render_traceback_"] = partial(list, ["KeyboardInterrupt: onnxdbg was stopped."])
         self.close(interrupted=kind is not None)
 
     def _update(self, text: str, share: float | None) -> None:

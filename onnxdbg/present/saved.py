@@ -241,7 +241,9 @@ class Encoder:
             return {
                 key: self.encode(getattr(value, name), hint) for key, (name, hint) in _members(kind).items()
             }
-        return plain(kind(value)) if kind in (float, int, bool) else value
+        if kind is float:
+            return plain(_number(value))
+        return kind(value) if kind in (int, bool) else value
 
     def _place(self, value: Source | bytes) -> dict[str, Any]:
         key = value if isinstance(value, Hashable) else object()
@@ -299,7 +301,7 @@ class Decoder:
             if value not in arguments:
                 raise ValueError(f"{value!r} is not one of {arguments}")
             return value
-        return float(value) if kind is float else _expect(value, kind)
+        return _number(value) if kind is float else _expect(value, kind)
 
     def _stored(self, place: dict[str, Any]) -> Stored:
         dtype = _expect(place["dtype"], str)
@@ -314,6 +316,12 @@ class Decoder:
         if not fits:
             raise ValueError("a tensor does not fit its data")
         return Stored(self._data, dtype, tuple(shape), offset, nbytes)
+
+
+def _number(value: Any) -> float:
+    """An integer stays one, as the range of an integer tensor must. JSON holds NaN and infinity as text."""
+    number = float(value)
+    return value if type(value) is int else number
 
 
 def _expect(value: Any, kind: type) -> Any:

@@ -88,6 +88,12 @@ class Repair:
         # Once `model` has been handed out, the user may have changed it.
         return save_model(Model(self.model) if "model" in vars(self) else self._model, path, self._reads)
 
+    def check_destination(self, path: str | os.PathLike[str]) -> None:
+        """Raise the error with which `save` would refuse this path."""
+        from onnxdbg.repairing.saving import check_model_destination
+
+        check_model_destination(path, self._reads)
+
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON data, without the model and the report."""
         members = {

@@ -1,13 +1,15 @@
-"""Headless Chromium and a real JupyterLab, for the tests and the benchmark."""
+"""Headless Chromium, and a real JupyterLab and marimo, for the tests and the benchmark."""
 
 import contextlib
 import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -120,12 +122,35 @@ def jupyterlab(folder, application="jupyterlab"):
         "--LabApp.extension_manager=readonly",
         "--LanguageServerManager.autodetect=False",
     ]
-    environment = {**os.environ, **{name: str(folder / home) for name, home in homes.items()}}
+    with _server(
+        folder, [application, *options], {name: str(folder / home) for name, home in homes.items()}
+    ) as server:
+        yield Lab(folder, _wait_for(partial(_announcement, folder), server, folder))
+
+
+@contextlib.contextmanager
+def marimo(folder, notebook):
+    """Serves the notebook as an app, and yields its address."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    homes = dict.fromkeys(["XDG_CONFIG_HOME", "XDG_STATE_HOME"], str(folder))
+    options = ["run", notebook, "--headless", "--no-sandbox", "--host=127.0.0.1", f"--port={port}"]
+    with _server(
+        folder,
+        ["marimo", *options],
+        {**homes, "MARIMO_SKIP_UPDATE_CHECK": "1"},
+    ) as server:
+        _wait_for(lambda: [one for one in server.net_connections() if one.status == "LISTEN"], server, folder)
+        yield f"http://127.0.0.1:{port}/"
+
+
+@contextlib.contextmanager
+def _server(folder, arguments, variables):
     with (folder / "server.log").open("wb") as log:
-        command = [sys.executable, "-m", application, *options]
+        command, environment = [sys.executable, "-m", *arguments], {**os.environ, **variables}
         server = psutil.Popen(command, cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT)
     try:
-        yield Lab(folder, _announcement(server, folder))
+        yield server
     finally:
         for process in (*server.children(recursive=True), server):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -133,14 +158,20 @@ def jupyterlab(folder, application="jupyterlab"):
         server.wait()
 
 
-def _announcement(server, folder):
+def _announcement(folder):
+    for path in (folder / "runtime").glob("jpserver-*.json"):
+        with contextlib.suppress(json.JSONDecodeError):
+            return json.loads(path.read_text(encoding="utf-8"))
+    return None
+
+
+def _wait_for(sign_of_life, server, folder):
     deadline = time.monotonic() + PATIENCE / 1000
     while time.monotonic() < deadline and server.poll() is None:
-        for path in (folder / "runtime").glob("jpserver-*.json"):
-            with contextlib.suppress(json.JSONDecodeError):
-                return json.loads(path.read_text(encoding="utf-8"))
+        if found := sign_of_life():
+            return found
         time.sleep(0.1)
-    raise RuntimeError(f"JupyterLab did not start:\n{(folder / 'server.log').read_text(encoding='utf-8')}")
+    raise RuntimeError(f"The server did not start:\n{(folder / 'server.log').read_text(encoding='utf-8')}")
 
 
 class Lab:

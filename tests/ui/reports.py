@@ -125,6 +125,22 @@ def quantized(folder):
 
 
 @functools.cache
+def overflowing():
+    """One node is off by rounding, and the other gives infinity."""
+
+    def converter(model, feeds):
+        model = onnx.ModelProto.FromString(model.SerializeToString())
+        for node in model.graph.node:
+            node.op_type = {"Sign": "Reciprocal"}.get(node.op_type, node.op_type)
+        return [value * np.float32(1 + 2e-7) for value in careless(model, feeds)]
+
+    model = support.parse(
+        "g (float[2] x) => (float[2] y, float[2] z) { [exp] y = Exp(x)  [sign] z = Sign(x) }"
+    )
+    return _diff(model, np.float32([0, 1]), target=converter)
+
+
+@functools.cache
 def traced():
     """Scores that outgrow float16, and then float32."""
     model = support.parse("""attention (float[3,20,40] x) => (float[3,20,40] y)

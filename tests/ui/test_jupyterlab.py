@@ -112,6 +112,59 @@ def test_the_notebooks_shortcuts_work_but_a_bare_key_cuts_no_cell(notebook, debu
     notebook.command("notebook:delete-cell")  # the one that Shift+Enter added
 
 
+@pytest.mark.parametrize("control", ["Step", "Operator", "axis 0"])
+def test_an_arrow_key_in_a_slider_or_a_menu_stays_in_the_debugger(notebook, debugger, control):
+    notebook.page.evaluate(
+        "window.ran = []; jupyterapp.commands.commandExecuted.connect((_, c) => ran.push(c.id))"
+    )
+    field = debugger.root.get_by_label(control, exact=True)
+    before = field.input_value()
+    field.focus()
+    for key in ("ArrowDown", "ArrowUp", "ArrowUp", "ArrowLeft", "ArrowRight"):
+        notebook.page.keyboard.press(key)
+        assert field.evaluate("field => field === document.activeElement")
+    notebook.page.keyboard.press("Home" if before != "0" and control != "Operator" else "End")
+    expect(field).not_to_have_value(before)
+    notebook.page.keyboard.type("ii")
+    assert notebook.page.evaluate("ran") == []
+
+
+def test_it_recovers_from_a_page_that_stalls_while_it_starts(notebook):
+    # anywidget starts its clock just before it makes a blob of the widget's script.
+    notebook.page.evaluate("""() => {
+        const { createObjectURL } = URL;
+        URL.createObjectURL = (blob) => {
+            URL.createObjectURL = createObjectURL;
+            for (const end = Date.now() + 5000; Date.now() < end; );
+            return createObjectURL(blob);
+        };
+    }""")
+    debugger = notebook.show("w = r.explore(); display(w); w.selected = 'floor'")
+    expect(debugger.title).to_have_text("floor")
+    expect(notebook.page.get_by_text("Run this cell in Jupyter")).to_be_hidden()
+    notebook.python("w.selected = 'softmax'")
+    expect(debugger(".odbg-worst td").first).to_be_visible()
+    assert_at(notebook, debugger, "softmax")
+    debugger.root.get_by_label("Folder for the reproducer").fill(" ")
+    debugger.button("Write reproducer").click()
+    expect(debugger(".odbg-outcome").first).to_contain_text("Name a folder")
+    assert notebook.complaints, "anywidget did not give up, so nothing was tested"
+    notebook.complaints[:] = [one for one in notebook.complaints if "Failed to initialize model" not in one]
+
+
+def test_it_says_when_it_waits_and_asks_again_for_a_lost_answer(notebook, debugger):
+    notebook.python("""
+done, send, w.send = [], w.send, lambda reply: None
+w._actions.reproduce = lambda **_: done.append(1) or {"wrote": "Written once."}""")
+    debugger.button("Write reproducer").click()
+    notice = debugger.root.get_by_text("Waiting for the kernel")
+    expect(notice).to_be_in_viewport()
+    notebook.python("w.send = send")
+    expect(debugger(".odbg-outcome").first).to_have_text("Written once.", timeout=driving.PATIENCE)
+    expect(notice).to_be_hidden()
+    assert notebook.python("print(done)") == "[1]"
+
+
 def test_netron_and_python_follow_each_other(notebook, debugger):
     expect(debugger.node("softmax")).to_have_attribute("data-verdict", "diverged")
     expect(debugger.node("softmax")).to_be_in_viewport()
@@ -175,6 +228,16 @@ def test_a_reproducer_replaces_no_other(session, notebook, debugger):
     assert (folder / first / "model.onnx").read_bytes() != written
 
 
+def test_it_offers_to_replace_only_what_it_would_replace(session, debugger):
+    script = session[0].folder / "own" / "reproduce.py"
+    script.parent.mkdir()
+    script.write_text("mine", encoding="utf-8")
+    debugger.root.get_by_label("Folder for the reproducer").fill("own")
+    debugger.button("Write reproducer").click()
+    expect(debugger(".odbg-outcome").first).to_contain_text("is not from an earlier case")
+    expect(debugger.button("Replace it")).to_have_count(0)
+
+
 def test_an_interrupt_and_an_observers_error_are_shown(notebook, debugger):
     notebook.python("def interrupt(*_, **__): raise KeyboardInterrupt\nw._actions.reproduce = interrupt")
     debugger.button("Write reproducer").click()
@@ -194,6 +257,18 @@ def test_the_repair_button_shows_the_edit_and_its_check_and_saves_a_model_that_w
         re.compile(r"Repaired\..*Edit.*Check.*Match on ort.*Wrote")
     )
     assert onnxdbg.diff(session[0].folder / "model.repaired.onnx", inputs, "ort", progress=False).ok
+
+    (session[0].folder / "own.onnx").write_text("mine", encoding="utf-8")
+    field = debugger.root.get_by_label("File for the repaired model")
+    for path, answer in [
+        ("new/dir/", r"Wrote .* new.dir.model\.repaired\.onnx"),
+        ("own.onnx", "Not written.*another kind"),
+        ("new/dir", "already exists. Replace it"),
+    ]:
+        field.fill(path)
+        field.press("Enter")
+        expect(debugger(".odbg-repair .odbg-outcome")).to_contain_text(re.compile(answer))
+    assert (session[0].folder / "new" / "dir" / "model.repaired.onnx").is_file()
 
 
 def test_a_trace_shows_one_side_with_its_weights_and_its_first_infinity(notebook):
@@ -237,6 +312,9 @@ def test_findings_appear_while_the_search_goes_on_and_stay_when_it_is_stopped(no
     notebook.page.evaluate(
         "running.then(() => {})"
     )  # or the kernel drops the next cell with this one's error
+    expect(notebook.page.locator("[data-mime-type$=stderr]")).to_have_text(
+        "KeyboardInterrupt: onnxdbg was stopped."
+    )
 
 
 def test_every_kind_of_value_is_shown(notebook):

@@ -5,12 +5,16 @@ import gzip
 import json
 import re
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import reports
 import support
+from onnxruntime import quantization
 from playwright.sync_api import expect
 
 import onnxdbg
@@ -135,6 +139,84 @@ def test_a_rewrite_is_drawn_beside_the_original(open_page, tmp_path):
         expect(debugger.node(name, 1)).to_have_attribute("data-selected", "true")
     debugger.click_node("bend", 1)
     expect(debugger.node("bend")).to_have_attribute("data-selected", "true")
+    expect(debugger.root.get_by_label("Code that names the nodes")).to_have_count(0)
+
+
+def test_netrons_panel_is_wide_enough_to_read_beside_a_second_graph(open_page, tmp_path):
+    report = reports.quantized(tmp_path)
+    debugger = open_page(report, width=1020, height=1400)
+    debugger.click_node(report.sites[0].nodes[0])
+    value = debugger.netron().locator(".sidebar-item-value").first
+    expect(value).to_be_in_viewport(ratio=1)
+    assert value.bounding_box()["width"] > 170
+    debugger.netron().locator("#sidebar-closebutton").click()
+    expect(debugger("iframe").last).to_be_visible()
+
+
+@pytest.mark.parametrize("form", ["dynamic", "static"])
+def test_the_exclusions_of_unnamed_nodes_work_in_the_quantizer(open_page, tmp_path, form):
+    model = support.parse("""g (float[8,40] x) => (float[8,40] y) {
+        a = MatMul(x, u)  b = Gemm(a, spiked, bias)  c = Tanh(b)  d = MatMul(c, v)  y = MatMul(d, w) }""")
+    spiked = reports.WEIGHT.copy()
+    spiked[0, 0] = 25  # which leaves a coarse scale to the other weights, and which the Tanh hides
+    weights = {"spiked": spiked, "bias": reports.WEIGHT[0], **dict.fromkeys("uvw", reports.WEIGHT)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items())
+    feeds = {"x": np.random.default_rng(1).normal(size=(8, 40)).astype(np.float32)}
+
+    def error(excluded):
+        copy, path = onnx.ModelProto.FromString(model.SerializeToString()), tmp_path / "int8.onnx"
+        if form == "dynamic":
+            quantization.quantize_dynamic(copy, path, nodes_to_exclude=excluded)
+        else:
+            reader = SimpleNamespace(get_next=partial(next, iter([feeds]), None))
+            options = {"op_types_to_quantize": ["MatMul", "Gemm"], "nodes_to_exclude": excluded}
+            quantization.quantize_static(copy, path, reader, **options)
+        right, got = (
+            onnxruntime.InferenceSession(m).run(None, feeds)[0] for m in (model.SerializeToString(), path)
+        )
+        return np.linalg.norm(got - right) / np.linalg.norm(right)
+
+    before = error([])
+    report = onnxdbg.diff(model, feeds, converted=tmp_path / "int8.onnx", progress=False)
+    form_field = open_page(report).root.get_by_label
+    form_field("Sites to exclude").fill("1")
+    excluded = json.loads(form_field("Nodes to exclude").input_value())
+    expect(form_field("Code that names the nodes")).to_be_visible()
+    exec(form_field("Code that names the nodes").input_value(), {"model": model})
+    assert [node.op_type for node in model.graph.node if node.name in excluded] == ["Gemm"]
+    assert error(excluded) < before / 2
+
+
+def test_a_site_shows_its_source_line(open_page, tmp_path):
+    report = reports.quantized(tmp_path)
+    source = SourceLine("head", "net.py", 7, "return x @ self.v")
+    steps = [replace(step, source=source) if step.node == "second" else step for step in report.steps]
+    rows = open_page(replace(report, steps=steps))(".odbg-site-table tbody tr")
+    expect(rows.filter(has_text=str(source))).to_have_text([re.compile("second")])
+
+
+def test_an_infinite_error_is_drawn_above_the_scale(open_page):
+    report = reports.overflowing()
+    assert report.tensor("z").error == np.inf and 0 < report.tensor("y").error < 1e-6
+    page = open_page(report).root.page
+    page.evaluate("""() => {
+        const pen = CanvasRenderingContext2D.prototype;
+        window.drawn = { labels: {}, dots: [] };
+        pen.fillText = (text, x, y) => (drawn.labels[text] = y);
+        pen.arc = (x, y) => drawn.dots.push(y);
+    }""")
+    page.emulate_media(color_scheme="dark")  # which draws the chart again
+    drawn = page.wait_for_function("drawn.dots.length && drawn").json_value()
+    highest = min(y for label, y in drawn["labels"].items() if label.startswith("1e"))
+    assert drawn["labels"].get("inf") == min(drawn["dots"]) < highest - 10
+
+
+def test_a_loaded_trace_shows_integers_as_integers(open_page, tmp_path):
+    model = support.parse("g (int64[2] x) => (int64[2] y) { y = Abs(x) }")
+    trace = onnxdbg.trace(model, np.int64([123456, 2**53 + 1]), progress=False)
+    debugger = open_page(onnxdbg.load(trace.save(tmp_path / "saved")))
+    for view in (debugger.rows.first, debugger.root.page.locator(".onnxdbg-summary")):
+        expect(view).to_contain_text(f"123456 to {2**53 + 1}")
 
 
 def test_cpu_fallbacks_are_marked(open_page):

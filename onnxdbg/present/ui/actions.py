@@ -13,6 +13,7 @@ from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Finding, Result
 from onnxdbg.base.writing import expand
 from onnxdbg.present.reproduce import LargeCaseError
+from onnxdbg.present.reproduce.folder import earlier_case
 from onnxdbg.present.summary import headline, title
 
 # For the whole kernel, since the faults of two reports must not be offered one folder either.
@@ -40,11 +41,9 @@ class Actions:
         self, finding: int, path: str, replace: bool = False, large: bool = False
     ) -> dict[str, Any]:
         chosen, folder = self._result.findings[finding], _named(path, "a folder for the reproducer")
-        if (
-            (folder / "reproduce.py").exists()
-            and self._written.get(folder.resolve()) is not chosen
-            and not replace
-        ):
+        # This refuses a folder with files that are not ours to replace, so that the user is not asked in vain.
+        earlier = earlier_case(folder, self._result.reads)
+        if earlier and self._written.get(folder.resolve()) is not chosen and not replace:
             return {"occupied": f"{folder} already holds a reproducer."}
         try:
             written = chosen.reproduce(folder, allow_large=large)
@@ -67,14 +66,21 @@ class Actions:
             "notes": repair.notes,
             "check": headline(repair.report),
             "checked": repair.report.status,
-            "path": _unused(f"{Path(self._result.model_name or 'model').stem}.repaired", ".onnx", set()),
+            "path": _unused(self._repaired_stem, ".onnx", set()),
         }
 
     def save_repair(self, path: str, replace: bool = False) -> dict[str, Any]:
         file = _named(path, "a file for the repaired model")
+        if file.is_dir() or path.strip().endswith(("/", os.sep)):
+            file /= f"{self._repaired_stem}.onnx"
+        self._repair.check_destination(file)
         if file.is_file() and not replace:
             return {"occupied": f"{file} already exists."}
         return {"wrote": repr(self._repair.save(file))}
+
+    @property
+    def _repaired_stem(self) -> str:
+        return f"{Path(self._result.model_name or 'model').stem}.repaired"
 
 
 def _named(path: str, what: str) -> Path:

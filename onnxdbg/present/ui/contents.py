@@ -152,7 +152,7 @@ def _finding(finding: Finding, group: int, folder: str | None) -> dict[str, Any]
 
 
 def _sites(result: Result, converted: onnx.ModelProto) -> list[dict[str, Any]]:
-    from onnxdbg.search.rewrite import exclusions
+    from onnxdbg.search.rewrite.sites import NAMING_CODE, exclusions, has_unnamed_nodes
 
     steps, nodes = (
         {step.node: step for step in result.steps},
@@ -165,7 +165,12 @@ def _sites(result: Result, converted: onnx.ModelProto) -> list[dict[str, Any]]:
         return exclusions([site], onnx.ModelProto(graph=graph).SerializeToString())
 
     return [
-        {**plain(site), "opens": _noisy_node(site, steps), "exclusions": excluded(site)}
+        {
+            **plain(site),
+            "opens": _noisy_node(site, steps),
+            "exclusions": excluded(site),
+            "naming": NAMING_CODE if has_unnamed_nodes(site) else None,
+        }
         for site in result.sites
     ]
 

@@ -14,9 +14,13 @@ from IPython.display import display
 _ROW = ".jp-OutputArea-child"
 
 
+def live_class(model_id: str) -> str:
+    return f"onnxdbg-live-{model_id}"
+
+
 def display_with_stored_form(widget: Any, html: str) -> None:
     """For a widget's `_ipython_display_`. `html` is hidden for as long as the page has a view of the widget."""
-    live, stored = f"onnxdbg-live-{widget.model_id}", f"onnxdbg-stored-{widget.model_id}"
+    live, stored = live_class(widget.model_id), f"onnxdbg-stored-{widget.model_id}"
     widget.add_class(live)
     view = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
     # The empty HTML is for readers that have no widgets, which would otherwise complain.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import anywidget
@@ -17,7 +18,9 @@ from onnxdbg.present.ui import assets, netron_files
 from onnxdbg.present.ui.actions import Actions
 from onnxdbg.present.ui.contents import Contents, opening_step
 from onnxdbg.present.ui.slices import Slicer
-from onnxdbg.present.ui.stored import display_with_stored_form
+from onnxdbg.present.ui.stored import display_with_stored_form, live_class
+
+MOST_REMEMBERED = 16  # replies
 
 
 class Explorer(anywidget.AnyWidget):
@@ -27,6 +30,7 @@ class Explorer(anywidget.AnyWidget):
     _css = assets.read("style.css")
 
     selected = traitlets.Unicode().tag(sync=True)
+    _id = traitlets.Unicode().tag(sync=True)
     _mode = traitlets.Unicode().tag(sync=True)
     _report = traitlets.Bytes().tag(sync=True)
     _viewer = traitlets.Bytes().tag(sync=True)
@@ -37,9 +41,16 @@ class Explorer(anywidget.AnyWidget):
         self._names = {step.node for step in result.steps}
         self._slicer: Slicer | None = None
         self._actions = Actions(result)
-        report = self._contents.packed(folders=self._actions.folders())
+        self._replies: dict[str, dict[str, Any]] = {}
+        model_id = uuid.uuid4().hex  # which anywidget does not tell the browser's side
         super().__init__(
-            selected=opening_step(result), _mode=mode, _report=report, _viewer=netron_files.viewer()
+            model_id=model_id,
+            selected=opening_step(result),
+            _id=model_id,
+            _dom_classes=[live_class(model_id)],  # now, since a page that stalls misses a later change
+            _mode=mode,
+            _report=self._contents.packed(folders=self._actions.folders()),
+            _viewer=netron_files.viewer(),
         )
         self.on_msg(Explorer.answer)
 
@@ -53,18 +64,22 @@ class Explorer(anywidget.AnyWidget):
 
     def set_state(self, sync_data: Any) -> None:
         # The user's observers of `selected` run in here.
-        with self._errors_shown():
-            super().set_state(sync_data)
+        if "error" in (reply := _reply(partial(super().set_state, sync_data))):
+            self.send({"id": None, **reply})
 
     def answer(self, request: dict[str, Any], buffers: Any) -> None:
-        with self._errors_shown(request["id"]):
-            handlers: dict[str, Any] = {
-                "slice": self._slice,
-                "reproduce": self._actions.reproduce,
-                "repair": self._actions.repair,
-                "save repair": self._actions.save_repair,
-            }
-            self.send({"id": request["id"], "answer": handlers[request["kind"]](**request["arguments"])})
+        """The browser repeats a request that stays unanswered, so the last replies are kept."""
+        handlers: dict[str, Any] = {
+            "slice": self._slice,
+            "reproduce": self._actions.reproduce,
+            "repair": self._actions.repair,
+            "save repair": self._actions.save_repair,
+        }
+        key = request["id"]
+        if key not in self._replies:
+            self._replies = dict(list(self._replies.items())[-MOST_REMEMBERED:])
+            self._replies[key] = _reply(lambda: handlers[request["kind"]](**request["arguments"]))
+        self.send({"id": key, **self._replies[key]})
 
     def _slice(self, tensor: int, item: int | None = None, **view: Any) -> dict[str, Any]:
         chosen = self._contents.tensors[tensor]
@@ -72,18 +87,6 @@ class Explorer(anywidget.AnyWidget):
             self._slicer = None  # let go of one pair of arrays before reading the next
             self._slicer = Slicer(chosen, item, traced=self._result.traced)
         return self._slicer.view(**view)
-
-    @contextmanager
-    def _errors_shown(self, request: str | None = None) -> Iterator[None]:
-        """Jupyter sends a callback's error to a log that nobody has open, so put it under the widget."""
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.send({"id": request, "error": "The kernel was interrupted."})
-        except OnnxdbgError as error:
-            self.send({"id": request, "error": str(error)})
-        except Exception as error:
-            self.send({"id": request, "error": f"{type(error).__name__}: {error}"})
 
     def __repr__(self) -> str:
         return f"<{self._mode} at {self.selected!r}. {headline(self._result)}>"
@@ -97,3 +100,15 @@ class Explorer(anywidget.AnyWidget):
             return None
         data, metadata = bundle
         return {**data, "text/html": steps_html(self._result, self.selected)}, metadata
+
+
+def _reply(work: Callable[[], Any]) -> dict[str, Any]:
+    """Jupyter sends a callback's error to a log that nobody has open, so the widget is given it to show."""
+    try:
+        return {"answer": work()}
+    except KeyboardInterrupt:
+        return {"error": "The kernel was interrupted."}
+    except OnnxdbgError as error:
+        return {"error": str(error)}
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}

@@ -44,6 +44,13 @@ MOST_STACKED_BYTES = 256 << 20
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # What onnxruntime's quantizers add to the name of the node that they replace.
 QUANTIZED_SUFFIX = re.compile(r"_(quant|Q[2348])$")
+# What loading calls a node that has no name, or that of an earlier node; and how a user gives the same names.
+GENERATED_NAME = re.compile(r"\w+#\d+'*")
+NAMING_CODE = """names = {""}
+for i, node in enumerate(model.graph.node):
+    if node.name in names:
+        node.name = f"{node.op_type}#{i}"
+    names.add(node.name)"""
 
 
 @dataclass(eq=False)
@@ -92,9 +99,10 @@ class Ranking:
         sites = overflows + [site for site in ranked if not inside.issuperset(site.nodes)]
         with contextlib.suppress(OutOfTimeError):
             self._restore(sites)
-        if any("#" in node for site in sites for node in site.nodes):
+        if any(map(has_unnamed_nodes, sites)):
             self.session.note(
-                "Some nodes have no name of their own. Name them, to exclude them from a quantizer."
+                "Some nodes have no name of their own, and a quantizer excludes nodes only by name. "
+                "The Sites tab of the explorer has the lines of Python that name them."
             )
         return sites
 
@@ -369,6 +377,14 @@ def _in_a_loop(runner: RewriteRunner, subgraph: Subgraph[Stored], rows: np.ndarr
     return subgraph
 
 
+def has_unnamed_nodes(site: Site) -> bool:
+    return any(map(is_generated, site.nodes))
+
+
+def is_generated(name: str) -> bool:
+    return bool(GENERATED_NAME.fullmatch(name))
+
+
 def exclusions(sites: Sequence[Site], rewrite: bytes | None) -> list[str]:
     """The original's names, and those that the nodes had by the time the quantizer read its list.
 
@@ -378,7 +394,9 @@ def exclusions(sites: Sequence[Site], rewrite: bytes | None) -> list[str]:
     names: list[str] = []
     for site in sites:
         names += site.nodes
+        # The rewrite of unnamed nodes cannot tell what they would be called, and its own numbers mean other nodes.
+        names += [f"{name}_MatMul" for name in site.nodes if is_generated(name) and name.startswith("Gemm#")]
         for name in site.replaced_by:
-            if ops.get(name) in WEIGHTED or QUANTIZED_SUFFIX.search(name):
+            if not is_generated(name) and (ops.get(name) in WEIGHTED or QUANTIZED_SUFFIX.search(name)):
                 names.append(QUANTIZED_SUFFIX.sub("", name))
     return list(dict.fromkeys(names))

@@ -44,6 +44,7 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
     ),
     full && keyLegend(session),
     errorStrip(session),
+    waitNotice(session),
   );
   takeKeys(session, root);
   let width = 0;
@@ -63,9 +64,7 @@ function takeKeys(session, root) {
   root.addEventListener("keydown", (event) => {
     const { target, key } = event;
     const typing = target.matches("select, input:not([type=range])") || (target.matches("input") && key.length > 1);
-    if (typing || event.ctrlKey || event.metaKey || event.altKey || !pressKey(session, key)) return;
-    event.preventDefault();
-    event.stopPropagation();
+    if (!typing && !event.ctrlKey && !event.metaKey && !event.altKey && pressKey(session, key)) event.preventDefault();
   });
   // A redraw removes the button that had the focus; the keys should stay with the debugger.
   const focus = () => root.focus({ preventScroll: true });
@@ -83,7 +82,7 @@ function followTheme(session, root) {
   const preference = matchMedia("(prefers-color-scheme: dark)");
   const update = () => {
     const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
-    const named = vscodeThemeKind ?? document.documentElement.getAttribute("theme");
+    const named = vscodeThemeKind ?? document.body.dataset.theme ?? document.documentElement.getAttribute("theme");
     const dark = jpThemeLight ? jpThemeLight === "false" : named ? /dark|contrast$/.test(named) : preference.matches;
     if (dark === session.dark) return;
     session.dark = dark;
@@ -102,6 +101,12 @@ function kernelStrip(session) {
   const advice = "You can still step through the graph. For values and buttons, run the notebook's cells again.";
   session.on("disconnect", () => fill(strip, `The kernel that made this view has stopped. ${advice}`));
   return strip;
+}
+
+function waitNotice(session) {
+  const text = h("span", { role: "status", hidden: "" }, "Waiting for the kernel, which may be busy. You can step on.");
+  session.on("waiting", (waiting) => (text.hidden = !waiting));
+  return h(".waiting", {}, text);
 }
 
 function errorStrip(session) {

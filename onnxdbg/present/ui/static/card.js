@@ -56,7 +56,7 @@ function writingForm(session, action, label, suggestion, ask) {
   };
   const write = async (given) => {
     if (outcome.dataset.state === "busy") return;
-    if (outcome.contains(document.activeElement)) session.emit("focus");
+    if (outcome.querySelector(":focus")) session.emit("focus");
     tell("busy", "Writing…");
     const confirm = (question, answer, consent) =>
       tell("asking", `${question} `, h("button", { onclick: () => write({ ...given, ...consent }) }, answer));
@@ -89,7 +89,7 @@ function repairPane(session) {
     fill(outcome, "Trying edits, and checking each on the target…");
     try {
       const repair = await session.host.ask("repair", {});
-      if (pane.contains(document.activeElement)) session.emit("focus");
+      if (pane.querySelector(":focus")) session.emit("focus");
       fill(pane, repairResult(session, repair));
     } catch (error) {
       outcome.dataset.state = "failed";

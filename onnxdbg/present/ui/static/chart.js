@@ -2,7 +2,7 @@
 import { cssValue, h } from "./dom.js";
 import { number } from "./format.js";
 
-const CHART = { height: 100, left: 46, right: 12, top: 18, bottom: 8, zeroGap: 12, decades: 12 };
+const CHART = { height: 100, left: 46, right: 12, top: 18, bottom: 8, zeroGap: 12, infinityGap: 20, decades: 12 };
 
 const FLOAT16_MAX = 65504;
 
@@ -56,9 +56,13 @@ export function errorChart(session) {
   const span = () => width - CHART.left - CHART.right;
   const x = (index) => CHART.left + ((index + 0.5) / steps.length) * span();
   const floor = CHART.height - CHART.bottom;
+  // Infinity gets a line of its own, above the scale.
+  const infinite = [...line, ...dots].includes(Infinity);
+  const ceiling = CHART.top + (infinite ? CHART.infinityGap : 0);
   const y = (error) => {
+    if (error === Infinity) return CHART.top;
     const share = Math.min(1, Math.max(0, (Math.log10(error) - low) / (high - low)));
-    return error ? floor - CHART.zeroGap - share * (floor - CHART.zeroGap - CHART.top) : floor;
+    return error ? floor - CHART.zeroGap - share * (floor - CHART.zeroGap - ceiling) : floor;
   };
 
   const draw = () => {
@@ -68,11 +72,11 @@ export function errorChart(session) {
     const ink = (name) => (pen.fillStyle = pen.strokeStyle = cssValue(plot, name));
     pen.scale(devicePixelRatio, devicePixelRatio);
     Object.assign(pen, { font: "10px sans-serif", textAlign: "right", textBaseline: "middle" });
-    for (const power of [high, Math.round((high + low) / 2), low, -Infinity]) {
+    for (const power of [high, Math.round((high + low) / 2), low, -Infinity, ...(infinite ? [Infinity] : [])]) {
       ink("line");
       pen.fillRect(CHART.left, Math.round(y(10 ** power)), span(), 1);
       ink("faint");
-      pen.fillText(power === -Infinity ? "0" : power ? `1e${power}` : "1", CHART.left - 6, y(10 ** power));
+      pen.fillText(power && Number.isFinite(power) ? `1e${power}` : number(10 ** power), CHART.left - 6, y(10 ** power));
     }
     ink("diverged");
     for (let dash = 0; limit && dash < span(); dash += 8) pen.fillRect(CHART.left + dash, Math.round(y(limit)), 4, 1);

@@ -232,6 +232,11 @@ async function open(given) {
   });
   forwardKeys(given.keys);
   new ResizeObserver(() => highlight("far")).observe(document.getElementById("target"));
+  const sidebar = document.getElementById("sidebar");
+  new MutationObserver(() => {
+    sidebar.classList.toggle("open", sidebarIsOpen());
+    tell("panel", { open: sidebarIsOpen() });
+  }).observe(sidebar, { attributeFilter: ["style"] });
   state.opened = true;
   await reveal();
 }

@@ -112,6 +112,7 @@ function graphPane(session, viewer, title, graph, side) {
         fill(status, `${shown} of ${total.toLocaleString("en")} nodes`, windowButton("Show all", true));
       else fill(status, croppable && windowButton("Show nearby only", false));
     },
+    panel: ({ open }) => pane.toggleAttribute("data-panel", open),
     click: ({ name }) => session.select(side.stepOf(name), pane),
     key: ({ key }) => pressKey(session, key),
     shortcut: ({ press }) => session.emit("key", press),

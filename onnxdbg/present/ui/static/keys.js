@@ -11,11 +11,15 @@ export function isForNotebook({ key, shiftKey, ctrlKey, metaKey, altKey }) {
 export function shareKeys(root) {
   // On the window and while capturing, so as to come before JupyterLab's own listener.
   const decide = (event) => {
-    if (root.contains(event.target)) root.toggleAttribute(SUPPRESS, !isForNotebook(event));
+    if (event.composedPath().includes(root)) root.toggleAttribute(SUPPRESS, !isForNotebook(event));
   };
   addEventListener("keydown", decide, true);
-  // JupyterLab has no command for Escape in an output, so the cell must be handed the focus.
-  root.addEventListener("keydown", ({ key }) => key === "Escape" && root.closest(".jp-Cell")?.focus());
+  root.addEventListener("keydown", (event) => {
+    // Also the keys of a slider or a menu: a notebook that hears an arrow key moves the focus to a cell.
+    if (!isForNotebook(event)) event.stopPropagation();
+    // JupyterLab has no command for Escape in an output, so the cell must be handed the focus.
+    if (event.key === "Escape") root.closest(".jp-Cell")?.focus();
+  });
   return () => removeEventListener("keydown", decide, true);
 }
 

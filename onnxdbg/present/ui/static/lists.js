@@ -67,7 +67,7 @@ export function siteTable(session) {
   const rows = sites.map((site, rank) =>
     linkedRow(session, site.nodes, site.opens, [
       rank + 1,
-      nodesLabel(site.nodes, site.opens),
+      [nodesLabel(site.nodes, site.opens), sourceLine(session, [site.opens, ...site.nodes])],
       cost(site),
       remaining(site),
       number(site.snr_db),
@@ -85,6 +85,31 @@ export function siteTable(session) {
   return h(".sites", {}, exclusionForm(sites, rows), h(".scroller.long", {}, table("site-table", heads, rows)));
 }
 
+/** Of the first of `nodes` that has one. */
+function sourceLine({ steps, places, report }, nodes) {
+  const source = nodes.map((node) => report.texts[steps[places.get(node)]?.source]).find(Boolean);
+  return source && h(".source", { title: source }, source);
+}
+
+function copyButton(field) {
+  // Not navigator.clipboard, which a server on plain HTTP does not get.
+  const onclick = () => {
+    field.select();
+    if (document.execCommand("copy")) fill(button, "Copied");
+  };
+  const button = h("button", { onclick }, "Copy");
+  return button;
+}
+
+function namingForm(code) {
+  const properties = { readonly: "", wrap: "off", rows: code.split("\n").length };
+  const field = h("textarea.exclusions", { ...properties, "aria-label": "Code that names the nodes" }, code);
+  return [
+    h("p", {}, "These nodes have no names, and a quantizer needs them. Run this on the loaded model, and quantize that:"),
+    h(".bar", {}, field, copyButton(field)),
+  ];
+}
+
 /** The list of `report.exclusions(count)`, ready to paste into a quantizer's call. */
 function exclusionForm(sites, rows) {
   const gain = h("span.faint");
@@ -99,16 +124,13 @@ function exclusionForm(sites, rows) {
     fill(copy, "Copy");
     for (const [rank, row] of rows.entries()) row.toggleAttribute("data-excluded", rank < count);
   };
-  // Not navigator.clipboard, which a server on plain HTTP does not get.
-  const onclick = () => {
-    list.select();
-    if (document.execCommand("copy")) fill(copy, "Copied");
-  };
-  const copy = h("button", { onclick });
+  const copy = copyButton(list);
+  const naming = sites.find((site) => site.naming)?.naming;
   const limits = { min: 1, max: sites.length, value: Math.min(3, sites.length) };
   const amount = h("input.amount", { type: "number", "aria-label": "Sites to exclude", oninput: update, ...limits });
   update();
   return [
+    naming && namingForm(naming),
     h(".bar.wrap", {}, "Exclude the", amount, "costliest", gain),
     h(".bar", {}, h("code", {}, "nodes_to_exclude="), list, copy),
   ];

@@ -30,7 +30,8 @@ export function tabs(session) {
     });
   const buttons = pages.map(([label], i) => h("button.tab", { role: "tab", onclick: () => open(i) }, label));
   // With no node to blame, the list of sites or findings says more than any one node's values.
-  const overview = pages.findIndex(([label]) => /^(Findings|Sites)/.test(label));
+  const onlyLoss = sites.length && findings.every((finding) => finding.kind === "accuracy");
+  const overview = pages.findIndex(([label]) => label.startsWith(onlyLoss ? "Sites" : "Findings"));
   open(session.stops.length ? 0 : Math.max(0, overview));
   return h(
     "",

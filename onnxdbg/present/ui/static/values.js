@@ -79,7 +79,7 @@ export function valuesPane(session) {
     // Sliders outlive a redraw, or a drag would end after one notch.
     const layout = empty ? "" : JSON.stringify([shown.tensor, view.shape, view.axes, view.numbers]);
     if (layout !== controlled) {
-      if (controls.contains(document.activeElement)) session.emit("focus");
+      if (controls.querySelector(":focus")) session.emit("focus");
       fill(controls, !empty && (session.host.live ? axisControls(view, change) : fixedSlice(view)));
     }
     controlled = layout;
