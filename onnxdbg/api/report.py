@@ -21,6 +21,7 @@ from onnxdbg.present.progress import Progress
 from onnxdbg.present.text import summary
 
 if TYPE_CHECKING:
+    from onnxdbg.present.ui.repairs import RepairSummary
     from onnxdbg.repairing.request import Request
     from onnxdbg.repairing.result import Repair
     from onnxdbg.search.comparison import Compared
@@ -42,6 +43,8 @@ class Report(Result):
     """The outcome of `diff`. Print it, leave it last in a notebook cell, or call `explore()`."""
 
     live: Live | None = field(default=None, metadata=saved_as(None))
+    # Where this is the check of a repair.
+    repair_summary: RepairSummary | None = field(default=None, metadata=saved_as(None))
 
     @classmethod
     def of(cls, result: Result, live: Live | None = None) -> Report:
@@ -107,6 +110,7 @@ class Report(Result):
         `fix` names the inputs that may be frozen at the samples' value. The others are as in the `diff` unless they
         are given, and `budget` starts anew.
         """
+        from onnxdbg.repairing.display import with_summary
         from onnxdbg.repairing.loop import repair
 
         live = self.live
@@ -129,7 +133,7 @@ class Report(Result):
                     None if max_error is None else checked_amount("max_error", max_error)
                 )
                 first = request.compare(bar.show)
-            return repair(request, first, bar.show, as_report)
+            return with_summary(repair(request, first, bar.show, as_report), first.result)
 
     @property
     def resumable(self) -> bool:

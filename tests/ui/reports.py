@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import support
+from repair.converters import IgnoringSizes, Lacking
 
 import onnxdbg
 
@@ -138,6 +139,20 @@ def overflowing():
         "g (float[2] x) => (float[2] y, float[2] z) { [exp] y = Exp(x)  [sign] z = Sign(x) }"
     )
     return _diff(model, np.float32([0, 1]), target=converter)
+
+
+@functools.cache
+def repaired():
+    """An edit that assumes a size, one that assumes nothing, and the guard of that size."""
+    model = support.parse("""g (float[N] x) => (float[N] y) {
+        [count] n = Size(x)
+        [widen] f = Cast<to = 1>(n)
+        [flip] m = Neg(x)
+        [divide] mean = Div(m, f)
+        [soften] y = Softsign(mean)
+    }""")
+    target = IgnoringSizes(Lacking("Size", "Shape", "Softsign"))
+    return onnxdbg.repair(model, np.float32([1, 2, 3, 4]), target, progress=False)
 
 
 @functools.cache

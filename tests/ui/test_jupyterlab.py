@@ -136,7 +136,10 @@ def test_it_recovers_from_a_page_that_stalls_while_it_starts(notebook):
         URL.createObjectURL = (blob) => {
             URL.createObjectURL = createObjectURL;
             for (const end = Date.now() + 5000; Date.now() < end; );
-            return createObjectURL(blob);
+            window.stalled = true;
+            // After a stall, the script and the overdue clock come in either order. This is the bad one.
+            const last = "await new Promise((resolve) => setTimeout(resolve, 100));";
+            return createObjectURL(new Blob([last, blob], { type: blob.type }));
         };
     }""")
     debugger = notebook.show("w = r.explore(); display(w); w.selected = 'floor'")
@@ -148,8 +151,7 @@ def test_it_recovers_from_a_page_that_stalls_while_it_starts(notebook):
     debugger.root.get_by_label("Folder for the reproducer").fill(" ")
     debugger.button("Write reproducer").click()
     expect(debugger(".odbg-outcome").first).to_contain_text("Name a folder")
-    assert notebook.complaints, "anywidget did not give up, so nothing was tested"
-    notebook.complaints[:] = [one for one in notebook.complaints if "Failed to initialize model" not in one]
+    assert notebook.page.evaluate("window.stalled")
 
 
 def test_it_says_when_it_waits_and_asks_again_for_a_lost_answer(notebook, debugger):
@@ -269,6 +271,16 @@ def test_the_repair_button_shows_the_edit_and_its_check_and_saves_a_model_that_w
         field.press("Enter")
         expect(debugger(".odbg-repair .odbg-outcome")).to_contain_text(re.compile(answer))
     assert (session[0].folder / "new" / "dir" / "model.repaired.onnx").is_file()
+
+
+def test_a_repairs_explorer_is_headed_by_the_repair_and_has_the_values_of_its_edits(notebook):
+    debugger = notebook.show("w = reports.repaired().report.explore(); w")
+    expect(debugger(".odbg-header")).to_contain_text(re.compile(r"Repaired for .* only where x is \[4\]"))
+    expect(debugger(".odbg-repair-facts")).to_contain_text("The model refuses other shapes")
+    assert_at(notebook, debugger, "count")
+    debugger.root.get_by_label("Edits").get_by_text("soften").click()
+    assert_at(notebook, debugger, "soften")
+    expect(debugger("[data-side=actual]")).to_contain_text(re.compile(r"Actual \(repaired\).*-0\.5"))
 
 
 def test_a_trace_shows_one_side_with_its_weights_and_its_first_infinity(notebook):

@@ -15,6 +15,7 @@ from onnxdbg.base.writing import expand
 from onnxdbg.present.reproduce import LargeCaseError
 from onnxdbg.present.reproduce.folder import earlier_case
 from onnxdbg.present.summary import headline, title
+from onnxdbg.present.ui.repairs import repair_of
 
 # For the whole kernel, since the faults of two reports must not be offered one folder either.
 _offered: WeakKeyDictionary[Finding, str] = WeakKeyDictionary()
@@ -55,15 +56,12 @@ class Actions:
     def repair(self) -> dict[str, Any]:
         report: Any = self._result
         self._repair = repair = self._repair or report.repair(progress=False)
+        summary = repair_of(repair.report)
         return {
             "status": repair.status,
-            "edits": [
-                {"nodes": list(edit.nodes), "description": edit.description, "assumes": edit.assumes}
-                for edit in repair.edits
-            ],
-            "options": [f"{name}={value!r}" for name, value in repair.options.items()],
+            "edits": list(map(vars, summary.edits)) if summary else [],
+            "facts": summary.facts if summary else [],
             "remaining": [title(finding) for finding in repair.remaining],
-            "notes": repair.notes,
             "check": headline(repair.report),
             "checked": repair.report.status,
             "path": _unused(self._repaired_stem, ".onnx", set()),

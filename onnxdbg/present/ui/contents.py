@@ -14,16 +14,18 @@ from onnxdbg.graph.model import reads, subgraphs
 from onnxdbg.present.data import plain
 from onnxdbg.present.redaction import without_weights
 from onnxdbg.present.summary import further_notes, headline, may_repair, repeats, side_names, verdict_word
-from onnxdbg.present.ui import assets, netron_files
+from onnxdbg.present.ui import assets
+from onnxdbg.present.ui.repairs import RepairSummary, repair_data
 from onnxdbg.present.ui.slices import figures
 
 MOST_LOG = 50_000  # characters, from the end
 
 
-def opening_step(result: Result) -> str:
+def opening_step(result: Result, repair: RepairSummary | None = None) -> str:
     """The node that most deserves a look."""
     steps = {step.node: step for step in result.steps}
-    blamed = [node for finding in result.findings for node in finding.nodes]
+    blamed = [node for edit in repair.edits for node in edit.nodes] if repair else []
+    blamed += [node for finding in result.findings for node in finding.nodes]
     blamed += [_noisy_node(site, steps) for site in result.sites[:1]]
     doubted = [step.node for step in result.steps if step.verdict == "unchecked" and step.ran]
     doubted += [step.node for step in result.steps if step.verdict == "inherited" and result.traced]
@@ -47,8 +49,8 @@ def _own_error(step: Step) -> float:
 class Contents:
     """Numbers the report's tensors, so that the browser can ask for one."""
 
-    def __init__(self, result: Result) -> None:
-        self.result = result
+    def __init__(self, result: Result, repair: RepairSummary | None = None) -> None:
+        self.result, self.repair = result, repair
         of_steps = [tensor for step in result.steps for tensor in (*step.operands, *step.outputs)]
         self.tensors = list(dict.fromkeys([*result.inputs, *of_steps, *result.outputs]))
         self._places = {tensor: place for place, tensor in enumerate(self.tensors)}
@@ -58,14 +60,10 @@ class Contents:
 
     def packed(self, folders: Sequence[str | None] = ()) -> bytes:
         """`folders` has, for each finding, where to offer to write its reproducer."""
-        result = self.result
-        graphs = [
-            onnx.ModelProto.FromString(without_weights(g))
-            for g in (result.model_graph, result.converted_graph)
-            if g
-        ]
+        result, repair = self.result, self.repair
+        graphs = _parsed(result.model_graph, result.converted_graph)
         original = graphs[0] if graphs else onnx.ModelProto()
-        weights, scopes = netron_files.weight_types(original), Scopes(original, result.steps)
+        weights, scopes = assets.weight_types(original), Scopes(original, result.steps)
         texts: dict[str, int] = {}  # the nodes of a fused region share their lowered code
         known = {tensor.name: self.place(tensor) for tensor in result.inputs}
         steps = []
@@ -78,14 +76,15 @@ class Contents:
         return assets.pack(
             {
                 "status": result.status,
-                "headline": headline(result),
+                "headline": repair.headline if repair else headline(result),
+                "repair": repair and repair_data(repair, result, [*graphs, *_parsed(repair.rewrite_graph)]),
                 "warning": result.outputs_warning,
                 "model": result.model_name,
                 "traced": result.traced,
                 "words": {verdict: verdict_word(result, verdict) for verdict in get_args(Verdict)},
                 "repairable": may_repair(result),
                 "reference": reference,
-                "target": target,
+                "target": "repaired" if repair and repair.edits else target,
                 "notes": further_notes(result),
                 "log": result.log[-MOST_LOG:],
                 "steps": steps,
@@ -128,6 +127,10 @@ class Contents:
             iteration=step.iteration,
             replacedBy=step.replaced_by or None,
         )
+
+
+def _parsed(*graphs: bytes | None) -> list[onnx.ModelProto]:
+    return [onnx.ModelProto.FromString(without_weights(graph)) for graph in graphs if graph]
 
 
 def _tensor(tensor: Tensor, traced: bool, weights: dict[str, Any]) -> dict[str, Any]:
@@ -178,7 +181,7 @@ def _sites(result: Result, converted: onnx.ModelProto) -> list[dict[str, Any]]:
 def _graph(model: onnx.ModelProto, converted: bool) -> dict[str, Any]:
     return _given(
         model=base64.b64encode(model.SerializeToString()).decode(),
-        operators=netron_files.operator_docs(model),
+        operators=assets.operator_docs(model),
         ops={node.name: node.op_type for node in model.graph.node} if converted else None,
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from onnxdbg.present.cases import Weights, holdings
 from onnxdbg.present.html import summary_html
 from onnxdbg.present.redaction import LARGEST_CONSTANT, Redactor
 from onnxdbg.present.summary import headline, produced, repeats
-from onnxdbg.present.ui import assets, netron_files
+from onnxdbg.present.ui import assets
 from onnxdbg.present.ui.contents import Contents, opening_step
+from onnxdbg.present.ui.repairs import repair_html, repair_of
 from onnxdbg.present.ui.slices import Slicer
 
 MOST_TENSORS = 12
@@ -34,18 +36,24 @@ _POLICY = (
 
 
 def write_page(result: Result, path: Path) -> Path:
-    result = Redactor(result).result()
-    contents = Contents(result)
+    redactor, repair = Redactor(result), repair_of(result)
+    result, repair = redactor.result(), repair and repair.redacted(redactor.text)
+    if repair:  # whose headline is on top
+        result = replace(result, notes=[note for note in result.notes if repair.headline not in note])
+    contents = Contents(result, repair)
     slices = _slices(contents)
     sliced = [contents.tensors[place].name for place in slices]
     parts = {
         "report": contents.packed(),
-        "viewer": netron_files.viewer(),
+        "viewer": assets.viewer(),
         "slices": assets.pack(slices),
     }
     embedded = {name: base64.b64encode(part).decode() for name, part in parts.items()}
-    data = json.dumps({**embedded, "selected": opening_step(result)}).replace("<", "\\u003c")
+    data = json.dumps({**embedded, "selected": opening_step(result, repair)}).replace("<", "\\u003c")
     heading = f"<h1>{escape(result.model_name)}</h1>" if result.model_name else ""
+    if repair:
+        heading += repair_html(repair, on_page=True)
+        heading += "" if repair.status == "failed" else "<h2>The check of the repaired model</h2>"
     page = f"""<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -53,7 +61,7 @@ def write_page(result: Result, path: Path) -> Path:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <link rel="icon" href="data:,">
-<title>{escape(" · ".join(filter(None, [result.model_name, headline(result)])))}</title>
+<title>{escape(" · ".join(filter(None, [result.model_name, repair.headline if repair else headline(result)])))}</title>
 <style>{assets.read("style.css")}{assets.read("page.css")}</style>
 </head>
 <body>

@@ -14,9 +14,10 @@ from onnxdbg.base.errors import NotFoundError, OnnxdbgError
 from onnxdbg.base.records import Result
 from onnxdbg.present.html import steps_html
 from onnxdbg.present.summary import headline
-from onnxdbg.present.ui import assets, netron_files
+from onnxdbg.present.ui import assets
 from onnxdbg.present.ui.actions import Actions
 from onnxdbg.present.ui.contents import Contents, opening_step
+from onnxdbg.present.ui.repairs import repair_html, repair_of
 from onnxdbg.present.ui.slices import Slicer
 from onnxdbg.present.ui.stored import display_with_stored_form, live_class
 
@@ -37,7 +38,7 @@ class Explorer(anywidget.AnyWidget):
 
     def __init__(self, result: Result, mode: Literal["debugger", "graph"]) -> None:
         self._result = result
-        self._contents = Contents(result)
+        self._contents = Contents(result, repair_of(result))
         self._names = {step.node for step in result.steps}
         self._slicer: Slicer | None = None
         self._actions = Actions(result)
@@ -45,12 +46,12 @@ class Explorer(anywidget.AnyWidget):
         model_id = uuid.uuid4().hex  # which anywidget does not tell the browser's side
         super().__init__(
             model_id=model_id,
-            selected=opening_step(result),
+            selected=opening_step(result, self._contents.repair),
             _id=model_id,
             _dom_classes=[live_class(model_id)],  # now, since a page that stalls misses a later change
             _mode=mode,
             _report=self._contents.packed(folders=self._actions.folders()),
-            _viewer=netron_files.viewer(),
+            _viewer=assets.viewer(),
         )
         self.on_msg(Explorer.answer)
 
@@ -89,17 +90,22 @@ class Explorer(anywidget.AnyWidget):
         return self._slicer.view(**view)
 
     def __repr__(self) -> str:
-        return f"<{self._mode} at {self.selected!r}. {headline(self._result)}>"
+        repair = self._contents.repair
+        return f"<{self._mode} at {self.selected!r}. {repair.headline if repair else headline(self._result)}>"
+
+    def _stored_html(self) -> str:
+        repair = self._contents.repair
+        return (repair_html(repair) if repair else "") + steps_html(self._result, self.selected)
 
     def _ipython_display_(self) -> None:
-        display_with_stored_form(self, steps_html(self._result, self.selected))
+        display_with_stored_form(self, self._stored_html())
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         bundle = super()._repr_mimebundle_(**kwargs)
         if bundle is None:
             return None
         data, metadata = bundle
-        return {**data, "text/html": steps_html(self._result, self.selected)}, metadata
+        return {**data, "text/html": self._stored_html()}, metadata
 
 
 def _reply(work: Callable[[], Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 import { errorChart } from "./chart.js";
 import { tensorTable, verdictPane } from "./details.js";
 import { fill, h, nameLabel } from "./dom.js";
+import { repairBoard } from "./edits.js";
 import { sign } from "./format.js";
 import { graphPanes } from "./graphs.js";
 import { shareKeys } from "./keys.js";
@@ -14,7 +15,8 @@ import { keyLegend, pressKey, toolbar } from "./toolbar.js";
 export function mount(parent, { report, viewer, host, mode, selected }) {
   const session = new Session(report, host);
   const root = h("", { class: "odbg", tabindex: 0, "data-mode": mode, "data-graphs": report.graphs.length });
-  const status = report.status === "inconclusive" ? "unchecked" : report.status;
+  const outcome = report.repair?.status ?? report.status;
+  const status = { inconclusive: "unchecked", partial: "unchecked", repaired: "match", failed: "diverged" }[outcome] ?? outcome;
   const header =
     host.live && h(".header", { "data-verdict": status }, sign(status), report.headline, nameLabel(report.model));
   parent.append(root);
@@ -24,12 +26,14 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
     return session;
   }
   session.index = session.places.get(selected) ?? 0;
+  session.edit = session.step.edits[0] ?? 0;
   const full = mode === "debugger";
   fill(
     root,
     header,
     host.live && h(".notice", {}, report.warning && `⚠ ${report.warning}`),
     kernelStrip(session),
+    report.repair && repairBoard(session),
     toolbar(session),
     h(
       ".halves",
@@ -37,7 +41,7 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
       h(
         ".whole",
         {},
-        full && errorChart(session),
+        full && (outcome !== "repaired" || report.sites.length > 0) && errorChart(session),
         h(".stage", {}, full && nodeList(session), graphPanes(session, viewer, !full)),
       ),
       h(".details", {}, verdictPane(session), full && [tensorTable(session), tabs(session)]),
@@ -70,7 +74,7 @@ function takeKeys(session, root) {
   const focus = () => root.focus({ preventScroll: true });
   root.addEventListener(
     "click",
-    ({ target }) => target.closest(".odbg-link, .odbg-row, .odbg-mode, canvas") && focus(),
+    ({ target }) => target.closest(".odbg-link, .odbg-row, .odbg-edit-row, .odbg-mode, canvas") && focus(),
     true,
   );
   session.on("leave", () => root.querySelector(":is(.odbg-tensors, .odbg-verdict, .odbg-values) :focus") && focus());

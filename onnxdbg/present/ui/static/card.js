@@ -69,7 +69,8 @@ function writingForm(session, action, label, suggestion, ask) {
       tell("failed", `Not written. ${error.message}`);
     }
   };
-  const onkeydown = (event) => event.key === "Enter" && !event.shiftKey && !event.ctrlKey && write({ path: field.value });
+  const onkeydown = (event) =>
+    event.key === "Enter" && !event.shiftKey && !event.ctrlKey && write({ path: field.value });
   const field = h("input", { type: "text", value: suggestion, "aria-label": label, onkeydown });
   const button = h("button.primary", { onclick: () => write({ path: field.value }) }, action);
   return h(".bar.wrap", {}, button, "to", field, outcome);
@@ -101,19 +102,17 @@ function repairPane(session) {
   return pane;
 }
 
-function repairResult(session, { status, edits, options, remaining, notes, check, checked, path }) {
-  const edit = ({ nodes, description, assumes }) => [
-    labelledFact("Edit", [nodes.slice(0, 3).map((node) => stepLink(session, session.places.get(node))), description]),
-    assumes && labelledFact("Assumes", assumes),
-  ];
+function repairResult(session, { status, edits, facts, remaining, check, checked, path }) {
+  const link = (node) => stepLink(session, session.places.get(node));
+  const edit = ({ nodes, description, conditions }) =>
+    labelledFact("Edit", [nodes.slice(0, 3).map(link), [description, ...conditions].join(" ")]);
   const ask = (given) => session.host.ask("save repair", given);
   return [
     h("b", {}, REPAIR_OUTCOMES[status]),
     h(".edits", {}, edits.map(edit)),
-    options.length > 0 && labelledFact("Needs", ["the target's ", h("code", {}, options.join(", "))]),
+    facts.map(([label, text]) => labelledFact(label, text)),
     labelledFact("Check", [sign(checked === "inconclusive" ? "unchecked" : checked), ` ${check}`]),
     remaining.length > 0 && labelledFact("Left", `${counted(remaining.length, "finding")}, first ${remaining[0]}`),
-    notes.map((note) => labelledFact("Note", note)),
     edits.length > 0 && writingForm(session, "Save the model", "File for the repaired model", path, ask),
   ];
 }

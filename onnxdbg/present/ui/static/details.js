@@ -1,6 +1,7 @@
 // The selected node: its verdict and why, and its tensors on both sides.
 import { findingCard, labelledFact, repairOffer } from "./card.js";
 import { cells, fill, h, nameLabel, table } from "./dom.js";
+import { editFacts } from "./edits.js";
 import { number, rangeText, sign, stepLink, typeLabel } from "./format.js";
 
 const MOST_LINKS = 3;
@@ -32,7 +33,7 @@ export function verdictPane(session) {
       source && !step.findings.some((finding) => finding.source) && labelledFact("Source", h("code", {}, source)),
       step.findings.map((finding) => findingCard(session, finding)),
       step.fallback && !step.findings.length && repairOffer(session),
-      step.replacedBy && replacements(session, step),
+      session.edits.length ? editFacts(session) : step.replacedBy && replacements(session, step),
     );
   });
   return pane;

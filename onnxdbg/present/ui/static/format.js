@@ -1,8 +1,8 @@
 // Verdicts, types and numbers as the user reads them.
 import { h } from "./dom.js";
 
-// The gravest first.
-export const SIGNS = { diverged: "✕", inherited: "↳", unchecked: "?", tolerated: "≈", match: "✓" };
+// The gravest first. "edited" is no verdict, but is marked like one.
+export const SIGNS = { diverged: "✕", inherited: "↳", unchecked: "?", tolerated: "≈", match: "✓", edited: "✎" };
 
 export function sign(verdict) {
   return h(

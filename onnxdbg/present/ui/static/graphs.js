@@ -7,6 +7,8 @@ export function graphPanes(session, viewer, withProperties) {
   const [original, converted] = session.report.graphs;
   if (!original) return h("p.empty", {}, "This report holds no graph.");
   const pane = (title, graph, side) => graphPane(session, viewer, title, graph, { ...side, withProperties });
+  if (session.edits.length)
+    return [pane("Original", original, uneditedSide(session)), pane("Repaired", converted, repairedSide(session))];
   return [
     pane(converted ? "Original" : "", original, originalSide(session)),
     converted && pane("Converted", converted, convertedSide(session)),
@@ -68,6 +70,39 @@ function convertedSide(session) {
   };
 }
 
+/** Gives a node a sign and a text other than those of its verdict in the check, unless that found a fault there. */
+function markAs(marks, name, verdict, text) {
+  const own = marks.get(name);
+  if (own?.verdict !== "diverged") marks.set(name, { edges: [], ...own, verdict, sign: SIGNS[verdict], text });
+}
+
+/** The edit on show, if the step is one of its nodes. */
+function shownEdit(session, step) {
+  return step.edits.includes(session.edit) ? session.edits[session.edit] : undefined;
+}
+
+function uneditedSide(session) {
+  const side = originalSide(session);
+  for (const { node, edits, faults } of session.steps) {
+    if (faults.length) markAs(side.marks, node, "diverged", `Before the repair: ${faults[0].message}`);
+    else if (edits.length) markAs(side.marks, node, "edited", session.edits[edits[0]].description);
+  }
+  return { ...side, counterparts: (step) => shownEdit(session, step)?.nodes ?? [step.node] };
+}
+
+function repairedSide(session) {
+  const side = convertedSide(session);
+  const { ops } = session.report.graphs[1];
+  const writers = new Map(session.edits.toReversed().flatMap((edit) => edit.written.map((name) => [name, edit])));
+  for (const [name, edit] of writers) markAs(side.marks, name, "edited", edit.description);
+  const own = (step) => (Object.hasOwn(ops, step.node) ? [step.node] : side.counterparts(step));
+  return {
+    ...side,
+    counterparts: (step) => shownEdit(session, step)?.written ?? own(step),
+    stepOf: (name) => session.places.get(name) ?? session.places.get(writers.get(name)?.nodes[0]) ?? side.stepOf(name),
+  };
+}
+
 function graphPane(session, viewer, title, graph, side) {
   const nonce = crypto.getRandomValues(new Uint32Array(4)).join("");
   const policy = `default-src 'none'; script-src 'nonce-${nonce}' blob:; worker-src blob:; style-src 'unsafe-inline'; img-src data:`;
@@ -80,7 +115,10 @@ function graphPane(session, viewer, title, graph, side) {
   // Netron draws a Constant inside the node that uses it, so name those nodes too.
   const selection = () => ({
     names: side.counterparts(session.step),
-    nearby: session.consumers().flatMap((index) => side.counterparts(session.steps[index])),
+    nearby: [
+      ...session.consumers().flatMap((index) => side.counterparts(session.steps[index])),
+      ...(shownEdit(session, session.step)?.readers ?? []),
+    ],
   });
   const windowButton = (label, whole) =>
     h("button", { onclick: () => (session.emit("focus"), post({ type: "whole", whole })) }, label);

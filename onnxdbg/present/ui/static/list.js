@@ -19,6 +19,7 @@ export function nodeList(session) {
     const step = session.steps[index];
     const outputs = step.outputs.map((output) => session.tensors[output]);
     const shown = outputs.find(typesDiffer) ?? outputs[0];
+    const edits = step.edits.map((edit) => h("span.edit-number", { title: `Changed by edit ${edit + 1}` }, edit + 1));
     const properties = {
       role: "option",
       "data-verdict": step.verdict,
@@ -29,7 +30,7 @@ export function nodeList(session) {
       ".row",
       properties,
       sign(step.verdict),
-      h(".row-title", {}, h("b", {}, step.op), step.fallback && h("span.cpu", {}, "CPU"), nameLabel(step.node)),
+      h(".row-title", {}, h("b", {}, step.op), step.fallback && h("span.cpu", {}, "CPU"), nameLabel(step.node), edits),
       shown && h(".row-types", {}, bothTypes(shown)),
     );
   };

@@ -105,7 +105,11 @@ function namingForm(code) {
   const properties = { readonly: "", wrap: "off", rows: code.split("\n").length };
   const field = h("textarea.exclusions", { ...properties, "aria-label": "Code that names the nodes" }, code);
   return [
-    h("p", {}, "These nodes have no names, and a quantizer needs them. Run this on the loaded model, and quantize that:"),
+    h(
+      "p",
+      {},
+      "These nodes have no names, and a quantizer needs them. Run this on the loaded model, and quantize that:",
+    ),
     h(".bar", {}, field, copyButton(field)),
   ];
 }

@@ -15,9 +15,10 @@ const host = {
 const main = document.getElementById("debugger");
 const session = mount(main, { report, viewer, host, mode: "debugger", selected: embedded.selected });
 const goTo = (hash) => {
-  const [, place] = hash.match(/^#step-(\d+)$/) ?? [];
+  const [, kind, place] = hash.match(/^#(step|edit)-(\d+)$/) ?? [];
   if (place === undefined) return;
-  session.select(Number(place));
+  if (kind === "edit") session.selectEdit(Number(place));
+  else session.select(Number(place));
   session.emit("focus");
   main.scrollIntoView();
 };

@@ -7,6 +7,8 @@ export class Session {
     Object.assign(this, { report, host, steps: report.steps, tensors: report.tensors });
     this.listeners = {};
     this.index = 0;
+    this.edits = report.repair?.edits ?? [];
+    this.edit = 0; // the one on show
     this.direction = 1; // of the last move
     this.places = new Map(this.steps.map((step, index) => [step.node, index]));
     this.filter = { text: "", op: "", verdicts: new Set() };
@@ -18,7 +20,7 @@ export class Session {
     const byName = new Map();
     for (const tensor of this.tensors) tensor.consumers = [];
     this.steps.forEach((step, index) => {
-      Object.assign(step, { findings: [], from: [], to: [] });
+      Object.assign(step, { findings: [], edits: [], faults: [], from: [], to: [] });
       for (const place of step.outputs) {
         this.tensors[place].producer = index;
         byName.set(this.tensors[place].name, place);
@@ -35,6 +37,11 @@ export class Session {
       Object.assign(finding, { place, shownBy: own ?? byName.get(finding.tensor) });
       for (const step of steps) step.findings.push(finding);
     });
+    const stepsOf = (nodes) => nodes.flatMap((node) => this.steps[this.places.get(node)] ?? []);
+    this.edits.forEach((edit, place) => stepsOf(edit.nodes).forEach((step) => step.edits.push(place)));
+    // A repair that changed no node shows the original, whose faults are then its findings.
+    for (const fault of this.edits.length ? this.report.repair.faults : [])
+      for (const step of stepsOf(fault.nodes)) step.faults.push(fault);
     // One stop for each fault, however many nodes it needs.
     const starts = this.report.findings.map((finding) => this.places.get(finding.nodes[0]));
     this.stops = [...new Set(starts)].filter((index) => index !== undefined).sort((a, b) => a - b);
@@ -63,6 +70,19 @@ export class Session {
     if (!this.steps[index] || index === this.index) return;
     this.direction = Math.sign(index - this.index);
     this.index = index;
+    if (this.step.edits.length && !this.step.edits.includes(this.edit)) [this.edit] = this.step.edits;
+    this.announce(source);
+  }
+
+  /** Two edits can share a node, and an edit of the whole model may have none. */
+  selectEdit(place) {
+    if (!this.edits[place]) return;
+    this.edit = place;
+    this.index = this.places.get(this.edits[place].nodes.find((node) => this.places.has(node))) ?? this.index;
+    this.announce();
+  }
+
+  announce(source) {
     this.emit("leave");
     this.emit("select", source);
     this.host.selected(this.step.node);
@@ -81,8 +101,10 @@ export class Session {
     this.select(this.beside(this.visible, direction));
   }
 
-  moveToFault(direction) {
-    this.select(this.beside(this.stops, direction));
+  /** To the next fault or, in a repair, the next edit. */
+  jump(direction) {
+    if (this.edits.length) this.selectEdit(this.edit + direction);
+    else this.select(this.beside(this.stops, direction));
   }
 
   /** The steps beyond a subgraph's edge that this one's tensors, or one of them, come "from" or go "to". */
@@ -122,7 +144,8 @@ export class Session {
       step.words ??= this.searchable(step).join(" ").toLowerCase();
       return words.every((word) => step.words.includes(word));
     };
-    const wanted = (step) => !verdicts.size || verdicts.has(step.verdict) || (step.fallback && verdicts.has("cpu"));
+    const marks = (step) => [step.verdict, step.fallback && "cpu", step.edits.length && "edited"];
+    const wanted = (step) => !verdicts.size || marks(step).some((mark) => verdicts.has(mark));
     this.visible = this.steps.flatMap((step, i) => ((!op || step.op === op) && wanted(step) && found(step) ? i : []));
     this.emit("filter");
   }

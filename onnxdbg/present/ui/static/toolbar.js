@@ -6,8 +6,8 @@ import { isForNotebook } from "./keys.js";
 const KEYS = [
   [["ArrowDown", "ArrowRight", "j"], "↓ j", "next", (s) => s.move(1)],
   [["ArrowUp", "ArrowLeft", "k"], "↑ k", "previous", (s) => s.move(-1)],
-  [["n"], "n", "next divergence", (s) => s.moveToFault(1)],
-  [["p"], "p", "previous divergence", (s) => s.moveToFault(-1)],
+  [["n"], "n", "next divergence", (s) => s.jump(1)],
+  [["p"], "p", "previous divergence", (s) => s.jump(-1)],
   [["i"], "i", "producer", (s) => s.select(s.producer())],
   [["o"], "o", "consumer", (s) => s.select(s.consumers()[0])],
   [["Home"], "Home", "first", (s) => s.select(s.visible[0])],
@@ -27,7 +27,7 @@ export function keyLegend(session) {
   return h(
     ".keys",
     {},
-    KEYS.map(([, label, meaning]) => h("span", {}, h("kbd", {}, label), ` ${worded(session, meaning)}`)),
+    KEYS.map(([, label, meaning]) => h("span", {}, h("kbd", {}, label), ` ${session.edits.length ? meaning.replace("divergence", "edit") : worded(session, meaning)}`)),
   );
 }
 
@@ -40,15 +40,21 @@ export function toolbar(session) {
 }
 
 function stepper(session) {
+  const edited = session.edits.length > 0;
+  const toFaults = !edited || session.stops.length > 0;
+  const editAt = (offset) => () => (session.edits[session.edit + offset] ? session.edit + offset : undefined);
   const moves = [
-    ["Previous divergence", "p", ["«", sign("diverged")], () => session.beside(session.stops, -1)],
+    edited && ["Previous edit", "p", ["«", sign("edited")], editAt(-1), "selectEdit"],
+    toFaults && ["Previous divergence", !edited && "p", ["«", sign("diverged")], () => session.beside(session.stops, -1)],
     ["Previous node", "↑", "‹ Previous", () => session.beside(session.visible, -1)],
     ["Next node", "↓", "Next ›", () => session.beside(session.visible, 1)],
-    ["Next divergence", "n", [sign("diverged"), "»"], () => session.beside(session.stops, 1)],
-  ];
-  const buttons = moves.map(([name, key, face, goal]) => {
+    toFaults && ["Next divergence", !edited && "n", [sign("diverged"), "»"], () => session.beside(session.stops, 1)],
+    edited && ["Next edit", "n", [sign("edited"), "»"], editAt(1), "selectEdit"],
+  ].filter(Boolean);
+  const buttons = moves.map(([name, key, face, goal, go = "select"]) => {
     const label = worded(session, name);
-    return h("button", { "aria-label": label, title: `${label} (${key})`, onclick: () => session.select(goal()) }, face);
+    const title = key ? `${label} (${key})` : label;
+    return h("button", { "aria-label": label, title, onclick: () => session[go](goal()) }, face);
   });
   const oninput = () => session.select(session.visible[slider.valueAsNumber]);
   const slider = h("input.slider", { type: "range", min: 0, "aria-label": "Step", oninput });
@@ -82,8 +88,9 @@ function filters(session) {
     return amount ? button : null;
   };
   const verdicts = tally("verdict");
+  verdicts.set("edited", session.steps.filter((step) => step.edits.length).length);
   const chips = Object.keys(SIGNS).map((verdict) =>
-    chip(verdict, [sign(verdict), session.report.words[verdict]], verdicts.get(verdict)),
+    chip(verdict, [sign(verdict), session.report.words[verdict] ?? verdict], verdicts.get(verdict)),
   );
   chips.push(chip("cpu", [h("span.cpu", {}, "CPU"), "fallback"], tally("fallback").get(true)));
 
