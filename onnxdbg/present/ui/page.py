@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
 from pathlib import Path
@@ -33,9 +34,56 @@ _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' blob:; worker-src blob:; "
     "style-src 'unsafe-inline'; img-src data:"
 )
+_TABLE_STYLE = """
+table { border-collapse: collapse; }
+tr[tabindex] { cursor: pointer; }
+tr[tabindex]:hover, tr[aria-current="true"] { background: #8882; }
+iframe { width: 100%; height: 85vh; border: 1px solid #8886; }
+"""
 
 
 def write_page(result: Result, path: Path) -> Path:
+    page, small, sliced = _page(result)
+    return _write(page, path, result, small, sliced)
+
+
+def write_table_page(
+    heading: str, table: str, results: Sequence[Result | None], path: Path, about: Result
+) -> Path:
+    """`table` is HTML with a row for each result. `about` tells the model's inputs and the user's files."""
+    pages = [_page(result) if result else None for result in results]
+    data = json.dumps([page and page[0] for page in pages]).replace("<", "\\u003c")
+    page = f"""{_head(heading, f"{_POLICY}; frame-src blob:", _TABLE_STYLE)}
+<body>
+<h1>{escape(heading)}</h1>
+{table}
+<p>Click a row for its report. That needs JavaScript.</p>
+<main id="report"></main>
+<footer><p>Written by onnxdbg. Each report ends with what it holds of the model and its tensors.</p></footer>
+<script id="pages" type="application/json">{data}</script>
+<script type="module">{assets.script("table_page.js")}</script>
+</body>
+</html>
+"""
+    small = {name: size for _, weights, _ in filter(None, pages) for name, size in weights.items()}
+    return _write(page, path, about, small, [name for *_, names in filter(None, pages) for name in names])
+
+
+def _head(title: str, policy: str, style: str) -> str:
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<link rel="icon" href="data:,">
+<title>{escape(title)}</title>
+<style>{style}{assets.read("page.css")}</style>
+</head>"""
+
+
+def _page(result: Result) -> tuple[str, dict[str, int], list[str]]:
+    """Its text, and the weights and the tensors of which it holds values."""
     redactor, repair = Redactor(result), repair_of(result)
     result, repair = redactor.result(), repair and repair.redacted(redactor.text)
     if repair:  # whose headline is on top
@@ -54,16 +102,8 @@ def write_page(result: Result, path: Path) -> Path:
     if repair:
         heading += repair_html(repair, on_page=True)
         heading += "" if repair.status == "failed" else "<h2>The check of the repaired model</h2>"
-    page = f"""<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<link rel="icon" href="data:,">
-<title>{escape(" · ".join(filter(None, [result.model_name, repair.headline if repair else headline(result)])))}</title>
-<style>{assets.read("style.css")}{assets.read("page.css")}</style>
-</head>
+    title = " · ".join(filter(None, [result.model_name, repair.headline if repair else headline(result)]))
+    page = f"""{_head(title, _POLICY, assets.read("style.css"))}
 <body>
 {heading}
 {summary_html(result, on_page=True)}
@@ -79,9 +119,12 @@ def write_page(result: Result, path: Path) -> Path:
 </body>
 </html>
 """
+    return page, Weights.of(result.model_graph).inside | Weights.of(result.converted_graph).inside, sliced
+
+
+def _write(page: str, path: Path, result: Result, small: dict[str, int], sliced: list[str]) -> Path:
     with writing(path, PAGE, result.reads) as file:
         size = file.write(page.encode("utf-8", "replace"))
-    small = Weights.of(result.model_graph).inside | Weights.of(result.converted_graph).inside
     parts_only = f" Those are constants of up to {LARGEST_CONSTANT} elements, and one slice of each tensor."
     return written(path, "a page", holdings(result, small, sliced) + parts_only * bool(small or sliced), size)
 
