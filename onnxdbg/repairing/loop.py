@@ -98,6 +98,7 @@ class _Loop:
             self.notes.append(OUT_OF_TIME)
             status = "partial" if self._has_changed else "failed"
         if status != "repaired":
+            self.notes += self._unfinished_loop()
             with contextlib.suppress(OutOfTimeError):
                 self._advise()
         return self._result(status)
@@ -291,6 +292,19 @@ class _Loop:
             self.history.edits, self.history.settings = [], []
             self.model, self.checked = self.unchanged, self.first
         return "partial" if self._has_changed else "failed"
+
+    def _unfinished_loop(self) -> list[str]:
+        calls = self.report.calls
+        if (
+            self.report.out_of_time
+            or (at := next((n for n, call in enumerate(calls) if call.error is None), None)) is None
+        ):
+            return []
+        growing = some([f'"{name}"' for name in self.runs.target.symbolic_axes(self.model.proto)], 3)
+        symbolic = growing and f" It is converted with a symbolic axis in {growing}, since that size changes."
+        return [
+            f"The target cannot run all {len(calls):,} calls from one conversion: it fails at call {at}.{symbolic}"
+        ]
 
     def _advise(self) -> None:
         """Each piece of advice has been tried."""

@@ -91,6 +91,16 @@ def test_a_model_that_is_right_only_when_converted_for_each_call_is_not_repaired
     assert repair.status == "partial" and "converted anew for each call" in repr(repair)
 
 
+def test_a_repair_says_when_the_target_cannot_get_through_the_loop():
+    def fails_beyond_513(model, feeds):
+        if any(value.dtype == "f" and value.max() > 513 for value in feeds.values()):
+            raise OverflowError
+        return on_onnxruntime(model, feeds)
+
+    repair = onnxdbg.repair(running_sum(), START, fails_beyond_513, feedback=True, calls=6)
+    assert not repair.ok and "cannot run all 6 calls from one conversion: it fails at call 4" in repr(repair)
+
+
 def test_a_running_sum_in_float16_is_drift_which_a_repair_ends():
     half = convert_float_to_float16(running_sum(), keep_io_types=True)
     assert onnxdbg.diff(running_sum(), START, converted=half, max_error=0.01).ok
