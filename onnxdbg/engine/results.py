@@ -87,6 +87,7 @@ class GraphResult:
     case_of: Callable[[str], Callable[[], Case] | None] = lambda node: None  # that node alone
     outputs_note: str = ""  # with no finding: how far the final outputs differ, and the measured cause
     help: list[str] = field(default_factory=list)  # what the adapter had to do for the untouched run
+    rounded_error: float = 0.0  # from the reference, of the outputs that were compared without its rounding
 
 
 def uniform(graph: Graph, body: onnx.GraphProto, decision: Decision, *, ran: bool = True) -> GraphResult:

@@ -154,7 +154,7 @@ class Outputs:
                 continue
             again = trace.compare(name, own.values[name], limit, "untouched", unrounded[name])
             if mismatch(shown) and COMPARABLE_FACTOR * _distance(again) < _distance(shown):
-                state.outputs[at] = again
+                state.outputs[at], state.rounded_error = again, max(state.rounded_error, _distance(shown))
                 state.outputs_note = (
                     f"{describe_distance([shown])} The reference loses that much by rounding to float16 after "
                     "each node, so the output was compared with a run that stays in float32."

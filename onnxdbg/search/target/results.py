@@ -53,6 +53,7 @@ def graph_result(runner: SubgraphRunner, state: SearchState) -> GraphResult:
         case_of,
         state.outputs_note,
         help=state.help,
+        rounded_error=state.rounded_error,
     )
 
 

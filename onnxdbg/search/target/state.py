@@ -40,6 +40,7 @@ class SearchState:
     outputs: list[Tensor] = field(default_factory=list)
     outputs_explained: bool = False
     outputs_note: str = ""
+    rounded_error: float = 0.0
     help: list[str] = field(default_factory=list)
     on_blame: Callable[[Blame], None] = lambda blame: None
 
