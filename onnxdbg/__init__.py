@@ -13,6 +13,7 @@ from onnxdbg.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from onnxdbg import inspectors, targets, testing
+    from onnxdbg.api.compare import compare
     from onnxdbg.api.diff import diff, trace
     from onnxdbg.api.repair import repair
     from onnxdbg.api.report import Report, load
@@ -29,6 +30,7 @@ __all__ = [
     "Report",
     "Step",
     "Tensor",
+    "compare",
     "conformance",
     "diff",
     "env",
@@ -48,6 +50,7 @@ _HOMES = {
     "Report": "api.report",
     "Step": "base.records",
     "Tensor": "base.records",
+    "compare": "api.compare",
     "conformance": "sweep",
     "diff": "api.diff",
     "env": "worker.environments",

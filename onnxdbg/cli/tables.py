@@ -1,4 +1,4 @@
-"""`onnxdbg conformance` and `onnxdbg probe`"""
+"""The commands that give a table of targets: `onnxdbg compare`, `conformance` and `probe`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,36 @@ from argparse import Namespace
 from typing import Any
 
 import onnxdbg
-from onnxdbg.cli import gating, options
+from onnxdbg.cli import gating, options, output
+
+COMPARE_STATUSES = "Exit status: 0 every target matches, 1 some target does not, 2 refused."
 
 
 def add_parser(commands: Any) -> None:
+    _add_compare(commands)
     _add_conformance(commands)
     _add_probe(commands)
+
+
+def _add_compare(commands: Any) -> None:
+    summary = "run a model on several targets: where is it right, and how fast?"
+    parser = options.add_command(commands, "compare", summary, _compare, COMPARE_STATUSES)
+    options.add_comparison(parser, options.add_target_rows)
+    parser.add_argument(
+        "--repair", action="store_true", help="also try a repair for each target, and time it"
+    )
+    options.add_fix(parser)
+    output.add_files(parser, save=False, reproduce=False)
+
+
+def _compare(arguments: Namespace) -> int:
+    output.check_files(arguments)
+    keywords = {"repair": arguments.repair, "fix": arguments.fix, **options.search_keywords(arguments)}
+    table = onnxdbg.compare(arguments.model, targets=options.target_rows(arguments), **keywords)
+    output.print_result(table if arguments.json else table.text(shell=True), arguments)
+    if arguments.html:
+        output.write_each(lambda: table.to_html(arguments.html))
+    return 0 if table.ok else 1
 
 
 def _add_conformance(commands: Any) -> None:

@@ -46,10 +46,18 @@ class Progress:
         self._due = min(self._due, self._began + QUIET_SECONDS)
         self._update(*self._state)
 
+    def finished(self, line: str, html: str) -> None:
+        """A row of a table: its text, and the HTML of all rows so far."""
+        if self._enabled:
+            self._display = self._display or (_Cell() if in_kernel() else _Terminal())
+            self._display.add_row(line, html)
+            self._due = 0
+            self._update(*self._state)
+
     def close(self, interrupted: bool = False) -> None:
         """An interrupted search returns no report, so its faults stay on show."""
         if self._display is not None:
-            self._display.close(list(self._faults.values()) if interrupted else [])
+            self._display.close(list(self._faults.values()) if interrupted else None)
 
     def __enter__(self) -> Progress:
         return self
@@ -65,7 +73,7 @@ class Progress:
         if not self._enabled or now < self._due or threading.current_thread() is not self._thread:
             return
         self._due = now + REFRESH_SECONDS
-        self._display = self._display or (_Cell() if _in_kernel() else _Terminal())
+        self._display = self._display or (_Cell() if in_kernel() else _Terminal())
         self._display.draw(f"onnxdbg: {text}", share, list(self._faults.values()))
 
 
@@ -76,6 +84,10 @@ class _Cell:
         from IPython.display import display
 
         self._handle = display({"text/plain": ""}, raw=True, display_id=True)
+        self._table = ""
+
+    def add_row(self, line: str, html: str) -> None:
+        self._table = html
 
     def draw(self, text: str, share: float | None, faults: Sequence[Finding]) -> None:
         bar = "" if share is None else f'<progress value="{share:.3f}"></progress> '
@@ -84,13 +96,17 @@ class _Cell:
         if len(faults) > MOST_FAULTS:
             lines.append(f"and {count(len(faults) - MOST_FAULTS, 'more fault')}")
         classes = "onnxdbg-progress tex2jax_ignore mathjax_ignore"
-        markup = f'<div class="{classes}" style="overflow-wrap:anywhere">{"<br>".join(lines)}</div>'
+        markup = (
+            f'<div class="{classes}" style="overflow-wrap:anywhere">{"<br>".join(lines)}{self._table}</div>'
+        )
         plain = "\n".join([text, *map(_fault_line, faults[:MOST_FAULTS])])
         self._handle.update({"text/html": markup, "text/plain": plain}, raw=True)
 
-    def close(self, kept: Sequence[Finding]) -> None:
+    def close(self, kept: Sequence[Finding] | None) -> None:
         if kept:
             self.draw("onnxdbg: the search was stopped. It had confirmed these faults:", None, kept)
+        elif kept is not None and self._table:
+            self.draw("onnxdbg: the comparison was stopped. It had finished these rows:", None, [])
         else:
             self._handle.update({"text/plain": ""}, raw=True)
 
@@ -105,6 +121,10 @@ class _Terminal:
         self._bar = tqdm(total=1, leave=False, disable=hidden, bar_format="{desc}", dynamic_ncols=True)
         self._printed = 0
 
+    def add_row(self, line: str, html: str) -> None:
+        if sys.stderr:  # a log gets these too, since a whole table can take many minutes
+            self._bar.write(f"onnxdbg: {line}", sys.stderr)
+
     def draw(self, text: str, share: float | None, faults: Sequence[Finding]) -> None:
         if self._bar.disable:
             return
@@ -114,11 +134,11 @@ class _Terminal:
         self._bar.n, self._bar.bar_format = share or 0, "{desc}" if share is None else "{bar} {desc}"
         self._bar.set_description_str(text)
 
-    def close(self, kept: Sequence[Finding]) -> None:
+    def close(self, kept: Sequence[Finding] | None) -> None:
         self._bar.close()
 
 
-def _in_kernel() -> bool:
+def in_kernel() -> bool:
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
