@@ -77,7 +77,7 @@ def cases(folder: Path, pattern: str) -> bool:
     faulty = [path for path, facts in known.items() if facts["fails_on"]]
     for path in sorted(faulty, key=lambda path: known[path]["fails_on"][-1]):
         facts = known[path]
-        target = by_name(facts["target"], python=support.python_with(facts["fails_on"][-1]))
+        target = support.target_of_case(facts, facts["fails_on"][-1])
         model = onnx.parser.parse_model((path / "model.onnxtxt").read_text())
         feeds = dict(np.load(path / "inputs.npz"))
         result = timed(model, feeds, target)

@@ -4,16 +4,21 @@ import functools
 import importlib.metadata
 import json
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import numpy as np
 import onnx
 import pytest
 
 import onnxdbg
 from onnxdbg.targets import NCNN, LiteRT
-from onnxdbg.targets.web import browser, nearest_package
+from onnxdbg.targets.resolve import by_name
+from onnxdbg.targets.web import browser
+from onnxdbg.worker.environments import cache_folder
 
 CASES = Path(__file__).parent / "cases"
 RELAY = ("numpy<2", "onnx==1.16.2", "tqdm", "tflite", "setuptools", "packaging", "pytest")
@@ -64,15 +69,34 @@ def python_with(release):
     return found
 
 
+@functools.cache
+def _web_folder():
+    """The one that ONNXRUNTIME_WEB names, or else one that npm installs beside the cached environments."""
+    if named := os.environ.get("ONNXRUNTIME_WEB"):
+        return Path(named)
+    home = cache_folder() / WEB
+    home.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(home / "install.lock"):
+        if not (home / "package-lock.json").exists() and (npm := shutil.which("npm")):
+            subprocess.run([npm, "install", "--silent", "--ignore-scripts", "--prefix", home, WEB], cwd=home)
+    return home / "node_modules" / "onnxruntime-web"
+
+
 def web_package():
-    """The folder of onnxruntime-web: the one that ONNXRUNTIME_WEB names, or else the nearest."""
-    folder = os.environ.get("ONNXRUNTIME_WEB") or nearest_package()
-    manifest = Path(folder or "absent", "package.json")
+    """The folder of onnxruntime-web."""
+    manifest = _web_folder() / "package.json"
     if not manifest.exists() or json.loads(manifest.read_bytes())["version"] != WEB.partition("@")[2]:
-        missing(f"needs `npm install --no-save --ignore-scripts {WEB}`")
+        missing(f"needs npm on PATH to install {WEB}, or that package's folder in ONNXRUNTIME_WEB")
     if not browser.find_chromium():
         missing("needs chromium on PATH")
-    return Path(folder)
+    return manifest.parent
+
+
+def target_of_case(facts, release, **options):
+    """`facts` is a case.json. The release of onnxruntime-web is a folder, and every other an interpreter."""
+    if facts["target"] == "web":
+        return by_name("web", provider=facts["provider"], package=web_package(), **options)
+    return by_name(facts["target"], python=python_with(release), **options)
 
 
 def download(repository, filename):

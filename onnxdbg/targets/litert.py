@@ -11,6 +11,7 @@ from onnxdbg.targets import options as option_checks
 from onnxdbg.targets.prepare import (
     fix_shapes,
     fix_shapes_with_note,
+    fixing,
     forget_symbols,
     in_order_of,
     make_static,
@@ -33,7 +34,7 @@ class LiteRT(Target):
     """onnx2tf's float32 file, on LiteRT's interpreter.
 
     `options` and any further keywords go to `onnx2tf.convert`. Inputs keep ONNX's layout, as with its `-kat`, unless
-    `channels_last` is set. With `dynamic=False`, shapes are fixed from the inputs.
+    `channels_last` is set. Unless `dynamic` says otherwise, the sizes that all samples share are fixed.
     """
 
     name = "litert"
@@ -50,7 +51,7 @@ class LiteRT(Target):
         options: Mapping[str, Any] | None = None,
         *,
         channels_last: bool = False,
-        dynamic: bool = True,
+        dynamic: bool | None = None,
         xnnpack: bool = True,
         python: option_checks.Interpreter = None,
         **more: Any,
@@ -58,7 +59,7 @@ class LiteRT(Target):
         super().__init__(python)
         self.options = option_checks.merged("options", options, more)
         self.channels_last = option_checks.flag("channels_last", channels_last)
-        self.dynamic = option_checks.flag("dynamic", dynamic)
+        self.dynamic = option_checks.dynamic(dynamic)
         self.xnnpack = option_checks.flag("xnnpack", xnnpack)
 
     def load(self) -> dict[str, Any]:
@@ -94,7 +95,7 @@ class LiteRT(Target):
             job.help.append("onnx2tf's -kat, to take the inputs in ONNX's layout")
         settings = self._settings()
         settings["quick"] = any(value.doc_string == "intermediate" for value in (*graph.input, *graph.output))
-        return in_order_of(feeds, convert(job.model, settings, job.scratch, job.notes, job.enter))
+        return in_order_of(feeds, convert(job.model, settings, job.scratch, job.help, job.enter))
 
     def options_to_try(self, symptom: Symptom) -> Iterator[Setting]:
         if not symptom.is_a_nodes_fault:
@@ -113,7 +114,7 @@ class LiteRT(Target):
             model,
             'import os\n\nos.environ["ORT_DISABLE_TELEMETRY"] = "1"\nimport onnx2tf',
             f"{self._settings()!r}, None, []",
-            first=[] if self.dynamic else [make_static],
+            first=fixing(make_static, self, model),
             helpers=[
                 *(() if self.dynamic else (fix_shapes, forget_symbols)),
                 *(unsqueeze_cut_outputs, run_onnx2tf, simplify, allocate, layout_restorer),
@@ -126,7 +127,7 @@ class LiteRT(Target):
 
 
 def convert(
-    model: Any, settings: dict[str, Any], scratch: Any, notes: list[str], enter: Callable[[str], None]
+    model: Any, settings: dict[str, Any], scratch: Any, helped: list[str], enter: Callable[[str], None]
 ) -> Converted:
     import numpy as np
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
@@ -143,7 +144,7 @@ def convert(
     names = [output.name for output in model.graph.output]
     unsqueezed = unsqueeze_cut_outputs(model)
     own = {output.name: output.type.tensor_type for output in model.graph.output if output.name in names}
-    restore = layout_restorer(model, notes)
+    restore = layout_restorer(model, helped)
     enter("import")
     flatbuffer = run_onnx2tf(
         model,
@@ -263,7 +264,7 @@ def allocate(interpreter: Any, sizes: dict[int, tuple]) -> None:
         raise
 
 
-def layout_restorer(model: Any, notes: list[str]) -> Callable[[dict, dict], dict]:
+def layout_restorer(model: Any, helped: list[str]) -> Callable[[dict, dict], dict]:
     """A function of outputs and feeds that gives the outputs in ONNX's layout.
 
     onnx2tf leaves the channels last in some outputs, and does not say in which. So the first run that tells the two
@@ -294,10 +295,7 @@ def layout_restorer(model: Any, notes: list[str]) -> Callable[[dict, dict], dict
             for name, value in zip(open_, expected, strict=True):
                 is_last[name] = distance(moved[name], value) < distance(outputs[name], value)
                 if is_last[name]:
-                    shape = list(outputs[name].shape)
-                    notes.append(
-                        f"LiteRT returns {name} with the channels last, as {shape}. It was transposed back."
-                    )
+                    helped.append(f"{name} transposed back from channels last")
         return {name: moved[name] if is_last.get(name) else array for name, array in outputs.items()}
 
     return restore

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support import CASES, HHB, OPENVINO, case, parse, python_with
+from support import CASES, HHB, OPENVINO, case, parse, python_with, target_of_case
 
 import onnxdbg
 from onnxdbg.targets.ort.reference import _saturates
@@ -22,8 +22,7 @@ def test_the_culprit_is_named_and_a_fixed_release_matches(release, name):
     if facts.get("only_without_vnni") and not _saturates():
         pytest.skip("onnxruntime saturates integer products only on x86 without VNNI")
     options = {"INFERENCE_PRECISION_HINT": "f32"} if facts["target"] == "openvino" else {}
-    target = by_name(facts["target"], python=python_with(release), **options)
-    report = onnxdbg.diff(*case(name), target)
+    report = onnxdbg.diff(*case(name), target_of_case(facts, release, **options))
     if release in facts["passes_on"]:
         assert (report.status, report.coverage) == ("match", 1), report
         return

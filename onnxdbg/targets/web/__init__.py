@@ -20,7 +20,13 @@ from onnxdbg.targets import options
 from onnxdbg.targets.log import stage
 from onnxdbg.targets.ort import graph as ort_graph
 from onnxdbg.targets.ort.installed import CPU
-from onnxdbg.targets.prepare import in_order_of, input_binding, tensor_inputs
+from onnxdbg.targets.prepare import (
+    fix_shapes,
+    fix_shapes_with_note,
+    in_order_of,
+    input_binding,
+    tensor_inputs,
+)
 from onnxdbg.targets.web import browser
 from onnxdbg.worker.code import script
 from onnxdbg.worker.execution import Converted, Job
@@ -42,7 +48,7 @@ class Web(Target):
 
     `package` is its npm folder, by default the nearest in `node_modules`, and `bundle` the file in its `dist` to
     import. `optimize` is as for `ORT`. On WebGPU, `layout` is the preferred one, and the nodes of the operators in
-    `on_cpu` are forced onto the CPU.
+    `on_cpu` are forced onto the CPU. Shapes stay as the model has them unless `dynamic` is False.
     """
 
     name = "web"
@@ -60,9 +66,11 @@ class Web(Target):
         optimize: bool | str = True,
         layout: str | None = None,
         on_cpu: Sequence[str] | str = (),
+        dynamic: bool | None = None,
         python: options.Interpreter = None,
     ) -> None:
         super().__init__(python)
+        self.dynamic = options.dynamic(dynamic) is not False
         self.provider = options.choice("provider", provider, ("wasm", "webgpu"))
         if package is not None:
             package = (
@@ -100,6 +108,8 @@ class Web(Target):
         }
 
     def convert(self, job: Job) -> Converted:
+        if not self.dynamic:
+            fix_shapes_with_note(job, PACKAGE)
         feeds, settings = tensor_inputs(job, PACKAGE), self._session_options(job.model)
         if self.provider == "webgpu":
             settings |= {"logSeverityLevel": 0, "logVerbosityLevel": 1}
@@ -142,12 +152,17 @@ class Web(Target):
             '        raise ModuleNotFoundError(f"onnxruntime-web does not start in Chromium: {error}") from error',
             "    with contextlib.closing(browser):",
             f"        {binding}",
+            *["        fix_shapes(model, feeds)"] * (not self.dynamic),
             f"        session, _ = browser.open(model.SerializeToString(), {self._session_options(model)!r})",
             "        outputs, _ = session(feeds)",
             "return [outputs[output.name] for output in model.graph.output]",
         ]
         source = inspect.getsource(browser).split("\n", 1)[1]
-        return script(source, [f"DRIVER = r'''\n{_read('driver.js')}'''", *binders], body)
+        return script(
+            source,
+            [f"DRIVER = r'''\n{_read('driver.js')}'''", *binders, *[fix_shapes] * (not self.dynamic)],
+            body,
+        )
 
     def page(self, model: onnx.ModelProto) -> str:
         settings = {"bundle": self._bundle, "options": self._session_options(model)}
