@@ -16,6 +16,7 @@ from onnxdbg.base.errors import NotFoundError, OnnxdbgError
 from onnxdbg.base.phrases import count, printable, some
 from onnxdbg.base.records import Finding, Result
 from onnxdbg.base.status import ACCURACY
+from onnxdbg.base.writing import file_path
 from onnxdbg.present import summary
 from onnxdbg.present.data import FORMAT, plain
 from onnxdbg.present.progress import in_kernel
@@ -126,7 +127,7 @@ class Table:
         about = next(filter(None, reports), Result(nobody, nobody, 0, [], [], [], reads=list(self.reads)))
         redact = Redactor(about).text
         shared = replace(self, rows=[replace(row, reason=redact(row.reason)) for row in self.rows])
-        return write_table_page(self.headline(), shared.plain_html(redact), reports, Path(path), about)
+        return write_table_page(self.headline(), shared.plain_html(redact), reports, file_path(path), about)
 
     def text(self, *, shell: bool = False) -> str:
         """With `shell`, the hint names the command's options rather than Python's methods."""
