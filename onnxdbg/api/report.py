@@ -69,7 +69,7 @@ class Report(Result):
 
         return exclusions(self.sites[:count], self.converted_graph)
 
-    def at_call(self, call: int) -> Report:
+    def at_call(self, call: int, *, progress: bool | None = None) -> Report:
         """A report of that one call of the loop, run again on the reference's state, with its steps and tensors."""
         from onnxdbg.search.comparison import compare_call
 
@@ -81,7 +81,7 @@ class Report(Result):
             raise OnnxdbgError(
                 "A loaded report cannot run a call again, since it holds no model. Run diff again."
             )
-        with Progress(self.live.progress) as bar:
+        with Progress(self.live.progress if progress is None else progress) as bar:
             compared = compare_call(self.live.compared, int(call), bar.show)
         return Report.of(compared.result, Live(compared, None, False))
 

@@ -71,6 +71,18 @@ def test_it_opens_on_the_first_divergence_and_steps(notebook, debugger):
     assert_at(notebook, debugger, "floor")
 
 
+def test_a_click_on_a_call_opens_its_steps(notebook):
+    loop = "onnxdbg.diff(d.decoder(), d.PROMPT, d.WrongFrom(6), feedback=True, calls=8, progress=False)"
+    debugger = notebook.show(f"import decoders as d; {loop}.explore()")
+    expect(debugger(".odbg-call[aria-selected=true]")).to_have_attribute("aria-label", re.compile("^Call 4 "))
+    debugger(".odbg-call").nth(1).click()
+    expect(debugger(".odbg-header")).to_contain_text("call 1 alone")
+    expect(debugger(".odbg-tensors")).to_contain_text("[1,1,3]")
+    expect(debugger.settled()(".odbg-values")).to_contain_text("xpected")
+    debugger.button("Back to all calls").click()
+    expect(debugger(".odbg-header")).to_contain_text("Diverged")
+
+
 def test_filters_narrow_the_list_and_the_stepping(notebook, debugger):
     expect(debugger.rows).to_have_count(7)
     debugger("[data-filter=diverged]").click()

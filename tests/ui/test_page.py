@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import decoders
 import numpy as np
 import onnx
 import onnxruntime
@@ -47,6 +48,15 @@ def test_it_steps_and_shows_the_slices_that_it_holds(open_page):
     expect(debugger.title).to_have_text("squash")
     expect(debugger(".odbg-values")).to_contain_text("does not hold")
     expect(debugger.root.page.locator("footer")).to_contain_text("one slice of 1 tensor (p)")
+
+
+def test_a_saved_loop_keeps_its_chart(open_page, tmp_path):
+    report = onnxdbg.diff(decoders.decoder(), decoders.PROMPT, decoders.WrongFrom(3), feedback=True, calls=6)
+    debugger = open_page(onnxdbg.load(report.save(tmp_path / "loop.onnxdbg")))
+    heights = [bar.bounding_box()["height"] for bar in debugger(".odbg-call-error").all()]
+    assert len(heights) == 6 and np.argmax(heights) == np.argmax([call.error for call in report.calls]) > 0
+    debugger(".odbg-call").last.click()
+    expect(debugger(".odbg-calls")).to_contain_text("Only the notebook that made this report")
 
 
 def test_it_carries_the_licence_and_no_weights(tmp_path):

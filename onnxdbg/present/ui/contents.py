@@ -46,6 +46,15 @@ def _own_error(step: Step) -> float:
     return max((tensor.own_error or 0 for tensor in step.outputs), default=0)
 
 
+def loop_data(result: Result, opened: int | None = None) -> dict[str, Any] | None:
+    """For the chart of the calls. `opened` is the call whose own report is shown under it."""
+    if not result.calls:
+        return None
+    shown = next(iter(result.searched), 0) if opened is None else opened
+    runs = getattr(result, "live", None) is not None
+    return {"calls": plain(result.calls), "shown": shown, "opened": opened is not None, "runs": runs}
+
+
 class Contents:
     """Numbers the report's tensors, so that the browser can ask for one."""
 
@@ -58,8 +67,8 @@ class Contents:
     def place(self, tensor: Tensor) -> int:
         return self._places[tensor]
 
-    def packed(self, folders: Sequence[str | None] = ()) -> bytes:
-        """`folders` has, for each finding, where to offer to write its reproducer."""
+    def packed(self, folders: Sequence[str | None] = (), loop: dict[str, Any] | None = None) -> bytes:
+        """`folders` has, for each finding, where to offer to write its reproducer. For `loop`, see `loop_data`."""
         result, repair = self.result, self.repair
         graphs = _parsed(result.model_graph, result.converted_graph)
         original = graphs[0] if graphs else onnx.ModelProto()
@@ -78,6 +87,7 @@ class Contents:
                 "status": result.status,
                 "headline": repair.headline if repair else headline(result),
                 "repair": repair and repair_data(repair, result, [*graphs, *_parsed(repair.rewrite_graph)]),
+                "loop": loop or loop_data(result),
                 "warning": result.outputs_warning,
                 "model": result.model_name,
                 "traced": result.traced,

@@ -16,7 +16,7 @@ from onnxdbg.present.html import steps_html
 from onnxdbg.present.summary import headline
 from onnxdbg.present.ui import assets
 from onnxdbg.present.ui.actions import Actions
-from onnxdbg.present.ui.contents import Contents, opening_step
+from onnxdbg.present.ui.contents import Contents, loop_data, opening_step
 from onnxdbg.present.ui.repairs import repair_html, repair_of
 from onnxdbg.present.ui.slices import Slicer
 from onnxdbg.present.ui.stored import display_with_stored_form, live_class
@@ -37,11 +37,8 @@ class Explorer(anywidget.AnyWidget):
     _viewer = traitlets.Bytes().tag(sync=True)
 
     def __init__(self, result: Result, mode: Literal["debugger", "graph"]) -> None:
-        self._result = result
-        self._contents = Contents(result, repair_of(result))
-        self._names = {step.node for step in result.steps}
-        self._slicer: Slicer | None = None
-        self._actions = Actions(result)
+        self._whole: Any = result
+        self._take(result)
         self._replies: dict[str, dict[str, Any]] = {}
         model_id = uuid.uuid4().hex  # which anywidget does not tell the browser's side
         super().__init__(
@@ -54,6 +51,21 @@ class Explorer(anywidget.AnyWidget):
             _viewer=assets.viewer(),
         )
         self.on_msg(Explorer.answer)
+
+    def _take(self, result: Result) -> None:
+        self._result = result
+        self._contents = Contents(result, repair_of(result))
+        self._names = {step.node for step in result.steps}
+        self._slicer: Slicer | None = None
+        self._actions = Actions(result)
+
+    def _open_call(self, call: int | None) -> None:
+        """None goes back to the report of the whole loop."""
+        self._take(self._whole if call is None else self._whole.at_call(call, progress=False))
+        with self.hold_sync():
+            self._report = self._contents.packed(self._actions.folders(), loop_data(self._whole, call))
+            if self._result.findings or self.selected not in self._names:
+                self.selected = opening_step(self._result, self._contents.repair)
 
     @traitlets.validate("selected")
     def _known_node(self, proposal: dict[str, Any]) -> str:
@@ -72,6 +84,7 @@ class Explorer(anywidget.AnyWidget):
         """The browser repeats a request that stays unanswered, so the last replies are kept."""
         handlers: dict[str, Any] = {
             "slice": self._slice,
+            "call": self._open_call,
             "reproduce": self._actions.reproduce,
             "repair": self._actions.repair,
             "save repair": self._actions.save_repair,

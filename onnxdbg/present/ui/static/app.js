@@ -1,4 +1,5 @@
 // Puts the panes together, in a notebook or on a page of its own.
+import { callChart } from "./calls.js";
 import { errorChart } from "./chart.js";
 import { tensorTable, verdictPane } from "./details.js";
 import { fill, h, nameLabel } from "./dom.js";
@@ -34,6 +35,7 @@ export function mount(parent, { report, viewer, host, mode, selected }) {
     host.live && h(".notice", {}, report.warning && `⚠ ${report.warning}`),
     kernelStrip(session),
     report.repair && repairBoard(session),
+    full && callChart(session),
     toolbar(session),
     h(
       ".halves",

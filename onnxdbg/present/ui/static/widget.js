@@ -18,11 +18,21 @@ async function render({ model, el }) {
     },
     ask: kernel.ask,
   };
-  const session = mount(el, { report, viewer, host, mode: model.get("_mode"), selected: model.get("selected") });
+  const show = (report) => mount(el, { report, viewer, host, mode: model.get("_mode"), selected: model.get("selected") });
+  let session = show(report);
+  // The kernel sends another report when a call of a loop is opened.
+  const showAnother = async () => {
+    const another = await unpack(model.get("_report"));
+    session.emit("close");
+    el.replaceChildren();
+    session = show(another);
+  };
+  model.on("change:_report", showAnother);
   const follow = () => session.selectNode(model.get("selected"));
   model.on("change:selected", follow);
   return () => {
     model.off("change:selected", follow);
+    model.off("change:_report", showAnother);
     kernel.close();
     session.emit("close");
   };
