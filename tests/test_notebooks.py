@@ -1,4 +1,6 @@
 import re
+from importlib.metadata import PackageNotFoundError
+from itertools import pairwise
 from pathlib import Path
 
 import nbformat
@@ -10,9 +12,7 @@ from notebook_runner import WIDGET, execute
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 LOCAL_PATH = re.compile(r"(?<![\w.<])/(home|root|Users|tmp|opt|var|work|usr|mnt)/|\b[A-Z]:\\|site-packages")
 OUTCOME = re.compile(r"(Match|Diverged|Inconclusive|Traced) on ([\w.-]+).*?: (no|\d+) fault")
-ABSENT = re.compile(
-    r"ModuleNotFoundError|LocalEntryNotFoundError|OnnxdbgError.*(pip install|environment)", re.S
-)
+NO_DOWNLOAD = re.compile(r"LocalEntryNotFoundError|OnnxdbgError: .*uv said")
 
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -36,15 +36,34 @@ def test_the_tour_links_to_every_other_notebook():
     assert {tour.name, *links} == {path.name for path in NOTEBOOKS}
 
 
+@pytest.mark.parametrize(("path", "following"), list(pairwise(NOTEBOOKS)), ids=lambda path: path.stem[:2])
+def test_it_links_to_the_next(path, following):
+    ending = nbformat.read(path, as_version=4).cells[-1].source
+    assert re.search(r"Next\b.*?\]\((.*?)\)", ending, re.S)[1] == following.name
+
+
+def test_a_tutorial_that_names_too_few_extras_fails(tmp_path):
+    """In its workers too, since they are what loads a converter."""
+    support.python_with(support.OPENVINO)
+    code = f"import onnxdbg; onnxdbg.diff({str(support.case('ort-div-mul-integer')[0])!r}, target='openvino')"
+    cells = [nbformat.v4.new_markdown_cell('`pip install ".[tvm]"`'), nbformat.v4.new_code_cell(code)]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "careless.ipynb")
+    with pytest.raises(CellExecutionError, match=r"pip install.*openvino"):
+        execute(tmp_path / "careless.ipynb", tmp_path)
+
+
 @every_notebook
-def test_it_runs_and_reaches_the_verdicts_that_it_shows(path, tmp_path):
+def test_it_runs_with_its_own_extras_and_keeps_its_promises(path, tmp_path):
     try:
-        fresh = execute(path, tmp_path)
+        fresh, broken = execute(path, tmp_path)
+    except PackageNotFoundError as error:
+        support.missing(f"{path.name} needs {error.name}")
     except CellExecutionError as error:
-        if ABSENT.match(f"{error.ename}: {error.evalue}"):
+        if NO_DOWNLOAD.match(f"{error.ename}: {error.evalue}"):
             support.missing(f"{path.name}: {error.evalue}")
         raise
-    assert sum(file.stat().st_size for file in tmp_path.rglob("*")) < 10e6
+    assert broken == []
+    assert sum(file.stat().st_size for file in (tmp_path / "work").rglob("*")) < 10e6
     assert outcomes(fresh) == outcomes(nbformat.read(path, as_version=4))
 
 

@@ -287,10 +287,13 @@ def test_search_finds_inputs_weights_sources_and_causes_and_repeats_are_one_row(
 
 def test_neighbouring_numbers_read_apart(open_page):
     def off_by_one(model, feeds):
-        return [value - 1 for value in feeds.values()]
+        return [feeds["x"].max(axis=0) - 1]
 
-    model = support.parse("g (int64[2] x) => (int64[2] y) { y = Abs(x) }")
-    debugger = open_page(onnxdbg.diff(model, np.int64([16777217, 2**63 - 1]), off_by_one, progress=False))
+    # A reduction, since a page holds no slice that would show an input element by element.
+    model = support.parse(
+        "g (int64[1,2] x) => (int64[2] y) { y = ReduceMax<axes = [0], keepdims = 0>(x) }", 17
+    )
+    debugger = open_page(onnxdbg.diff(model, np.int64([[16777217, 2**63 - 1]]), off_by_one, progress=False))
     debugger.button("Heat map").click()
     for x, value in [(2, 16777217), (150, 2**63 - 1)]:
         debugger(".odbg-map").first.hover(position={"x": x, "y": 2})
