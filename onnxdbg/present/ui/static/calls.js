@@ -10,7 +10,7 @@ function callScale(errors) {
   if (!powers.length) return { low: -8, high: 0 };
   const high = Math.ceil(powers.reduce((a, b) => Math.max(a, b)));
   const lowest = Math.floor(powers.reduce((a, b) => Math.min(a, b)));
-  return { low: Math.max(Math.min(lowest - 1, high - 2), high - CALL_DECADES), high };
+  return { low: Math.max(Math.min(lowest, high - 2), high - CALL_DECADES), high };
 }
 
 function isFlipped(call) {
