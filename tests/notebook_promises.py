@@ -133,4 +133,12 @@ PROMISES = {
             assert repair.status == "repaired" and len(repair.report.calls) == 64
             assert onnx.TensorProto.FLOAT16 in {weight.data_type for weight in repair.model.graph.initializer}""",
     },
+    "13-where-will-it-run": {
+        "onnxdbg.compare": """
+            assert [row.ok for row in table.rows] == [True, False, False, True]
+            assert faults(table.row("opencv")) == [("activate", "values")]
+            assert faults(table.row("mnn")) == [("stem", "values"), ("activate", "values")]
+            assert [row.repair.status for row in table.rows] == ["unneeded", "repaired", "repaired", "unneeded"]
+            assert table.rows[1].repaired_run_seconds and table.rows[2].repaired_run_seconds""",
+    },
 }
