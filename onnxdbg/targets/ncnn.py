@@ -164,7 +164,10 @@ def run_pnnx(model: Any, arguments: list[str], folder: Any) -> None:
         raise MemoryError
     if status or not (folder / "model_ncnn.py").exists():
         reasons = re.findall(r"ort \w+ failed.*|.*(?:unsupported|not supported|expect|what\(\)).*", printed)
-        said = "; ".join(dict.fromkeys(reason.strip() for reason in reasons))
+        reasons = [
+            re.sub(r"\S+\.cc:\d+ .*?&\) ", "", reason).strip() for reason in reasons
+        ]  # a C++ signature
+        said = "; ".join(dict.fromkeys(reasons))
         crashed = not 0 <= status <= 255
         raise (ChildProcessError if crashed else RuntimeError)(f"pnnx ended with status {status}. {said}")
     words = set((folder / "model.ncnn.param").read_text("utf-8", "replace").split())

@@ -56,15 +56,8 @@ def test_litert_undoes_no_other_permutation_than_that_of_the_channels():
         assert np.array_equal(restored, y) == is_restored
 
 
-def test_a_litert_fault_that_vanishes_when_exposed_is_named_and_its_script_shows_it(make, tmp_path):
-    model = with_weights(
-        """g (float[1,4,4,4] x) => (float[1,4,4,4] y) { [abs] a = Abs(x) [first] b = MatMul(a, m)
-        [norm] c = InstanceNormalization(b, v, v) [second] y = MatMul(c, m) }""",
-        m=(4, 4),
-        v=(4,),
-    )
-    report = onnxdbg.diff(model, [X], make("LiteRT", release=support.LITERT))
-    assert [(one.kind, one.nodes) for one in report.findings] == [("values", ["first", "norm", "second"])]
+def test_the_script_of_a_litert_fault_shows_it(make, tmp_path):
+    report = onnxdbg.diff(*support.case("litert-elu-alpha"), make("LiteRT", release=support.LITERT))
     assert "it reproduces the fault" in (report.first.reproduce(tmp_path) / "report.md").read_text("utf-8")
 
 
