@@ -4,6 +4,7 @@ python -m benchmarks.published [MODEL:TARGET ...] [--exported FOLDER]
 """
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -30,11 +31,16 @@ EXPORTED += [
 ]
 
 
-def is_confirmed(finding: onnxdbg.Finding) -> bool:
+def is_confirmed(finding: onnxdbg.Finding, python: str = sys.executable) -> bool:
     """The script imports only the converter, onnx and numpy, and exits with 1 when it sees the fault."""
+    if finding.make_case is None:
+        return False
     with tempfile.TemporaryDirectory() as folder:
-        script = finding.reproduce(folder) / "reproduce.py"
-        return subprocess.run([sys.executable, script], capture_output=True, check=False).returncode == 1
+        script = finding.reproduce(folder, allow_large=True) / "reproduce.py"
+        if re.search(r"(import|from) onnxdbg", script.read_text("utf-8")):
+            return False
+        done = subprocess.run([python, "-E", script], capture_output=True, check=False)
+        return done.returncode == 1 and b"FAULT" in done.stdout
 
 
 def main() -> None:
