@@ -7,6 +7,10 @@ from playwright.sync_api import expect
 
 FOLDERS = [str(Path(__file__).parent), str(Path(__file__).parents[1])]
 NOTEBOOK = f"""
+# /// script
+# [tool.marimo.display]
+# theme = "dark"
+# ///
 import marimo
 
 app = marimo.App(width="full")
@@ -48,6 +52,7 @@ def test_it_steps_shows_values_and_tells_the_cells_that_use_it(browser, tmp_path
         for place in (1, 0):  # as it is, and wrapped
             debugger = driving.Debugger(tab.page.locator(".odbg").nth(place)).settled()
             expect(debugger.title).to_have_text("softmax")
+            expect(debugger.root).to_have_attribute("data-theme", "dark")
             expect(debugger(".odbg-map")).to_have_count(3)
             debugger.button("Next node").click()
             expect(debugger.title).to_have_text("squash")
