@@ -89,7 +89,7 @@ def silero(folder: Path) -> tuple[Path, list[Feeds]]:
 
 
 def matches(folder: Path, name: str, target: str) -> bool:
-    report = onnxdbg.diff(*MODELS[name](folder), TARGETS[target], feedback=True, progress=False)
+    report = onnxdbg.diff(*MODELS[name](folder), TARGETS[target], feedback=True, budget=None, progress=False)
     print(report)
     return report.ok and len(report.calls) == CALLS
 

@@ -24,10 +24,11 @@ from onnxdbg.engine.batches import parts
 from onnxdbg.engine.cases import with_types
 from onnxdbg.engine.final_outputs import Accuracy, final_error
 from onnxdbg.engine.found import Found, Measured, gather
+from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference_run import run_reference
 from onnxdbg.engine.results import GraphResult, blamed_nodes, describe_failure, make_finding
 from onnxdbg.engine.session import Session
-from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.engine.subgraphs import SubgraphRun
 from onnxdbg.graph.index import Graph
 from onnxdbg.graph.model import Model
 from onnxdbg.graph.types import is_array
@@ -157,11 +158,14 @@ class ReferenceFailsError(OnnxdbgError):
     """The reference cannot run a sample. Its caller knows which."""
 
 
-def _suspects_of_each(whole: WholeModel, samples: Sequence[Values]) -> Iterator[set[str]]:
+def _suspects_of_each(
+    whole: WholeModel, samples: Sequence[Values], cleared: Collection[str]
+) -> Iterator[set[str]]:
     """The nodes that look wrong with every tensor exposed. It ends early where that model cannot be run."""
     session = whole.session
     first = run_reference(session, whole.model, whole.fed(samples[0]))
-    graph, levels = first.graph, dict[int, float]()
+    graph = first.graph
+    levels = {at: math.inf for at, name in enumerate(graph.names) if name in cleared}
     nodes = [at for at in range(len(graph)) if graph.writes[at]]
     if len(list(parts(nodes, first.written_bytes))) != 1:
         return
@@ -177,7 +181,8 @@ def _suspects_of_each(whole: WholeModel, samples: Sequence[Values]) -> Iterator[
             return
         trace = replace(first, feeds=fed, expected={**first.expected, **fed, **expected.values})
         values = with_types(actual.values, trace.expected, session.workspace)
-        yield _suspects(SubgraphRun.of(trace, nodes, values, SubgraphRunner(trace).rerun), levels)
+        # With no retest: any other run on the target could cost it the conversion of a large model.
+        yield _suspects(SubgraphRun.of(trace, nodes, values), levels)
 
 
 def _suspects(run: SubgraphRun, levels: dict[int, float]) -> set[str]:
@@ -241,6 +246,7 @@ class SampleSearch:
         self._is_green, self._worst = True, 0.0
         # Errors that a search has accounted for. Where rounding adds up, or a rewrite is lossy, every sample has one.
         self._usual: list[float] = []
+        self._unexposable: set[str] = set()  # nodes that a search found wrong only while they are exposed
 
     def run(self, *, searches_all: bool = False) -> Found:
         session = self.session
@@ -309,7 +315,7 @@ class SampleSearch:
         try:
             if left and not session.out_of_time and not session.target.facts["whole_model_only"]:
                 with session.unrecorded(), session.reference_within_budget():
-                    each = _suspects_of_each(self.whole, [self.samples[at] for at in left])
+                    each = _suspects_of_each(self.whole, [self.samples[at] for at in left], self._unexposable)
                     for at, suspects in zip(left, each, strict=False):
                         session.tell(f"comparing the nodes of sample {at + 1:,} of {len(self.samples):,}")
                         self._suspects[at] = suspects
@@ -408,13 +414,15 @@ class SampleSearch:
     def _new_suspects(self, at: int) -> set[str]:
         """Those of this sample that no earlier one has a finding for."""
         earlier = (finding for number, one in self._kept.items() if number < at for finding in one.findings)
-        return self._suspects.get(at, set()) - {
-            name for one in earlier for name in (*one.nodes, *one.replaced_by)
-        }
+        blamed = {name for one in earlier for name in (*one.nodes, *one.replaced_by)}
+        return self._suspects.get(at, set()) - blamed - self._unexposable
 
     def _judged(self, numbers: Sequence[int], found: Found) -> Result:
         """The search knows more of how close an output can be, so its measure replaces the screening's."""
         result = self._judge(found)
+        for node in (node for one in found.each for node in one.nodes):
+            if node.reason is Reason.CHANGED_BY_EXPOSING:
+                self._unexposable.update(node.replaced_by or [node.name])
         for place, at in enumerate(numbers):
             if (error := result.sample_errors[place]) is not None:
                 errors = {name: each[place] for name, each in result.output_errors.items()}
@@ -425,7 +433,8 @@ class SampleSearch:
 
     def _check_repeatable(self, at: int, searched: GraphResult) -> None:
         """A search converts anew, which would hide a fault that comes from running one conversion many times."""
-        before, now = self._screened[at], max((tensor.error or 0 for tensor in searched.outputs), default=0)
+        before = self._screened[at]
+        now = max([searched.rounded_error, *(tensor.error or 0 for tensor in searched.outputs)])
         if (
             self.whole.is_random
             or not before.differs

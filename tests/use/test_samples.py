@@ -58,6 +58,20 @@ def test_so_is_one_that_only_the_untouched_model_has():
     assert (finding.nodes, finding.sample) == (["abs", "sqrt"], 17)
 
 
+class WrongWhenExposed(Counting):
+    def convert(self, job):
+        if len(job.model.graph.output) > 1:
+            job.model.graph.node[1].op_type = "Abs"
+        return super().convert(job)
+
+
+def test_what_only_exposing_does_is_looked_into_once(tmp_path):
+    few, many = tmp_path / "few", tmp_path / "many"
+    for tally, count in ((few, 10), (many, 30)):
+        assert onnxdbg.diff(chain(4, ("Neg", "Sin")), samples(count, (3, 4)), WrongWhenExposed(tally)).ok
+    assert many.read_bytes() == few.read_bytes()
+
+
 def test_a_folder_gives_a_sample_for_each_file(tmp_path):
     for at, sample in enumerate(samples(12, negative=[10])):
         np.savez(tmp_path / f"{at}.npz", **sample)
