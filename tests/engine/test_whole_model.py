@@ -86,7 +86,7 @@ def test_a_target_that_avoids_the_references_float16_overflow_is_judged_without_
     model = named("""g (float16[2,8] x) => (float16[2,8] y)
         { s = Mul(x, x) m = ReduceMean(s) r = Sqrt(m) y = Div(x, r) }""")
     x = (normal(2, 8) * 400).astype("f2")
-    report = onnxdbg.diff(model, x, "ort")
+    report = onnxdbg.diff(model, [{"x": x}, {"x": x * 2}], "ort")
     assert report.ok and report.final_error < 1e-3 and "stays in float32" in str(report)
     wrong = changes_last_output_when_fused({"Mul", "ReduceMean", "Sqrt", "Div"}, np.negative)
     assert not onnxdbg.diff(model, x, wrong).ok
