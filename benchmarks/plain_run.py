@@ -232,4 +232,4 @@ if __name__ == "__main__":
     times = [seconds_of(converted)]
     while sum(times) < SECONDS or (len(times) < 3 and sum(times) < 3 * SECONDS):
         times.append(seconds_of(converted))
-    print(f"\n{statistics.median(times)}")
+    print(f"\n{statistics.median(times[len(times) // 2 :])}")

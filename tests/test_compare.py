@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ from support import parse
 import onnxdbg
 from onnxdbg import OnnxdbgError, cli
 from onnxdbg.targets import ORT, Evaluator, Target
-from onnxdbg.worker import process
+from onnxdbg.worker import execution, process
 
 MODEL = parse(
     "g (float[n,4] x) => (float[n,4] y) { [exp] a = Exp(x) [elu] b = Elu<alpha=2.0>(x) [add] y = Add(a, b) }"
@@ -111,7 +112,7 @@ def test_the_text_the_html_and_the_json_say_the_same(table):
 
 def test_a_crash_a_hang_and_a_second_run_that_fails_are_rows_and_the_rest_go_on(capsys):
     vices = ("crashes", "hangs", "runs once")
-    table = onnxdbg.compare(MODEL, [X], [*(Toy(vice, vice) for vice in vices), "ort"], timeout=3)
+    table = onnxdbg.compare(MODEL, [X], [*(Toy(vice, vice) for vice in vices), "ort"], timeout=4)
     found = [[(one.kind, one.nodes) for one in row.findings] for row in table.rows]
     assert found[:2] == [[("crash", ["elu"])], [("timeout", ["elu"])]]
     assert "the buffer is gone" in table.rows[2].findings[0].message
@@ -136,6 +137,24 @@ def test_the_reference_runs_once_and_timed_runs_are_warm_and_alone(tmp_path):
         assert min(warm) <= row.run_seconds < first
         others = [entry for other in {*names} - {name} for entry in entries(tmp_path, other)]
         assert all(ended < timed[0][0] or began > timed[-1][1] for *_, began, ended in others)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "wanted", "most_runs"),
+    [([0.001], 0.001, 100), ([5.0], 5.0, 1), ([0.2, 0.1, 0.08, 0.07, 0.06, 0.04], 0.04, 20)],
+    ids=["quick", "slow", "warming up"],
+)
+def test_timing_goes_on_until_the_runs_are_steady_and_no_longer(seconds, wanted, most_runs, monkeypatch):
+    taken = []
+
+    class Clocked(Target):
+        def convert(self, job):
+            return lambda feeds: taken.append(seconds[min(len(taken), len(seconds) - 1)])
+
+    monkeypatch.setattr(execution, "time", SimpleNamespace(perf_counter=lambda: sum(taken)))
+    conversion = execution.Conversion(Clocked(), {"narrows": {}}, execution.Job(MODEL, None, {}, Path()))
+    assert conversion.time_warm_runs(dict) == pytest.approx(wanted)
+    assert len(taken) <= most_runs
 
 
 def test_the_keywords_of_diff_hold_for_every_row():

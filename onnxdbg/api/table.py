@@ -263,7 +263,7 @@ def _fault_text(finding: Finding) -> str:
     if finding.kind == ACCURACY:
         return "the final outputs are too far off"
     operators = list(dict.fromkeys(finding.op_types))
-    return f"{'+'.join(operators[:3]) + '+...' * (len(operators) > 3) or 'whole model'}: {finding.kind}"
+    return f"{'+'.join(operators[:4]) + '+...' * (len(operators) > 4) or 'whole model'}: {finding.kind}"
 
 
 def _repair_text(row: Row) -> str:

@@ -6,11 +6,11 @@ import contextlib
 import errno
 import math
 import platform
-import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from onnxdbg.base.errors import OnnxdbgError
@@ -34,6 +34,7 @@ TOLD = (
 )  # by a job, to its outcome
 TIMING_SECONDS, MOST_TIMED_RUNS = 0.25, 100
 SLOW_TIMING_SECONDS, LEAST_TIMED_RUNS = 2.0, 3
+STEADY = 0.85  # of the earlier runs' time; later runs that take less are still getting faster
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
 _UNREACHABLE = (
     errno.ENODEV,
@@ -155,7 +156,10 @@ class Conversion:
         return dict(zip(self._names, widened, strict=True))
 
     def time_warm_runs(self, new_feeds: Callable[[], dict[str, Any]]) -> float:
-        """The median seconds of some more runs: many of a quick model, and only one of a slow one."""
+        """The median seconds of the later half of some more runs: many of a quick model, and one of a slow one.
+
+        They go on for longer while they still get faster, as under a browser's compiler.
+        """
         job, announce, times = self.job, self.job.announce, list[float]()
         job.announce, began = lambda place: None, time.perf_counter()
         try:
@@ -164,12 +168,14 @@ class Conversion:
                 with _reaching(self._target.name):
                     _outputs, end = self._call(feeds), time.perf_counter()  # freeing them is not timed
                 times.append(end - (job.run_began if job.run_began <= end else start))
-                allowed = SLOW_TIMING_SECONDS if len(times) < LEAST_TIMED_RUNS else TIMING_SECONDS
+                earlier, later = times[: len(times) // 2], times[len(times) // 2 :]
+                is_steady = len(times) >= LEAST_TIMED_RUNS and median(later) > STEADY * median(earlier)
+                allowed = TIMING_SECONDS if is_steady else SLOW_TIMING_SECONDS
                 if (end - began) + (end - start) > allowed:
                     break
         finally:
             job.announce = announce
-        return statistics.median(times)
+        return median(later)
 
     def _call(self, feeds: dict[str, Any]) -> Any:
         job = self.job

@@ -98,7 +98,7 @@ class Server:
         """`reuse` is "never", "always", or "new feeds", with which a run that is repeated is converted again."""
         from onnxdbg.base.errors import OnnxdbgError
         from onnxdbg.base.store import Stored, write_values
-        from onnxdbg.worker.execution import TIMING_SECONDS, TOLD, FarEnough
+        from onnxdbg.worker.execution import SLOW_TIMING_SECONDS, TOLD, FarEnough
 
         # This watchdog needs no GIL, so a hung worker ends even if its parent was killed.
         faulthandler.dump_traceback_later(min(timeout + GRACE_SECONDS, 1e6), exit=True)
@@ -128,7 +128,7 @@ class Server:
             split = job.run_began if job.run_began <= ended else began
             seconds: float | None = ended - split
             if timed:
-                has_time = time.perf_counter() - began + 4 * (ended - split) + TIMING_SECONDS < timeout
+                has_time = time.perf_counter() - began + 2 * (ended - split) + SLOW_TIMING_SECONDS < timeout
                 seconds = kept.conversion.time_warm_runs(read_feeds) if has_time else None
             reply |= {
                 "values": {name: value.to_json() for name, value in written.items()},
