@@ -76,15 +76,15 @@ def with_help(attempt: Callable[[], Any], remedies: list[Callable[[], str]], giv
 
 
 def keep_intermediates(model: onnx.ModelProto, feeds: Any) -> None:
-    """Give a second reader to each intermediate that is an output, or the converter may fuse it away.
+    """Give a reader to each intermediate output that the converter may fuse away, or merge with an equal constant.
 
     A cut marks those. The outputs of the user's own model stay as they are, so that losing one is still found.
     """
     from onnx.helper import make_node
 
-    read = {name for node in model.graph.node for name in node.input}
+    at_risk = {name for node in model.graph.node for name in node.input or node.output}
     for output in model.graph.output:
-        if output.doc_string == "intermediate" and output.name in read:
+        if output.doc_string == "intermediate" and output.name in at_risk:
             # MNN drops an Identity before it fuses, but not a Cast.
             ends = [output.name], [f"{output.name}/kept"]
             is_float = output.type.tensor_type.elem_type == 1
