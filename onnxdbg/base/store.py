@@ -46,7 +46,7 @@ class Stored:
         if self.dtype == "none":
             return None
         raw = np.empty(self.nbytes, np.uint8)
-        with Path(self.path).open("rb", buffering=0) as file:
+        with open(self.path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than a small read)
             file.seek(self.offset)
             done = 0
             while done < self.nbytes:  # one read stops at 2 GB

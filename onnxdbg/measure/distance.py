@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -15,6 +16,7 @@ from onnxdbg.measure.precision import is_float
 
 CHUNK = 1 << 18
 HALF_MAX = 65504.0
+SAFE_TO_SQUARE = 1e100  # in float64
 
 
 def measure(expected: Any, actual: Any, *, masks: bool = True) -> Difference | None:
@@ -77,6 +79,7 @@ def _measure_floats(expected: np.ndarray, actual: np.ndarray, masks: bool) -> Di
     return Difference(max(plain.l2, masked.l2), max(plain.peak, masked.peak), nonfinite=nonfinite)
 
 
+@cache
 def saturation_limit(dtype: np.dtype) -> float:
     if dtype.itemsize == 1:
         return math.inf
@@ -93,8 +96,10 @@ class _Sums:
         self.count = 0
 
     def add(self, expected: np.ndarray, actual: np.ndarray) -> None:
-        gap = np.abs(np.nan_to_num(actual - expected, copy=False))
-        largest, widest = float(np.abs(expected).max(initial=0)), float(gap.max(initial=0))
+        gap = actual - expected
+        if not math.isfinite(widest := _largest(gap)):
+            widest = _largest(np.nan_to_num(gap, copy=False))
+        largest = _largest(expected)
         self.norm = math.hypot(self.norm, _norm(expected, largest))
         self.distance = math.hypot(self.distance, _norm(gap, widest))
         self.largest, self.widest = max(self.largest, largest), max(self.widest, widest)
@@ -110,11 +115,17 @@ class _Sums:
         return self.widest / (self.largest or 1)
 
 
+def _largest(values: np.ndarray) -> float:
+    """In size. It is NaN if any is."""
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+
+
 def _norm(values: np.ndarray, largest: float) -> float:
     if not largest:
         return 0.0
-    scaled = values / largest  # squares of large float64 values would overflow
-    return largest * math.sqrt(float(np.einsum("i,i->", scaled, scaled)))
+    scale = 1.0 if 1 / SAFE_TO_SQUARE < largest < SAFE_TO_SQUARE else largest
+    scaled = values if scale == 1 else values / scale
+    return scale * math.sqrt(float(np.einsum("i,i->", scaled, scaled)))
 
 
 def _flat(array: np.ndarray) -> np.ndarray:
