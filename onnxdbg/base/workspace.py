@@ -9,7 +9,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Workspace:
     def __init__(self) -> None:
         self.path = Path(tempfile.gettempdir(), temporary.unique_name()).absolute()
         self.remove = weakref.finalize(self, temporary.remove, self.path)
+        self.task = self.path.name  # a repair's workspace takes that of its comparison
         self._numbers = itertools.count()
         _clear_up_once(self.path.parent)
         temporary.register(self.path)
@@ -58,7 +59,9 @@ class _FileHolder:
 
 def _held(value: Stored, holder: _FileHolder) -> Stored:
     items = value.items and tuple(_held(item, holder) for item in value.items)
-    return replace(value, holder=holder, items=items)
+    return Stored(
+        value.path, value.dtype, value.shape, value.offset, value.nbytes, items, value.untyped, holder
+    )
 
 
 def _unlink(file: Path, owner: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from onnxdbg.worker.outcome import Failure
@@ -39,9 +39,12 @@ def halves(items: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
 
 
 def run_together(
-    items: Sequence[T], run: Callable[[Sequence[T]], R], give_up: Callable[[], bool] = lambda: False
+    items: Sequence[T],
+    run: Callable[[Sequence[T]], R],
+    give_up: Callable[[], bool] = lambda: False,
+    split: Callable[[Sequence[T]], Iterable[Sequence[T]]] = halves,
 ) -> Iterator[tuple[Sequence[T], R]]:
-    """Run all the items at once, and halve any group that fails, down to single items.
+    """Run all the items at once, and split any group that fails, down to single items.
 
     Once `give_up` returns true, a group that fails is yielded whole.
     """
@@ -49,7 +52,7 @@ def run_together(
         return
     result = run(items)
     if result.failure and len(items) > 1 and not give_up():
-        for half in halves(items):
-            yield from run_together(half, run, give_up)
+        for some in split(items):
+            yield from run_together(some, run, give_up, split)
     else:
         yield items, result

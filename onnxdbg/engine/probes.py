@@ -76,7 +76,7 @@ class Probes:
 
     def recover(self, failure: Failure) -> None:
         """Replace a worker that this error leaves broken for every later model, as some of CUDA's do."""
-        if failure.kind != "error" or failure.stage in ("import", "compile"):
+        if failure.kind != "error" or failure.is_before_running:
             return
         known = self.trace.session.lasting_errors
         lasts = next((lasts for earlier, lasts in known if same_fault(earlier, failure)), None)

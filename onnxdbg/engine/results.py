@@ -15,7 +15,7 @@ from onnxdbg.graph.describe import attribute_texts, input_names
 from onnxdbg.graph.index import Graph
 from onnxdbg.worker.outcome import WORD, Failure
 
-STAGES = {"import": "The import", "compile": "Compiling", "run": "Running"}
+STAGES = {"import": "The import", "compile": "Compiling", "codegen": "Compiling", "run": "Running"}
 
 
 class NodeResult:

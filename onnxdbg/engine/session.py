@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -64,6 +65,7 @@ class Session:
         self._show = show
         self._activity = "starting"
         self._runners: list[Runner] = []
+        self._ahead: RunAhead | None = None
 
     def start(self, target: Target, reference: Target) -> None:
         """Returns at once: the workers load while the caller does."""
@@ -96,6 +98,16 @@ class Session:
     def evaluator(self) -> Runner:
         """onnx.reference, started when a second opinion is first wanted."""
         return self.runner(Evaluator(), SECOND_OPINION_SECONDS)
+
+    def run_ahead(self, model: Model, feeds: Mapping[str, Stored]) -> RunAhead:
+        """Begin a run on a second worker of the target. One that is still going is given up."""
+        if self._ahead and not self._ahead.is_done:
+            self._ahead.runner.abort()
+            self._ahead = None
+        runner = self._ahead.runner if self._ahead else self.runner(self.target.target, self.timeout)
+        runner.deadline, runner.tick = self.target.deadline, lambda: None
+        self._ahead = RunAhead(runner, model, feeds, self._tick)
+        return self._ahead
 
     def load(
         self, source: Any, inputs: Any, shapes: Any = None, *, stream: int | None = None
@@ -145,12 +157,43 @@ class Session:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        if self._ahead and not self._ahead.is_done:
+            self._ahead.runner.abort()
         for runner in self._runners:
             runner.close() if error is None or isinstance(error, OnnxdbgError) else runner.abort()
         if isinstance(error, KeyboardInterrupt):
             worker.kill_idle()
         if error is not None and self._owns_workspace:
             self.workspace.remove()
+
+
+class RunAhead:
+    """A run that will probably be wanted. Its thread uses nothing but `runner`."""
+
+    def __init__(
+        self, runner: Runner, model: Model, feeds: Mapping[str, Stored], tick: Callable[[], None]
+    ) -> None:
+        self.runner, self._tick = runner, tick
+        self._outcome: Outcome | None = None
+        self._thread = threading.Thread(target=self._run, args=(model, feeds), daemon=True)
+        self._thread.start()
+
+    @property
+    def is_done(self) -> bool:
+        return not self._thread.is_alive()
+
+    def take(self) -> Outcome | None:
+        """None if anything went wrong. The first worker then makes the run, and deals with that."""
+        while not self.is_done:
+            self._thread.join(worker.POLL_SECONDS)
+            self._tick()
+        outcome, self._outcome = self._outcome, None
+        return outcome
+
+    def _run(self, model: Model, feeds: Mapping[str, Stored]) -> None:
+        with suppress(Exception):
+            outcome = self.runner.run(model, feeds)
+            self._outcome = None if outcome.failure else outcome
 
 
 class _JournalingRunner(Runner):

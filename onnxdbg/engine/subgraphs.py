@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,15 +14,20 @@ from onnx import numpy_helper
 
 from onnxdbg.base.records import Case, Limit, Tensor
 from onnxdbg.base.store import Stored
+from onnxdbg.engine.batches import parts
 from onnxdbg.engine.cases import RunnableCase, case_maker, with_types
 from onnxdbg.engine.probes import InputKind, Probes, input_kind
 from onnxdbg.engine.reference import ReferenceTrace
+from onnxdbg.engine.session import RunAhead
 from onnxdbg.graph.cut import Cutter, Subgraph
 from onnxdbg.graph.edit import keep_only
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.worker.outcome import Failure, Outcome
+from onnxdbg.worker.process import cores
 
 MOST_RETRIES = 7
+SLOW_NODES = 32  # from here on, a slow converter takes longer to compile a graph than to start
+MOST_DOUBLED_BYTES = 512 << 20  # of weights, which a second worker holds again
 # Given other values for some inputs, the nodes and their outputs: the judged side's values, or none.
 Rerun = Callable[[Mapping[str, Stored], Sequence[int], Sequence[str]], Mapping[str, Stored]]
 
@@ -104,9 +110,11 @@ class SubgraphRunner:
         self.cutter = TargetCutter(trace.graph, trace.expected)
         self.own: SubgraphRun | None = None  # the untouched run, once it has been made
         self.unexposable: set[str] = set()  # tensors that make the target fail merely by being outputs
+        self.seams: set[int] = set()  # the nodes before which a failing exposed run had to be split
         self.unstable = False  # the target's answer changes, so a subgraph is run until it goes wrong
         self.lowered: dict[str, str] = {}
         self._explained: set[int] = set()
+        self._ahead: tuple[Subgraph[Stored], RunAhead] | None = None
         self._runs: dict[tuple[tuple[int, ...], tuple[str, ...], bool], SubgraphRun] = {}
 
     @property
@@ -166,6 +174,22 @@ class SubgraphRunner:
         """These nodes with every output exposed. With `apart`, each one gets the reference's inputs."""
         return self._cached(nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1)
 
+    def expose_ahead(self, nodes: Sequence[int]) -> None:
+        """Where converting is slow and a core is free, have a second worker begin the exposed run of these nodes."""
+        target, self._ahead = self.session.target.target, None
+        if (
+            target.compiles_slowly
+            and not target.one_at_a_time
+            and len(nodes) >= SLOW_NODES
+            and self.graph.model.weight_bytes() <= MOST_DOUBLED_BYTES
+            # A search in another thread is one of several, which keep the cores busy already.
+            and threading.current_thread() is threading.main_thread()
+            and cores() > 1
+        ):
+            first = next(parts([at for at in nodes if self.graph.writes[at]], self.trace.written_bytes))
+            subgraph = self.cutter.cut(first, self.graph.all_writes(first))
+            self._ahead = subgraph, self.session.run_ahead(subgraph.model, subgraph.feeds)
+
     def repeat(self, run: SubgraphRun) -> SubgraphRun:
         if run.is_untouched:
             return self._run_untouched()
@@ -193,7 +217,7 @@ class SubgraphRunner:
         )
         if run.outputs:
             explain = not self._explained.issuperset(run.nodes)
-            run.outcome = self.session.target.run(
+            run.outcome = self._made_ahead(subgraph) or self.session.target.run(
                 subgraph.model, subgraph.feeds, explain=explain, until=until
             )
             if run.failure:
@@ -222,6 +246,13 @@ class SubgraphRunner:
         self, given: Mapping[str, Stored], nodes: Sequence[int], outputs: Sequence[str]
     ) -> dict[str, Stored]:
         return self.run_on(given, nodes, outputs).values
+
+    def _made_ahead(self, subgraph: Subgraph[Stored]) -> Outcome | None:
+        if self._ahead is None:
+            return None
+        begun, ahead = self._ahead
+        is_same = begun.feeds == subgraph.feeds and begun.model.proto == subgraph.model.proto
+        return ahead.take() if is_same else None
 
     def _produced(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.graph.producer]

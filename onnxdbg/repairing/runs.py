@@ -32,6 +32,7 @@ class Runs:
 
     def __init__(self, request: Request, show: Callable[[str, int], None]) -> None:
         self.workspace = Workspace()
+        self.workspace.task = request.loaded.workspace.task
         given = request.comparison
         self.target, self.reference = given.target, given.reference
         self.tolerance, self.timeout = given.tolerance, given.timeout

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Converted = Callable[[dict[str, Any]], Any]  # from feeds to the outputs, in order or by name
 
-STAGES = ("import", "compile", "run")
+STAGES = ("import", "compile", "codegen", "run")
 STATEMENTS = ("precision", "narrows", "whole_model_only", "one_at_a_time")
 TOLD = (
     "precision",
@@ -63,6 +63,7 @@ class Job:
     until: str | None = None  # the last stage that is wanted
     symbolic: dict[str, list[int]] = field(default_factory=dict)  # see `Target.symbolic_axes`
     timed: bool = False  # whether its runs are timed, so that an adapter must not trade speed for memory
+    task: str = ""  # the same for all jobs of one comparison and its repair, for a target that keeps a cache
     run_began: float = math.inf  # by `time.perf_counter`
 
     precision: str | None = None  # the narrowest float type really used for float32 tensors
@@ -77,7 +78,10 @@ class Job:
     observed: dict[str, Any] = field(default_factory=dict)  # JSON data, from an experiment of `find_cause`
 
     def enter(self, stage: str, node: str | None = None) -> None:
-        """Say what comes next ("import", "compile" or "run"), so that even a crash or a hang has a place."""
+        """Say which of STAGES comes next, so that even a crash or a hang has a place.
+
+        "codegen" is the slow end of compiling. The search for a failure that came before it then stops there.
+        """
         if self.until and STAGES.index(stage) > STAGES.index(self.until):
             raise FarEnough
         self.announce({"stage": stage, "node": node})

@@ -31,6 +31,10 @@ class Failure:
     stage: str | None = None
     node: str | None = None  # what the converter was importing, which may be a victim
 
+    @property
+    def is_before_running(self) -> bool:
+        return self.stage in ("import", "compile", "codegen")
+
     @classmethod
     def from_exception(cls, name: str, message: str, stage: str | None, node: str | None) -> Failure:
         text = " ".join(_COLOURS.sub("", message).split())

@@ -91,6 +91,15 @@ class Runner:
         finally:
             self.timeout, self.deadline, self.grace = before
 
+    @contextlib.contextmanager
+    def believing_crashes(self) -> Iterator[None]:
+        """For runs that only steer a search. To try each crash again would cost a second new worker."""
+        before, self.doubts_crashes = self.doubts_crashes, False
+        try:
+            yield
+        finally:
+            self.doubts_crashes = before
+
     def run(
         self,
         model: Model,
@@ -136,6 +145,7 @@ class Runner:
             yield {
                 "path": str(path),
                 "digest": digest,
+                "task": self.workspace.task,
                 "weights": str(model.weights) if model.weights else None,
                 "size": max(size, model.weight_bytes()),
                 "overridable": sorted({v.name for v in graph.input} & {t.name for t in graph.initializer}),
@@ -246,6 +256,8 @@ class Runner:
             worker.kill()
             printed = self._take_log(worker)
             self.restart()
+            if self._closed:  # by another thread
+                raise OutOfTimeError from None
             if death.returncode == KILLED or self._lacked_memory(last_words(printed), request):
                 raise exhausted("memory", self.workspace.path) from None
             self._worker, self._loading = self._spare or self._new_worker(), True

@@ -180,6 +180,7 @@ class Server:
 
         proto = onnx.ModelProto.FromString(Path(model["path"]).read_bytes())
         job = Job(proto, model["weights"] and Path(model["weights"]), {}, scratch, explain, self.send, until)
+        job.task = model["task"]
         if experiment:
             function = getattr(importlib.import_module(experiment["module"]), experiment["function"])
             experiment = functools.partial(function, self.target, **experiment["arguments"])

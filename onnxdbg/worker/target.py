@@ -117,7 +117,7 @@ class Target:
     distributions: ClassVar[Sequence[str]] = ()  # the names under which the converter is published
     environment: ClassVar[Environment | None] = None  # what `onnxdbg targets --install` makes for it
     reasons_in_log: ClassVar[str] = ""  # a pattern whose group finds them, if its exceptions give none
-    compiles_slowly: ClassVar[bool] = False  # so that a failure is looked for in few conversions
+    compiles_slowly: ClassVar[bool] = False  # so a search makes few conversions, and two at a time
     crash_handler_can_hang: ClassVar[bool] = False  # so the worker removes it, and a crash is seen at once
 
     precision: str = "float32"

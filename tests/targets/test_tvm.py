@@ -155,6 +155,21 @@ def test_only_the_very_same_kernel_is_reused(monkeypatch):
     assert built == [1, 1, 1]
 
 
+def test_kernels_last_for_one_task_and_need_no_linker(monkeypatch, tmp_path):
+    support.python_with(support.TVM)
+    import tvm
+
+    target, built, build = TVM(), [], tvm.tirx.build
+    monkeypatch.setattr(tvm.tirx, "build", lambda *a, **k: built.append(job.task) or build(*a, **k))
+    monkeypatch.setattr(tvm.runtime.Executable, "export_library", None)
+    for task in ("diff and repair", "diff and repair", "another diff"):
+        target.load()
+        model = parse("g (float[3,4] x) => (float[3,4] y) { y = Neg(x) }")
+        job = Job(model, None, {"x": X}, tmp_path, task=task)
+        assert np.array_equal(target.run(job)[0], -X)
+    assert built == ["diff and repair", "another diff"]
+
+
 def test_a_pipeline_function_can_import_torch(make, run):
     def uses_torch(module):
         import torch

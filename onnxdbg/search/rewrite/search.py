@@ -186,7 +186,7 @@ class RewriteSearch(RegionSearch[Counterpart, RewriteCheck]):
         if failure and _fails_everywhere(self, failure):
             return [_whole(failure, "Nearly every part of it fails in that way, so no node is at fault.")]
         found = super().faults(regions)
-        refused = failure and failure.stage in ("import", "compile")
+        refused = failure and failure.is_before_running
         if failure and refused and not any(same_fault(failure, fault.check.failure) for fault in found):
             # Our cuts leave out the types that the rewrite declares, and may then fail at another node.
             found = [fault for fault in found if fault.check.failure is None]
@@ -267,9 +267,7 @@ def _with_failure(search: RewriteSearch, found: list[RegionFault], failure: Fail
     """The rewrite does not run, though each region does on the reference's values."""
     runner = search.runner
     own = [
-        at
-        for at, one in runner.failures.items()
-        if failure.stage not in ("import", "compile") or same_fault(failure, one)
+        at for at, one in runner.failures.items() if not failure.is_before_running or same_fault(failure, one)
     ]
     check, at = failed(failure), min(own, default=None)
     if found and (at is not None or any(fault.check.kind in ("dtype", "shape") for fault in found)):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
 
 from onnxdbg.base.store import Stored
-from onnxdbg.engine.batches import MOST_FAILURES, parts, run_together
+from onnxdbg.engine.batches import MOST_FAILURES, halves, parts, run_together
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.shrink import grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
@@ -41,12 +45,26 @@ def run_exposed(runner: SubgraphRunner, nodes: Sequence[int]) -> ExposedRun:
     seen = ExposedRun(runner)
 
     def expose(some: Sequence[int]) -> SubgraphRun:
-        run = _run(runner, some, seen)
+        # Once a crash is confirmed, another only says where to split, unless it would leave a node unseen.
+        believes = len(some) > 1 and any(failure.kind == "crash" for failure in seen.failures)
+        with runner.session.target.believing_crashes() if believes else nullcontext():
+            run = _run(runner, some, seen)
+        if believes and run.failure:
+            runner.forget_crashes()
         seen.failures += filter(None, [run.failure])
         return run
 
+    def split(some: Sequence[int]) -> Sequence[Sequence[int]]:
+        """Where an earlier round had to, or else in half."""
+        stretches = [list(group) for _, group in groupby(some, partial(bisect, sorted(runner.seams)))]
+        if len(stretches) > 1:
+            return stretches
+        first, second = halves(some)
+        runner.seams.add(second[0])
+        return first, second
+
     for part in parts([at for at in nodes if runner.graph.writes[at]], runner.trace.written_bytes):
-        for some, run in run_together(part, expose, lambda: len(seen.failures) > MOST_FAILURES):
+        for some, run in run_together(part, expose, lambda: len(seen.failures) > MOST_FAILURES, split):
             (seen.unseen if run.failure else seen.nodes).extend(some)
             seen.values.update(run.values)
             seen.fallback |= set() if run.failure else run.outcome.fallback

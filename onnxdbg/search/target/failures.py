@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from onnxdbg.engine.probes import Probes
 from onnxdbg.engine.results import STAGES, describe_failure
 from onnxdbg.engine.shrink import all_showing, first_showing, grow, grow_upstream, showing_half
-from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.engine.subgraphs import SLOW_NODES, SubgraphRun, SubgraphRunner
 from onnxdbg.graph import ops
 from onnxdbg.graph.repeats import find_repeats
 from onnxdbg.search.target.culprits import culprits_of_failure, may_lose_shape
@@ -22,7 +22,6 @@ from onnxdbg.worker.outcome import WORD, Failure, same_fault
 
 MOST_GUESSES, SMALL_STRETCH = 3, 15
 HEAVY_BYTES = 4 << 20  # of a node's weights; from here on they take longer to convert than the node
-SLOW_NODES = 32  # from here on, a slow converter takes longer to compile a graph than to start
 _NAME = re.compile(r"[^\s'\"(),<>\[\]]+")
 
 
@@ -63,6 +62,7 @@ class FailureSearch:
             return True
         if not blame_value_info(self.runner, self.state, run):
             self._blame(group, run)
+            self._blame_other_listed_operators()
         return True
 
     def _shrink(self, nodes: list[int], anchor: int | None) -> list[int] | None:
@@ -78,7 +78,7 @@ class FailureSearch:
             for among in (light, nodes):
                 if group := grow_upstream(self.graph, anchor, among, self._shows):
                     return group
-        if self.failure.stage in ("import", "compile"):
+        if self.failure.is_before_running:
             return grow(self.graph, anchor, nodes, self._shows)
         group = grow(self.graph, anchor, nodes, self._shows, LARGEST_FUSION)
         if group is None and substitute_flip(self.runner, self.state, nodes, self._shows):
@@ -86,17 +86,14 @@ class FailureSearch:
         return group or grow(self.graph, anchor, nodes, self._shows)
 
     def _shrink_without_prefixes(self, nodes: list[int]) -> list[int] | None:
-        """Where each prefix costs a slow compile: look after nodes whose size depends on data, then in halves."""
-        slow = self.runner.session.target.target.compiles_slowly and len(nodes) >= SLOW_NODES
-        if not slow or self.failure.stage == "import" or self.failure.kind in ("crash", "timeout"):
+        """Each prefix of a large graph costs about a conversion of it, so small stretches are tried first."""
+        if len(nodes) < SLOW_NODES or self.failure.kind in ("crash", "timeout"):
             return None
         graph, working = self.graph, self.graph.without_constants(nodes)
-        sized = [at for at in working if graph.ops[at] in ops.SIZED_BY_DATA][:MOST_GUESSES]
-        guesses = ([at, *graph.downstream([at], working)[:SMALL_STRETCH]] for at in sized)
-        stretch = next(filter(self._shows, guesses), None) or showing_half(
-            working, self._shows, SMALL_STRETCH
-        )
-        if len(stretch) == len(working):
+        stretch = next(filter(self._shows, self._likely_stretches(working)), None)
+        if stretch is None and self._compiles_slowly:
+            stretch = showing_half(working, self._shows, SMALL_STRETCH)
+        if stretch is None or len(stretch) == len(working):
             return None
         stretch = stretch[: first_showing(stretch, self._shows)]
         group = grow_upstream(graph, stretch[-1], stretch, self._shows)
@@ -104,14 +101,25 @@ class FailureSearch:
         producers = {parent for at in group or () for parent in graph.parents(at)}.intersection(working)
         return group if group and self._shows(sorted(producers.union(group))) else None
 
+    def _likely_stretches(self, nodes: list[int]) -> Iterator[Sequence[int]]:
+        """Around each node that the message names, and after each whose size depends on data."""
+        graph, words = self.graph, set(_NAME.findall(self.failure.message))
+        words |= {word.strip(".:;`") for word in words}
+        named = [at for at in nodes if not words.isdisjoint([graph.names[at], *graph.writes[at]])]
+        for at in named[:MOST_GUESSES]:
+            yield sorted([at, *graph.nearest(at, nodes)[:SMALL_STRETCH]])
+        sized = [at for at in nodes if graph.ops[at] in ops.SIZED_BY_DATA and self._compiles_slowly]
+        for at in sized[:MOST_GUESSES]:
+            yield [at, *graph.downstream([at], nodes)[:SMALL_STRETCH]]
+
+    @property
+    def _compiles_slowly(self) -> bool:
+        return self.runner.session.target.target.compiles_slowly and self.failure.stage != "import"
+
     def _shrink_crash(self, nodes: list[int], anchor: int | None) -> list[int] | None:
         """Each crash costs a new worker, so crashes are believed at first and only the result is checked."""
-        target = self.runner.session.target
-        target.doubts_crashes = False
-        try:
+        with self.runner.session.target.believing_crashes():
             group = self._shrink(nodes, anchor)
-        finally:
-            target.doubts_crashes = True
         self.runner.forget_crashes()
         return group if group and self._shows(group) else self._shrink(nodes, anchor)
 
@@ -136,11 +144,23 @@ class FailureSearch:
         graph, failure = self.graph, self.failure
         if graph.position.get(failure.node or "") in nodes:
             return graph.position[failure.node or ""]
-        if failure.kind != "unsupported":
-            return None
-        words = set(_NAME.findall(failure.message))
-        firsts = {graph.ops[at]: at for at in reversed(nodes) if graph.ops[at] in words}
-        return next((at for at in sorted(firsts.values()) if self._shows([at])), None)
+        return next((at for at in self._listed(nodes) if self._shows([at])), None)
+
+    def _listed(self, nodes: Sequence[int]) -> list[int]:
+        """The first node of each operator that a refusal names, as in "Erf" or "ONNX::Erf"."""
+        if self.failure.kind != "unsupported":
+            return []
+        words, op_types = set(re.findall(r"\w+", self.failure.message)), self.graph.ops
+        return sorted({op_types[at]: at for at in reversed(nodes) if op_types[at] in words}.values())
+
+    def _blame_other_listed_operators(self) -> None:
+        """A converter often lists all that it refuses. Finding each in a round of its own costs a conversion."""
+        blamed = {self.graph.ops[at] for blame in self.state.blames for at in blame.nodes}
+        live = [at for at in self.whole.nodes if at not in self.state.substituted]
+        listed = [at for at in self._listed(live) if self.graph.ops[at] not in blamed and self._shows([at])]
+        if listed and not Probes(self.runner.trace).fails_on_anything(self.failure):
+            for at in listed:
+                self._blame([at], self.runner.run([at]))
 
     def _is_made_by_exposing(self, group: list[int]) -> bool:
         """Whether the group fails only because our cut turned its results into outputs."""

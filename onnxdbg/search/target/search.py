@@ -110,6 +110,7 @@ class GraphSearch:
         substitute_random_nodes(self.runner, self.state)
         for live in self._rounds():
             # 2. Untouched: run it as the user would. A failure leaves nothing to compare, and goes to step 5.
+            self.runner.expose_ahead(live)
             whole = self._run_untouched(live)
             if self._is_users_failure(whole):
                 if self._shrink_failure(whole):

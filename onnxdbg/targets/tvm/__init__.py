@@ -6,6 +6,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -84,7 +85,6 @@ class TVM(Target):
             raise OnnxdbgError(f"TVM finds no device for the target {self.target!r}. Try target='llvm'.")
         for each in self.pipeline:
             _build(each)
-        self._kernels = KernelCache()
         return {"version": tvm.__version__, "versions": {"apache-tvm": tvm.__version__, **_ffi_version()}}
 
     def convert(self, job: Job) -> Converted:
@@ -109,6 +109,7 @@ class TVM(Target):
     def import_model(self, job: Job) -> Any:
         from tvm.relax.frontend import onnx as frontend
 
+        self._kernels(job).models += 1
         model = job.model_with_weights()
         job.enter("import")
         feeds = tensor_inputs(job, "the Relax importer")
@@ -135,9 +136,14 @@ class TVM(Target):
     def compile_module(self, job: Job, module: Any) -> Converted:
         import tvm
 
-        target = tvm.target.Target(self.target)
-        with self._kernels.in_use() if target.kind.name == "llvm" else contextlib.nullcontext():
-            machine = tvm.relax.VirtualMachine(tvm.compile(module, target), self._device)
+        target, codegen_begins = tvm.target.Target(self.target), partial(job.enter, "codegen")
+        kernels, on_cpu = self._kernels(job), target.kind.name == "llvm"
+        with kernels.in_use(codegen_begins) if on_cpu else contextlib.nullcontext():
+            built = tvm.compile(module, target)
+            codegen_begins()
+            # Where no kernel is new, TVM would have a C compiler link an empty library with all the weights.
+            needs_no_link = on_cpu and kernels.models > 1 and not self.pipeline
+            machine = tvm.relax.VirtualMachine(built.mod if needs_no_link else built, self._device)
         constant = {tensor.name for tensor in job.model.graph.initializer}
         names = [value.name for value in job.model.graph.input if value.name not in constant]
 
@@ -146,6 +152,9 @@ class TVM(Target):
             return [_to_numpy(value) for value in ([result] if len(job.model.graph.output) == 1 else result)]
 
         return run
+
+    def _kernels(self, job: Job) -> KernelCache:
+        return _kernels_for(job.task, repr(self.target)) if job.task and not job.timed else KernelCache()
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         binding, binders = input_binding(model)
@@ -277,20 +286,26 @@ def _ffi_version() -> dict[str, str]:
     return {found.name: found.version for found in distributions(name="apache-tvm-ffi")}
 
 
+@lru_cache(maxsize=1)
+def _kernels_for(task: str, target: str) -> KernelCache:
+    return KernelCache()
+
+
 class KernelCache:
     """The kernels built so far, each under its complete TIR. Most of TVM's time goes to LLVM, and cuts share kernels.
 
-    It starts empty in every `diff`, so the first model is built exactly as the user would build it. The importer
-    and all graph passes always run, and only a kernel with the very same TIR is not built again.
+    It starts empty in every `diff`, so the first model is built exactly as the user would build it, and lasts through
+    a repair. The importer and all graph passes always run; only a kernel with the very same TIR is not built again.
     """
 
     def __init__(self) -> None:
         self._built: dict[
             int, list[tuple[Any, Any, str]]
         ] = {}  # by hash: the TIR, its library, its name there
+        self.models = 0  # that the task has imported
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self, before_building: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Compile and make the virtual machine inside this."""
         import tvm
         import tvm_ffi
@@ -299,6 +314,7 @@ class KernelCache:
         build, lent = owner.build, []
 
         def build_new(module: Any, *args: Any, **keywords: Any) -> Any:
+            before_building()
             functions = dict(module.functions.items())
             if not all(function.attrs.get("global_symbol") for function in functions.values()):
                 return build(module, *args, **keywords)  # kernels that call each other stay together

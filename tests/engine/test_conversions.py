@@ -1,0 +1,121 @@
+"""What a search costs, counted in conversions. Each shortcut must also leave the findings as they are."""
+
+import ctypes
+import json
+import os
+
+import pytest
+from planting import Planted, X, blamed, chain
+
+import onnxdbg
+from onnxdbg.targets import Target
+from onnxdbg.worker import process as worker
+
+LENGTH = 64
+
+
+class Logged(Target):
+    """Notes each conversion, calls `check` on its model, and is then onnxruntime with planted faults."""
+
+    def __init__(self, folder, check=None, faults=()):
+        super().__init__()
+        self.path, self.check, self.faults = str(folder / "conversions"), check, dict(faults)
+
+    def note(self, job, stage):
+        job.enter(stage)
+        entry = [stage, len(job.model.graph.node), len(job.output_names), os.getpid()]
+        with open(self.path, "a", encoding="utf-8") as file:  # noqa: PTH123
+            file.write(json.dumps(entry) + "\n")
+
+    def convert(self, job):
+        self.note(job, "compile")
+        if self.check:
+            self.check(self, job)
+        self.note(job, "codegen")
+        return lambda feeds: Planted(self.faults)(job.model, feeds)
+
+    def entries(self, stage="compile", least_nodes=0):
+        with open(self.path, encoding="utf-8") as file:  # noqa: PTH123
+            return [rest for kind, *rest in map(json.loads, file) if kind == stage and rest[0] >= least_nodes]
+
+
+def refusing(*op_types):
+    def check(target, job):
+        if found := sorted({node.op_type for node in job.model.graph.node}.intersection(op_types)):
+            raise RuntimeError(
+                f"These operators are not supported: {' | '.join(f'ONNX::{op}' for op in found)}"
+            )
+
+    return check
+
+
+def failing_at(culprit, message):
+    def check(target, job):
+        if any(node.name == culprit for node in job.model.graph.node):
+            raise RuntimeError(message)
+
+    return check
+
+
+def test_operators_that_one_refusal_lists_are_confirmed_together(tmp_path):
+    model, refused = chain(LENGTH), {40: "Erf", 45: "Tanh", 50: "Erf", 55: "Atan"}
+    for at, op in refused.items():
+        model.graph.node[at].op_type = op
+    target = Logged(tmp_path, refusing("Erf", "Tanh", "Atan"))
+    assert sorted(blamed(onnxdbg.diff(model, X, target))) == [("unsupported", [f"n{at}"]) for at in refused]
+    assert len(target.entries(least_nodes=8)) == 3  # the refusal, then the rest as it is and exposed
+
+
+def test_a_target_that_lists_every_operator_has_no_node_blamed(tmp_path):
+    target = Logged(tmp_path, refusing("Sin", "Neg", "Abs", "Cos", "Identity", "Max"))
+    assert blamed(onnxdbg.diff(chain(8), X, target)) == [("unsupported", [])]
+
+
+@pytest.mark.parametrize("named", ['loc("n50"): no layout', "no layout for t50."])
+def test_the_search_starts_at_the_node_that_a_message_names(named, tmp_path):
+    target = Logged(tmp_path, failing_at("n50", named))
+    assert blamed(onnxdbg.diff(chain(LENGTH), X, target)) == [("error", ["n50"])]
+    assert len(target.entries(least_nodes=LENGTH // 2)) == 3
+
+
+@pytest.mark.parametrize("innocent", ["n3", "n52"])
+def test_a_message_that_names_the_wrong_node_does_not_get_it_blamed(innocent, tmp_path):
+    target = Logged(tmp_path, failing_at("n50", f"no layout for '{innocent}'"))
+    assert blamed(onnxdbg.diff(chain(LENGTH), X, target)) == [("error", ["n50"])]
+
+
+def test_the_search_for_a_failure_before_codegen_generates_no_code(tmp_path):
+    target = Logged(tmp_path, failing_at("n50", "no layout"))
+    assert blamed(onnxdbg.diff(chain(LENGTH), X, target)) == [("error", ["n50"])]
+    assert [nodes for nodes, *_ in target.entries("codegen", least_nodes=4)] == [LENGTH - 1] * 2
+
+
+def test_a_crash_on_exposed_outputs_is_tracked_down_once(tmp_path):
+    def crash_if_both_are_outputs(target, job):
+        if {"t20", "t21"} <= set(job.output_names):
+            target.note(job, "import")
+            ctypes.string_at(0)
+
+    # The wrong shape hides the fault after it, so there are three rounds.
+    target = Logged(tmp_path, crash_if_both_are_outputs, {"n2": "shape", "n9": "values"})
+    assert blamed(onnxdbg.diff(chain(32), X, target)) == [("shape", ["n2"]), ("values", ["n9"])]
+    crashes = [nodes for nodes, *_ in target.entries("import")]
+    assert [nodes for nodes in crashes if nodes <= 16] == [16, 8, 4, 2]
+
+
+class Slow(Logged):
+    compiles_slowly = True
+
+
+@pytest.mark.skipif(worker.cores() < 2, reason="needs two cores")
+def test_a_slow_converter_makes_its_two_conversions_in_two_workers(tmp_path):
+    target = Slow(tmp_path)
+    assert onnxdbg.diff(chain(LENGTH), X, target).ok
+    assert sorted(outputs for _, outputs, _ in target.entries()) == [1, LENGTH]
+    assert len({pid for *_, pid in target.entries()}) == 2
+
+
+def test_a_slow_converter_has_the_findings_of_any_other(tmp_path):
+    faults = {"n5": "error", "n20": "values", "n41": ("fusion", "n40")}
+    found = [blamed(onnxdbg.diff(chain(LENGTH), X, kind(tmp_path, faults=faults))) for kind in (Logged, Slow)]
+    assert found == [[("error", ["n5"]), ("values", ["n20"]), ("values", ["n40", "n41"])]] * 2
