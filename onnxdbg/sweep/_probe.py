@@ -22,7 +22,7 @@ from onnxdbg.sweep.result import Sweep
 from onnxdbg.sweep.scheduler import Scheduler, Task, seconds
 from onnxdbg.sweep.variations.seeds import from_model
 from onnxdbg.sweep.variations.stream import Stream
-from onnxdbg.sweep.variations.traits import traits
+from onnxdbg.sweep.variations.traits import NARROWER, traits
 from onnxdbg.sweep.variations.validation import Validator, ValidVariation
 from onnxdbg.sweep.variations.variation import Variation
 
@@ -243,11 +243,18 @@ class RefusedForms:
     def rules_out(self, present: Collection[str]) -> bool:
         if self._forms is None:
             self._forms = [(s, form) for s, refused in self._refused.items() for form in self._learn(refused)]
-        symptom = next((symptom for symptom, form in self._forms if form.issubset(present)), None)
-        if symptom is None:
+        known = (
+            s for s, form in self._forms if form.issubset(present) and not self._is_new(present, s, form)
+        )
+        if (symptom := next(known, None)) is None:
             return False
         self._repeats[symptom] += 1
         return self._repeats[symptom] not in RETRIED
+
+    def _is_new(self, present: Collection[str], symptom: str, form: Form) -> bool:
+        """Whether it has a refused trait in a narrower way, such as another opset, that has not met this refusal."""
+        narrower = {trait for trait in present if trait.partition(NARROWER)[0] in form}
+        return bool(narrower.difference(*self._refused[symptom]))
 
     def _learn(self, refused: list[Form]) -> Iterator[Form]:
         """One message may have several causes. The commonest goes first, so that it does not taint the rest."""

@@ -142,6 +142,25 @@ def test_a_form_is_ruled_out_only_while_nothing_like_it_has_converted():
     assert not forms.rules_out({"dynamic", "wrap"})
 
 
+def test_a_refused_trait_is_tried_in_each_narrower_way():
+    forms, refused = RefusedForms(), SimpleNamespace(outcome="refused", symptoms=["no"])
+    forms.record([], SimpleNamespace(outcome="match"))
+    for other in "abc":
+        forms.record(["axes", other], refused)
+    assert forms.rules_out({"axes", "opset", "opset: 11"}) and not forms.rules_out({"axes", "axes: shuffled"})
+    forms.record(["axes", "axes: shuffled"], refused)
+    assert forms.rules_out({"axes", "axes: shuffled"})
+
+
+def test_ignored_axes_are_found_behind_the_refusals_that_they_cause(converters, bounded_by_count):
+    def ignoring_axes(model, feeds):
+        del model.graph.node[-1].input[3:]
+        return converters.correct(model, feeds)
+
+    sweep = onnxdbg.probe("Pad", ignoring_axes, budget=bounded_by_count(48))
+    assert any("axes given (out of order)" in fault.trigger for fault in wrong(sweep))
+
+
 def test_a_gate_knows_a_fault_again_under_another_seed(converters, bounded_by_count):
     def probe(target, seed):
         return onnxdbg.probe("Gather", target, budget=bounded_by_count(12), seed=seed)

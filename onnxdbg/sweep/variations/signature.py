@@ -97,6 +97,21 @@ def optional(parent: Variation, rng: Rng) -> Changes:
         yield "one more output", partial(_with_output_count, parent, len(parent.outputs) + 1)
 
 
+def every_axis(parent: Variation, rng: Rng) -> Changes:
+    """Optional `axes` in another order. With fewer, a converter that ignores them fails on the other lists' lengths."""
+    schema, rank = parent.schema, len(parent.shape)
+    slot = next((slot for slot, formal in enumerate(schema.inputs) if formal.name == "axes"), None)
+    orders = {"reversed": np.arange(rank)[::-1], "rotated": np.roll(np.arange(rank), 1)}
+    for label, order in orders.items() if rank > 1 else ():
+        if slot is not None and slot not in parent.slots():
+            yield (
+                label,
+                partial(parent.with_input, slot, Operand(order.astype(np.int64), "shape", "initializer")),
+            )
+        elif "axes" in schema.attributes and "axes" not in parent.attributes:
+            yield label, partial(parent.with_attribute, "axes", order.tolist())
+
+
 def omissions(parent: Variation) -> Changes:
     schema = parent.schema
     for slot, operand in enumerate(parent.inputs):

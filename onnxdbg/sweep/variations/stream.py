@@ -28,6 +28,7 @@ KINDS: list[Kind] = [
     shapes.broadcasts,
     values.operands,
     signature.optional,
+    signature.every_axis,
     signature.opsets,
     shapes.empty,
     signature.symbolic,

@@ -75,7 +75,8 @@ def _of_operand(variation: Variation, slot: int, operand: Operand) -> Iterator[s
     formal, value = variation.formal(slot), operand.value
     name = formal.name
     if formal.option == spec.OPTIONAL:
-        yield f"{name} given"
+        is_shuffled = name == "axes" and (np.diff(value.ravel() % max(1, len(variation.shape))) < 0).any()
+        yield f"{name} given{NARROWER}out of order" if is_shuffled else f"{name} given"
     if operand.source == "Shape":
         yield f"constant {name}{NARROWER}from Shape"
     if operand.role == "shape" and not operand.constant:
