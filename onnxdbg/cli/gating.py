@@ -83,18 +83,20 @@ class Gate:
     """Make it before the long work: it checks every destination, and reads the accepted result of `command`."""
 
     def __init__(self, options: Namespace, command: str) -> None:
-        from onnxdbg.gate.baseline import ACCEPTED, read_baseline
-        from onnxdbg.gate.reports import check_share
-
         output.check_files(options)
-        if options.write_accepted:
-            check_distinct({f"--{n}": getattr(options, n.replace("-", "_"), None) for n in _DESTINATIONS})
-            check_destination(options.write_accepted, ACCEPTED, files_read(options))
         self._options, self._command = options, command
-        self._baseline = read_baseline(options.accept, command)
-        share = getattr(options, "min_coverage", None)
-        self._min_coverage = 1.0 if share is None else check_share(share)
+        self._baseline: Baseline | None = None
+        self._min_coverage, share = 1.0, getattr(options, "min_coverage", None)
         self._is_asked_for = any(each is not None for each in (options.accept, options.write_accepted, share))
+        if self._is_asked_for:  # these import onnx, which a plain run does while its workers load
+            from onnxdbg.gate.baseline import ACCEPTED, read_baseline
+            from onnxdbg.gate.reports import check_share
+
+            if options.write_accepted:
+                check_distinct({f"--{n}": getattr(options, n.replace("-", "_"), None) for n in _DESTINATIONS})
+                check_destination(options.write_accepted, ACCEPTED, files_read(options))
+            self._baseline = read_baseline(options.accept, command)
+            self._min_coverage = 1.0 if share is None else check_share(share)
         is_named = getattr(options, "target", True) or getattr(
             options, "converted", None
         )  # `show` runs nothing

@@ -187,8 +187,10 @@ class SubgraphRunner:
             and cores() > 1
         ):
             first = next(parts([at for at in nodes if self.graph.writes[at]], self.trace.written_bytes))
-            subgraph = self.cutter.cut(first, self.graph.all_writes(first))
-            self._ahead = subgraph, self.session.run_ahead(subgraph.model, subgraph.feeds)
+            outputs = self.graph.all_writes(first)
+            if (tuple(first), tuple(outputs), False) not in self._runs:
+                subgraph = self.cutter.cut(first, outputs)
+                self._ahead = subgraph, self.session.run_ahead(subgraph.model, subgraph.feeds)
 
     def repeat(self, run: SubgraphRun) -> SubgraphRun:
         if run.is_untouched:

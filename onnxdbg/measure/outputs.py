@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxdbg.base.errors import OnnxdbgError
 from onnxdbg.base.records import Tensor
-from onnxdbg.base.thresholds import CANCELLED, NEXT_TO_NOTHING, NOISE_MARGIN
+from onnxdbg.base.thresholds import CANCELLED, COMPARABLE_FACTOR, NEXT_TO_NOTHING, NOISE_MARGIN
 from onnxdbg.measure.distance import measure
 from onnxdbg.measure.parts import Part, error_above, largest_magnitude, split
 from onnxdbg.measure.precision import FLOAT32, Precision, is_float, is_real_float
@@ -101,12 +101,14 @@ def _error(expected: np.ndarray, actual: np.ndarray, traits: Traits) -> OutputEr
     probable = {
         part: float(ours.max()) for part, ours in parts if has_probabilities and _is_within_unit(ours)
     }
+    # Where the whole is over the limit, no excuse for a part that is about as far off would change anything.
+    like_the_whole = COMPARABLE_FACTOR * found.error if found.error > traits.limit else 0
     for part, ours in parts:
         # Probabilities share one scale: an unlikely class counts for as much as it is likely.
         floor = max(traits.floor, part.floor(traits.precision))
         floor = max(NEXT_TO_NOTHING, *probable.values()) if part in probable else floor
         error = error_above(floor, ours, part.of(actual))
-        if error > found.error and (part in probable or not is_rounding(error, part)):
+        if error > found.error and (part in probable or error < like_the_whole or not is_rounding(error, part)):
             found = OutputError(error, part)
     return found
 

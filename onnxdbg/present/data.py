@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import is_dataclass
+from functools import cache
 from typing import Any
 
 from onnxdbg.base.records import Result, saved_keys
@@ -17,6 +18,8 @@ def to_dict(result: Result) -> dict[str, Any]:
 
 def plain(value: Any) -> Any:
     """What `to_dict()` shows of a record, with each non-finite number as a string."""
+    if value is None or isinstance(value, (str, int)):
+        return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(float(value))
     if isinstance(value, (list, tuple)):
@@ -24,5 +27,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if is_dataclass(value):
-        return {key: plain(getattr(value, name)) for key, name in saved_keys(value).items() if key[0] != "_"}
+        return {key: plain(getattr(value, name)) for key, name in _shown_keys(type(value))}
     return value
+
+
+@cache
+def _shown_keys(kind: type) -> list[tuple[str, str]]:
+    return [(key, name) for key, name in saved_keys(kind).items() if key[0] != "_"]
