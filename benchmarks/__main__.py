@@ -1,11 +1,14 @@
-"""python -m benchmarks [JOB ...] prints the table of docs/performance.md, and fails if a goal is missed."""
+"""python -m benchmarks [JOB ...] prints the table of docs/performance.md, and fails if a goal is missed.
+
+whisper_on_mnn needs models/whisper-tiny, which benchmarks/decoders.py says how to export.
+"""
 
 import argparse
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import disk, size, soak, speed
+from benchmarks import disk, searches, size, soak, speed
 
 JOBS = {
     job.__name__: job
@@ -14,6 +17,14 @@ JOBS = {
         speed.against_polygraphy,
         speed.minilm_on_tvm,
         speed.second_diff,
+        speed.many_samples,
+        searches.whisper_on_mnn,
+        searches.magika_on_tvm,
+        searches.silero_on_mnn,
+        searches.piper_on_tvm,
+        searches.kokoro_on_tvm,
+        searches.kokoro_repair,
+        size.many_runs,
         size.many_nodes,
         size.large_weights,
         size.large_intermediates,

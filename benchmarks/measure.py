@@ -13,6 +13,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 GB = 1e9
+RELEASE = "93bef0f"  # the last, which some jobs have as their baseline
 
 
 @dataclass

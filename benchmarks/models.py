@@ -1,12 +1,17 @@
 """Published models with realistic inputs."""
 
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 
+from onnxdbg.worker.environments import cache_folder
+
 Feeds = dict[str, np.ndarray]
+EXPORTED = Path("models")  # where the jobs of `python -m benchmarks` look for what has to be exported
 SENTENCES = ("The converted model gives other answers than the original one.", "Which node is at fault?")
 
 
@@ -39,6 +44,37 @@ def kokoro() -> tuple[Path, Feeds]:
     return Path(path), {"input_ids": tokens, "style": style, "speed": np.ones(1, np.float32)}
 
 
+def from_package(release: str, path: str) -> Path:
+    """A model that its makers ship in their Python package."""
+    if not (folder := cache_folder() / "models" / release).exists():
+        install = [
+            sys.executable,
+            "-m",
+            "uv",
+            "pip",
+            "install",
+            "-q",
+            "--no-deps",
+            "--target",
+            folder,
+            release,
+        ]
+        subprocess.run(install, check=True)
+    return folder / path
+
+
+def magika() -> tuple[Path, Feeds]:
+    text = np.frombuffer((" ".join(SENTENCES) * 30).encode()[:2048], np.uint8)
+    path = from_package("magika==1.0.3", "magika/models/standard_v3_3/model.onnx")
+    return path, {"bytes": text.astype(np.int32)[None]}
+
+
+def silero() -> tuple[Path, Feeds]:
+    sound = np.random.default_rng(0).standard_normal((1, 576), np.float32) / 10
+    path = from_package("silero-vad==6.3", "silero_vad/data/silero_vad_16k_op15.onnx")
+    return path, {"input": sound, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+
+
 def resnet18(folder: Path) -> tuple[Path, Feeds]:
     image = np.random.default_rng(0).standard_normal((2, 3, 224, 224)).astype(np.float32)
     return folder / "resnet18.onnx", {"image": image}
@@ -61,6 +97,8 @@ def by_name(name: str, folder: Path) -> tuple[Path, Feeds]:
     loaders = {
         "minilm": minilm,
         "minilm1": partial(minilm, batch=1),
+        "magika": magika,
+        "silero": silero,
         "piper": piper,
         "kokoro": kokoro,
         "resnet18": partial(resnet18, folder),

@@ -1,4 +1,4 @@
-"""Many nodes, large weights and large intermediates."""
+"""Many samples, calls and nodes, large weights and large intermediates."""
 
 import json
 import sys
@@ -12,12 +12,34 @@ import onnx
 from onnx import TensorProto, helper
 
 import onnxdbg
-from benchmarks.measure import GB, Row, measure, python
+from benchmarks.measure import GB, Measured, Row, measure, python
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from planting import Planted, X, chain
 
 WIDTH = 4096
+
+
+def many_runs(folder: Path) -> Iterator[Row]:
+    """A model whose state is 256 KB, so that keeping every sample in memory would show."""
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 18]>
+        g (float[256,256] x) => (float[256,256] y) { a=MatMul(x,x) b=Softmax(a) c=Add(b,x) y=Sin(c) }""")
+    onnx.save(model, path := folder / "model.onnx")
+    random = np.random.default_rng(0)
+
+    def run(what: str, count: int) -> Measured:
+        (samples := folder / f"{what}{count}").mkdir()
+        for at in range(count if what == "samples" else 1):
+            np.savez(samples / f"{at}.npz", x=random.standard_normal((256, 256), np.float32) / 16)
+        loop = ["--feedback", "y=x", "--calls", str(count)] if what == "calls" else []
+        return measure([*_diff(path, samples, "ort"), *loop], memory=True)
+
+    for what in ("samples", "calls"):
+        few, many = run(what, 100), run(what, 1000)
+        figures = f"{few.seconds:.1f} and {many.seconds:.1f} s; "
+        figures += f"{few.peak_bytes / 1e6:.0f} and {many.peak_bytes / 1e6:.0f} MB"
+        is_met = many.seconds <= 11 * few.seconds and many.peak_bytes <= 1.1 * few.peak_bytes
+        yield Row(f"100 and 1,000 {what}", figures, "linear; the same memory", is_met)
 
 
 def many_nodes(folder: Path) -> Iterator[Row]:

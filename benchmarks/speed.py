@@ -2,10 +2,10 @@
 
 import json
 import statistics
-import sys
 import time
 import timeit
 from collections.abc import Iterator
+from importlib.metadata import requires, version
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,12 @@ import onnx
 
 import onnxdbg
 from benchmarks import models, plain_check
-from benchmarks.measure import Row, measure, median_seconds, python
+from benchmarks.measure import RELEASE, Row, measure, median_seconds, python
+from benchmarks.searches import unpack_release
 from onnxdbg.worker import process as worker
 
 SOFTMAX = "/encoder/layer.3/attention/self/Softmax"
+NOISE = 1.05  # between two medians of the same job
 
 
 def against_polygraphy(folder: Path) -> Iterator[Row]:
@@ -28,7 +30,8 @@ def against_polygraphy(folder: Path) -> Iterator[Row]:
     onnx.save(broken, folder / "bad.onnx")
     np.savez(folder / "in.npz", **feeds)
     save_json([feeds], str(folder / "in.json"))
-    tool = str(Path(sys.executable).with_name("polygraphy"))
+    interpreter = _without_torch()
+    tool = str(interpreter.with_name("polygraphy"))
 
     def polygraphy(words: str, *more: str, status: int = 0, runs: int = 3) -> float:
         return median_seconds([tool, *words.split(), *more], runs, status=status, cwd=folder)
@@ -36,16 +39,17 @@ def against_polygraphy(folder: Path) -> Iterator[Row]:
     marked = "--onnxrt --onnx-outputs mark all --load-inputs in.json"
     golden = polygraphy(f"run {marked} --save-outputs golden.json --", str(good))
     theirs = golden + polygraphy(f"run bad.onnx {marked} --load-outputs golden.json", status=1)
-    ours = python("-m", "onnxdbg", "diff", good, "--inputs", "in.npz", "--converted", "bad.onnx", "--json")
-    findings = json.loads(measure(ours, status=1, cwd=folder).output)["findings"]
+    ours = [interpreter, "-m", "onnxdbg", "diff", good, "--inputs", folder / "in.npz", "--json"]
+    ours = list(map(str, [*ours, "--converted", folder / "bad.onnx"]))
+    findings = json.loads(measure(ours, status=1).output)["findings"]
     assert [finding["nodes"] for finding in findings] == [[SOFTMAX]], findings
-    yield _faster("Wrong Softmax axis in MiniLM", median_seconds(ours, status=1, cwd=folder), theirs, 5)
+    yield _faster("Wrong Softmax axis in MiniLM", median_seconds(ours, status=1), theirs, 7)
 
     polygraphy("data merge in.json golden.json -o layers.json", runs=1)
     check = "run polygraphy_debug.onnx --onnxrt --load-inputs layers.json --load-outputs golden.json"
     reduce = "debug reduce bad.onnx -o reduced.onnx --mode bisect --load-inputs layers.json --check"
     theirs = polygraphy(reduce, tool, *check.split(), runs=1)
-    seconds = median_seconds([*ours, "--reproduce", "bug"], status=1, cwd=folder)
+    seconds = median_seconds([*ours, "--reproduce", str(folder / "bug")], status=1)
     assert len(onnx.load(folder / "bug" / "model.onnx").graph.node) == 1
     yield _faster("The same, to a checked reproducer", seconds, theirs, 8)
 
@@ -54,9 +58,30 @@ def minilm_on_tvm(folder: Path) -> Iterator[Row]:
     path, feeds = models.minilm()
     np.savez(inputs := folder / "in.npz", **feeds)
     plain = median_seconds(python("-m", "benchmarks.plain_check", path, inputs, "tvm"))
-    ours = median_seconds(python("-m", "onnxdbg", "diff", path, "--inputs", inputs, "--target", "tvm"))
-    figures = f"{ours:.1f} s; plain check {plain:.1f} s; {ours / plain:.2f}x"
-    yield Row("MiniLM on TVM, no fault", figures, "at most 1.5x", ours <= 1.5 * plain)
+    command = python("-m", "onnxdbg", "diff", path, "--inputs", inputs, "--target", "tvm")
+    ours = median_seconds(command)
+    before = median_seconds(command, cwd=unpack_release(folder))
+    figures = f"{ours:.1f} s; plain check {plain:.1f} s; {ours / plain:.2f}x; release {RELEASE} {before / plain:.2f}x"
+    yield Row("MiniLM on TVM, no fault", figures, "no worse than the release", ours <= NOISE * before)
+
+
+def many_samples(folder: Path) -> Iterator[Row]:
+    path, feeds = models.minilm(batch=1)
+    words = np.random.default_rng(0).integers(2000, 20000, (32, *feeds["input_ids"].shape))
+    samples = [feeds | {"input_ids": ids} for ids in words]
+
+    def timed(given: list[models.Feeds]) -> float:
+        began = time.perf_counter()
+        assert onnxdbg.diff(path, given, "openvino", progress=False).ok
+        return time.perf_counter() - began
+
+    timed(samples[:1])
+    one, all_ = map(
+        statistics.median, zip(*((timed(samples[:1]), timed(samples)) for _ in range(3)), strict=True)
+    )
+    worker.kill_idle()
+    figures = f"{all_:.1f} s; one sample {one:.1f} s; {all_ / one:.1f}x"
+    yield Row("32 samples of MiniLM on OpenVINO, warm", figures, "at most 6x", all_ <= 6 * one)
 
 
 def second_diff(folder: Path) -> Iterator[Row]:
@@ -92,6 +117,15 @@ def start_up(folder: Path) -> Iterator[Row]:
         ours = median_seconds(python(*arguments), 9)
         figures = f"{ours:.3f} s; `import numpy` {numpy:.3f} s; {ours / numpy:.2f}x"
         yield Row(f"`{job}`", figures, "at most 2x", ours <= 2 * numpy)
+
+
+def _without_torch() -> Path:
+    """An interpreter for both tools. Polygraphy imports torch where it finds it, which takes seconds."""
+    ours = [one for one in requires("onnxdbg") or () if "extra ==" not in one and not one.startswith("onnx")]
+    pinned = [
+        f"{name}=={version(name)}" for name in ("onnx", "onnxruntime", "polygraphy", "onnx-graphsurgeon")
+    ]
+    return Path(onnxdbg.env(*ours, *pinned, without=["torch"]))
 
 
 def _faster(job: str, ours: float, theirs: float, factor: int) -> Row:

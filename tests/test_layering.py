@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 import onnxdbg
@@ -89,6 +90,11 @@ def test_no_modules_import_each_other_in_a_cycle():
 def test_no_folder_imports_the_underscore_modules_of_another():
     private = [(name, other) for name, other in LINKS if "._" in other.removesuffix(".__init__")]
     assert [(name, other) for name, other in private if folder_of(name) != folder_of(other)] == []
+
+
+def test_the_package_stays_small_enough_to_find_ones_way():
+    folders = Counter(map(folder_of, TREES))
+    assert len(TREES) <= 280 and max(folders.values()) <= 22, folders
 
 
 def test_no_private_attribute_of_another_object_is_used():

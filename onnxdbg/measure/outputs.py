@@ -108,7 +108,9 @@ def _error(expected: np.ndarray, actual: np.ndarray, traits: Traits) -> OutputEr
         floor = max(traits.floor, part.floor(traits.precision))
         floor = max(NEXT_TO_NOTHING, *probable.values()) if part in probable else floor
         error = error_above(floor, ours, part.of(actual))
-        if error > found.error and (part in probable or error < like_the_whole or not is_rounding(error, part)):
+        if error > found.error and (
+            part in probable or error < like_the_whole or not is_rounding(error, part)
+        ):
             found = OutputError(error, part)
     return found
 
