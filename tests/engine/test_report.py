@@ -132,7 +132,7 @@ def test_the_public_names_and_a_light_import():
     assert set(onnxdbg.__all__) == {
         *("diff", "load", "env", "conformance", "probe", "targets", "inspectors", "testing"),
         *("Report", "Finding", "Step", "Tensor", "OnnxdbgError"),
-        *("repair", "Repair", "trace"),
+        *("repair", "Repair", "trace", "compare"),
     }
     code = "import sys, onnxdbg; onnxdbg.diff, onnxdbg.targets.TVM; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

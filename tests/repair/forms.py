@@ -30,7 +30,7 @@ def lacks_kernel(error):
     return "NOT_IMPLEMENTED" in str(error) or "Type Error: Type 'tensor" in str(error)
 
 
-def facts_of(model, *samples, run=run):
+def facts_of(model, *samples, run=run, fix=None):
     sort_and_name(model)
     exposed = onnx.ModelProto.FromString(model.SerializeToString())
     names = [name for node in model.graph.node for name in node.output if name]
@@ -40,7 +40,7 @@ def facts_of(model, *samples, run=run):
     traces = [
         workspace.store(feeds | dict(zip(names, run(exposed, feeds), strict=True))) for feeds in samples
     ]
-    facts = Facts(Graph(Model(model), samples[0]), traces, fix=list(samples[0]))
+    facts = Facts(Graph(Model(model), samples[0]), traces, fix=list(samples[0]) if fix is None else fix)
     facts.workspace = workspace  # its files must last
     return facts
 

@@ -69,13 +69,13 @@ class WithNaiveSoftplus(Plain):
         return on_onnxruntime(job.model, job.feeds)
 
 
-def objections(example, rules, target=None):
+def objections(example, rules, target=None, fix=None):
     """For each form: the objection at the edges, on the target if one is given. All pass on ordinary values."""
     model, feeds = examples.build(example)
     request = onnxdbg.diff(
         *examples.build("float[N] x | y = Neg(x)"), target or "ort", progress=False
     ).live.request
-    facts = facts_of(model, feeds)
+    facts = facts_of(model, feeds, fix=fix)
     nodes = facts.graph.nodes
     patches = [patch for rule in rules for patch in rule.patches(Place(facts, nodes, nodes, "values"))]
     assert patches
@@ -196,7 +196,9 @@ def test_what_a_target_cannot_hold_at_all_is_not_held_against_a_form():
 
 def test_a_weak_operator_counts_against_a_form_only_if_the_edit_brings_it():
     target = WithNaiveSoftplus()
-    assert not any(objections("float[N] x | a = Neg(x) y = Softplus(a)", named("break-fusion"), target))
+    assert not any(
+        objections("float[N] x | a = Neg(x) y = Softplus(a)", named("break-fusion"), target, fix=())
+    )
     brought = written(lambda b, x: b.Sub(b.Softplus(b.Neg(x)), b.Softplus(x)))
     assert objections(VECTOR + "Neg(x)", brought, Plain()) == [None]
     assert "wrong on the target" in objections(VECTOR + "Neg(x)", brought, target)[0]
