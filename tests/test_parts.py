@@ -39,6 +39,16 @@ def test_a_flattened_tensor_has_parts_too():
     assert (str(part), error) == (".flat[1600:33600]", pytest.approx(1))
 
 
+@pytest.mark.parametrize("width", [5, 6, 7, 16])
+def test_the_columns_of_a_flattened_table_are_parts(width):
+    table = np.random.default_rng(0).uniform(0, 1, (400, width)).astype("f4")
+    table[:, :-1] *= 640
+    right = table.reshape(-1)
+    assert worst_part(right, (table * (np.arange(width) < width - 1)).reshape(-1))[1] == pytest.approx(1)
+    assert worst_part(right, right.astype("f2").astype("f4"), FLOAT16)[1] < 0.005
+    assert worst_part(normal(400 * width), normal(400 * width)) is None
+
+
 def test_sizes_that_fall_without_a_gap_are_cut_too():
     right = normal(64, 12) * 3.0 ** -np.arange(12, dtype="f4") * 1e4
     assert worst_part(right, right * (np.arange(12) < 10))[1] > 0.9

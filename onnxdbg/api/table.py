@@ -249,6 +249,7 @@ def _remarks(row: Row, said_elsewhere: str = "") -> str:
         return some([text + f" ({n} places)" * (n > 1) for text, n in faults.items()], MOST_FAULTS)
     if report.ok:
         limits = [f"only with help: {'; '.join(report.help)}"] if report.help else []
+        limits += summary.changed(report)
         limits += [report.size_limit] if report.size_limit not in ("", said_elsewhere) else []
         return "; ".join(limits) or "none"
     why = [

@@ -292,6 +292,9 @@ class Result:
     max_error_given: bool = False  # by the user, rather than by default
     all_nan: list[str] = field(default_factory=list)  # outputs that prove nothing, being NaN on the reference
     help: list[str] = field(default_factory=list)  # what the adapter had to do for the model to run at all
+    changes: list[str] = field(
+        default_factory=list
+    )  # that loading made, so the target never saw the file as it is
     size_limit: str = ""  # what a match does not say about other sizes of a dynamic model
     sample_errors: list[float | None] = field(default_factory=list)  # the final error of each sample or call
     # The samples behind the steps. The one whose tensors are shown is first.

@@ -24,6 +24,7 @@ PART_GAP = 8  # chosen: between the sizes of two parts; n values fall below such
 LEAST_PART_ELEMENTS = 4
 PART_SPAN = 100  # chosen: the widest range of sizes in one part, if its slices are long
 LONG_SLICE = 16  # chosen: in elements
+WIDEST_ROW = 128  # chosen: of a flattened table; a detector of 80 classes has 85 columns
 NEXT_TO_NOTHING = 0.02  # chosen: with MAX_ERROR, a probability may be off by 0.001 however small it is
 CANCELLED = 1e-5  # chosen: an output this small, beside 1 or the inputs, may be nothing but rounding
 

@@ -63,6 +63,7 @@ def conclude(
             max_error_given=not accuracy.is_default,
             all_nan=final.all_nan,
             help=list(dict.fromkeys(phrase for one in found.each for phrase in one.help)),
+            changes=list(found.changes),
             size_limit=found.size_limit,
             sample_errors=final.sample_errors,
             searched=searched,

@@ -49,6 +49,7 @@ class Found:
     measured: Sequence[Measured] = ()  # of all samples, or of the calls with the target's own state
     calls: Sequence[Call] = ()
     size_limit: str = ""
+    changes: Sequence[str] = ()
 
     def number(self, place: int) -> int:
         """What the user calls the sample at this place in `each`."""

@@ -55,11 +55,14 @@ def load_model(source: Any, scratch: Path, notes: list[str]) -> Model:
         )
     check_structure(proto)
     weights = locate_weights(proto, origin)
+    changes = []
     if count := _make_dense(proto):
+        changes.append("its sparse tensors made dense")
         notes.append(
             f"Sparse tensors ({count}) were made dense, so the target was not tried on the sparse form."
         )
     if sort_and_name(proto):
+        changes.append("its nodes sorted")
         notes.append(
             "The model's nodes were not in topological order, as ONNX requires, and were sorted. "
             "A converter may refuse the model as it is."
@@ -68,7 +71,7 @@ def load_model(source: Any, scratch: Path, notes: list[str]) -> Model:
     # Protobuf frees a cleared field only with its whole message.
     small = onnx.ModelProto()
     small.CopyFrom(proto)
-    return Model(small, weights)
+    return Model(small, weights, tuple(changes))
 
 
 def read_source(source: Any) -> tuple[onnx.ModelProto, ModelLocation | None]:

@@ -31,6 +31,7 @@ class Model:
 
     proto: onnx.ModelProto
     weights: Path | None = None
+    changes: tuple[str, ...] = ()  # made in loading, to what a converter might refuse in the user's own file
 
     def with_weights(self) -> onnx.ModelProto:
         """A copy that holds its own weights."""
@@ -52,7 +53,7 @@ class Model:
         proto.metadata_props.extend(entry for entry in self.proto.metadata_props if entry.key != VARYING)
         if symbols:
             proto.metadata_props.add(key=VARYING, value=json.dumps(symbols))
-        return Model(proto, self.weights)
+        return Model(proto, self.weights, self.changes)
 
 
 def varying(proto: onnx.ModelProto) -> dict[str, list[str]]:

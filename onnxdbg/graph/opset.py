@@ -38,7 +38,8 @@ def fit_versions(model: Model, max_opset: int | None, max_ir_version: int | None
         f"The model was lowered from {' and from '.join(changes)}, since the reference reads nothing newer. "
         "The target got the lowered model too."
     )
-    return Model(proto, model.weights)
+    lowered = f"its opset lowered to {new_opset}" if new_opset < opset else "its IR version lowered"
+    return Model(proto, model.weights, (*model.changes, lowered))
 
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:

@@ -20,6 +20,7 @@ from onnxdbg.base.thresholds import (
     NEXT_TO_NOTHING,
     PART_GAP,
     PART_SPAN,
+    WIDEST_ROW,
 )
 from onnxdbg.measure.distance import CHUNK, mask_threshold, measure, saturation_limit
 from onnxdbg.measure.precision import FLOAT32, Precision, is_real_float
@@ -67,13 +68,30 @@ def split(expected: Any) -> list[Part]:
             groups = _by_size(squares.sum(others), held.sum(others), expected.size // length >= LONG_SLICE)
             parts += [Part(axis, group, largest) for group in groups]
     if not parts and max(expected.shape, default=0) * LONG_SLICE > expected.size:
-        # In a flattened tensor, a few large values are small by chance. Runs of them are not.
-        starts = np.arange(0, expected.size, LONG_SLICE)
-        sums, counts = (np.add.reduceat(each.reshape(-1), starts, dtype=float) for each in (squares, held))
-        for group in _by_size(sums, counts, False):
-            indices = (starts[group, None] + np.arange(LONG_SLICE)).reshape(-1)
-            parts.append(Part(None, indices[indices < expected.size], largest))
+        groups = _runs(squares.reshape(-1), held.reshape(-1)) or _interleaved(squares, held)
+        parts = [Part(None, indices, largest) for indices in groups]
     return parts
+
+
+def _runs(squares: np.ndarray, held: np.ndarray) -> list[np.ndarray]:
+    """In a flattened tensor, a few large values are small by chance. Runs of them are not."""
+    starts = np.arange(0, squares.size, LONG_SLICE)
+    sums, counts = (np.add.reduceat(each, starts, dtype=float) for each in (squares, held))
+    groups = [
+        (starts[group, None] + np.arange(LONG_SLICE)).reshape(-1) for group in _by_size(sums, counts, False)
+    ]
+    return [indices[indices < squares.size] for indices in groups]
+
+
+def _interleaved(squares: np.ndarray, held: np.ndarray) -> list[np.ndarray]:
+    """The columns of a table that was flattened row by row, as in x, y, w, h, score, x, y, ..."""
+    for width in range(2, min(WIDEST_ROW, squares.size // LONG_SLICE) + 1):
+        if not squares.size % width and (
+            groups := _by_size(squares.reshape(-1, width).sum(0), held.reshape(-1, width).sum(0), False)
+        ):
+            starts = np.arange(0, squares.size, width)
+            return [(starts[:, None] + group).reshape(-1) for group in groups]
+    return []
 
 
 def worst_part(expected: Any, actual: Any, precision: Precision = FLOAT32) -> tuple[Part, float] | None:

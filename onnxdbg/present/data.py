@@ -27,7 +27,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if is_dataclass(value):
-        return {key: plain(getattr(value, name)) for key, name in _shown_keys(type(value))}
+        kind: type = type(value)
+        return {key: plain(getattr(value, name)) for key, name in _shown_keys(kind)}
     return value
 
 

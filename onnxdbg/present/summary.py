@@ -52,6 +52,7 @@ def headline(result: Result) -> str:
     text = f"{'Traced' if result.traced else result.status.capitalize()} on {target}: {_outcome(result)}"
     text += f" ({', '.join(others)})" if others else ""
     limits = [f"it ran only with help: {'; '.join(result.help)}"] if result.help else []
+    limits += changed(result)
     if result.ok and result.calls:
         flip = first_flip(result)
         limits.append(
@@ -59,6 +60,11 @@ def headline(result: Result) -> str:
             + ("" if flip is None else f", with another token at call {flip}")
         )
     return "; ".join([text, *limits, *([result.size_limit] if result.ok and result.size_limit else [])])
+
+
+def changed(result: Result) -> list[str]:
+    """That a match says nothing of the user's file as it is, if loading had to change it."""
+    return [f"checked only with {' and '.join(result.changes)}"] if result.ok and result.changes else []
 
 
 def first_flip(result: Result) -> int | None:

@@ -287,7 +287,8 @@ class _Run:
         if session.target is not session.reference:
             findings = with_dynamic_shapes_tried(findings, whole.model, session.target)
         graph = whole.model.with_varying({}).proto.SerializeToString() if whole.rewrite else None
-        return replace(found, findings=findings, model=found.model.with_varying({}), converted_graph=graph)
+        found = replace(found, findings=findings, changes=whole.model.changes)
+        return replace(found, model=found.model.with_varying({}), converted_graph=graph)
 
     def _whole_model(self, session: Session, loaded: Loaded) -> WholeModel:
         from onnxdbg.search.rewrite.load import check_assumptions, load_rewrite

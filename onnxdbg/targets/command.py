@@ -47,8 +47,9 @@ _LOST = re.compile(
 _LAST_LINES, _MOST_CHARACTERS = 5, 2000
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*=")  # as for env
 _CREDENTIAL = re.compile(
-    r"--?[\w-]*(?:token|secret|passw(?:or)?d|key|auth|credentials?)(?:=|$)", re.IGNORECASE
+    r"--?[\w-]*(?:token|secret|passw(?:or)?d|passphrase|pwd?|key|auth|credentials?)(?:=|$)", re.IGNORECASE
 )
+_PASSWORD_OPTIONS = {"sshpass": "-p", "curl": "-u"}  # too short to tell from another program's
 _LOGIN = re.compile(r"://[^/\s]*@|\bBearer\s")
 _LEAST_SECRET_CHARACTERS = 8
 
@@ -125,7 +126,7 @@ class Command(Target):
     def code(self, model: onnx.ModelProto | None = None) -> str:
         arguments, left_out = [], {}
         for at, argument in enumerate(self.arguments):
-            shown = _public_start(argument, self.arguments[at - 1] if at else "")
+            shown = _public_start(argument, self.arguments[:at])
             if shown != argument:
                 left_out[f"argument_{at}"] = f"str, the value of {shown or 'this argument'}"
             arguments.append(repr(argument) if shown == argument else f"{shown!r} + argument_{at}")
@@ -152,12 +153,16 @@ class Command(Target):
         return RuntimeError(f"the command ended with status {status}: {last}")
 
 
-def _public_start(argument: str, previous: str) -> str:
+def _public_start(argument: str, before: Sequence[str]) -> str:
     """As much of an argument as a reproducer may show: not a variable's value, nor what looks like a credential."""
     if re.search(r"\{(?:model|inputs|outputs)\}$", argument) and " " not in argument:
         return argument
     if named := _VARIABLE.match(argument) or _CREDENTIAL.match(argument):
         return named[0]
+    previous = before[-1] if before else ""
+    for option in filter(None, (_PASSWORD_OPTIONS.get(Path(each).stem) for each in before)):
+        if option == previous or argument.startswith(option):
+            return "" if option == previous else option
     values = [each for each in os.environ.values() if len(each) >= _LEAST_SECRET_CHARACTERS]
     is_inherited = not is_local_path(argument) and any(
         each in argument for each in values if not Path(each).is_absolute()

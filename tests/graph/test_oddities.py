@@ -118,6 +118,16 @@ def test_a_sparse_initializer():
     assert diff(model, np.ones(3)).outputs[0].actual.tolist() == [1, 8, 1]
 
 
+def test_a_match_says_what_loading_changed():
+    nodes = "a = Neg(x)", "y = Relu(a)"
+    in_order, unsorted = (
+        parse(f"g (float[3] x) => (float[3] y) {{ {' '.join(n)} }}") for n in (nodes, nodes[::-1])
+    )
+    assert "checked only" not in str(diff(in_order))
+    assert str(diff(unsorted)).splitlines()[0].endswith("checked only with its nodes sorted")
+    assert "its opset lowered" in str(diff(helper.make_model(in_order.graph))).splitlines()[0]
+
+
 def test_the_stamp_that_onnx_gives_by_default():
     report = diff(helper.make_model(odd("zero rank").graph))
     assert any("lowered from opset" in note for note in report.notes)

@@ -177,4 +177,6 @@ def test_a_commands_variables_and_credentials_are_left_out(monkeypatch):
         f"ftp://me:{secret}@a",
     ]
     code = Command(["env", *private, "--level=3", *FILES]).code(MODEL)
+    for login in (["sshpass", "-p", secret], ["sshpass", f"-p{secret}"], ["curl", "-u", f"me:{secret}"]):
+        assert secret not in Command(["env", *login, *FILES]).code(MODEL)
     assert secret not in code and "'--level=3'" in code and "'BOARD=' + argument_1" in code
