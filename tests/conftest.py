@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 # Tests import these libraries themselves, and they report home by default.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -16,6 +17,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--full-cross", action="store_true", help="cross each tolerance rule with every gross fault"
     )
+
+
+def pytest_configure():
+    # Hypothesis also draws the constants of every module that is loaded, so a seed would depend on earlier tests.
+    providers._get_local_constants = providers.Constants
 
 
 def pytest_collection_modifyitems(items):

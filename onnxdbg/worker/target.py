@@ -169,9 +169,11 @@ class Target:
 
     def symbolic_axes(self, model: onnx.ModelProto | None) -> dict[str, list[int]]:
         """By input, the axes to keep symbolic under `dynamic=None`: those on which the samples differ."""
+        if self.dynamic is not None or model is None:
+            return {}
         from onnxdbg.graph.model import varying_inputs
 
-        return varying_inputs(model) if self.dynamic is None and model is not None else {}
+        return varying_inputs(model)
 
     def code(self, model: onnx.ModelProto | None = None) -> str:
         """Python for a reproducer, which defines `run(model, feeds)` as this target does it.

@@ -217,6 +217,8 @@ def check(example, patch, form, feeds):
     except Exception:
         assert any(not value.size for value in (*feeds.values(), *wanted)), "it may refuse only what is empty"
         return False
+    if "SAME" in example and not any(value.size for value in (*wanted, *results)):
+        return False  # onnxruntime pools an image without rows only in an empty batch, and rounds its size up
     for slot, (expected, actual) in enumerate(zip(wanted, results, strict=True)):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         good = right(example, feeds, expected, actual)

@@ -180,7 +180,7 @@ def leaky(b: Builder, x: str, slope: str = "") -> str:
 
 
 def leaky_by_relu(b: Builder, x: str, slope: str = "") -> str:
-    require(not slope or not b.facts.is_data(slope))  # an infinite slope would spoil the positive side
+    require(not slope or np.isfinite(b.value(slope)).all())  # or it would spoil the positive side
     return b.Sub(b.Relu(x), b.Mul(b.Relu(b.Neg(x)), slope or b.get("alpha")))
 
 
