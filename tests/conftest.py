@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     # Hypothesis also draws the constants of every module that is loaded, so a seed would depend on earlier tests.
     providers._get_local_constants = providers.Constants
 

@@ -286,6 +286,12 @@ SCENARIOS = {
         {"s": 0.02, "u": 0.03, "z": np.uint8(128), "w": np.uint8(100)},
         fires_in=("float32",),
     ),
+    "fused_cast_out_of_range": Scenario(
+        "c = Cast<to=7>(a) t = Add(c, eight)",
+        [-np.inf, 3, -20, 7],
+        {"c": when_hidden("c", lambda value, run: value.clip(-65504, None))},
+        {"eight": 8},
+    ),
     "reference_overflows": Scenario(
         "e = Exp(a) t = Log(e)", [100, 2, -1, 3], {"t": when_hidden("e", lambda value, run: run.values["a"])}
     ),

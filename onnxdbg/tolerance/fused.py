@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onnxdbg.base.records import Tensor
 from onnxdbg.base.thresholds import MOST_REQUANTIZED_SHARE
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.reference import ReferenceTrace, in_float64
@@ -16,7 +17,9 @@ from onnxdbg.measure.distance import measure
 from onnxdbg.measure.precision import REAL_FLOATS, is_float
 from onnxdbg.tolerance.error_bound import offset_bound
 from onnxdbg.tolerance.mismatch import NodeMismatch, gap, is_misshapen
+from onnxdbg.tolerance.retest import is_right_on
 from onnxdbg.tolerance.rounding import LARGE_OFFSET, is_rounding_of_codes
+from onnxdbg.tolerance.spec import undefined_places
 
 if TYPE_CHECKING:
     from onnxdbg.tolerance.groups import FusedMismatch
@@ -98,6 +101,29 @@ def merged_quantization(group: FusedMismatch) -> str | None:
     return None
 
 
+def fused_cast_out_of_range(group: FusedMismatch) -> str | None:
+    """Only the elements that depend on an undefined cast differ, and none does once the inputs are small."""
+    trace, graph, wrong = group.trace, group.graph, group.tensor
+    places = {at: undefined_places(trace, at) for at in group.nodes if graph.ops[at] in ops.CASTS}
+    results = {graph.writes[at][0]: where for at, where in places.items() if where.any()}
+    if not results or wrong.limit is None or not isinstance(wrong.actual, np.ndarray):
+        return None
+    rest = [at for at in group.nodes if results.keys().isdisjoint(graph.writes[at])]
+    free = np.broadcast_to(results.get(wrong.name, False), wrong.actual.shape)
+    for fill in () if wrong.name in results else (0, 1):
+        filled = {name: np.where(where, fill, trace.array(name)) for name, where in results.items()}
+        other = trace.replay(rest, [wrong.name], trace.session.workspace.store(filled)).values.get(wrong.name)
+        if other and other.shape == free.shape:
+            free = free | (other.read() != wrong.expected)
+    if not _is_within(wrong, wrong.expected, np.where(free, wrong.expected, wrong.actual)):
+        return None
+    inputs = {name: value.read() for name, value in group.run.feeds.items() if value.dtype in REAL_FLOATS}
+    small = {name: np.nan_to_num(value).clip(-100, 100) for name, value in inputs.items()}
+    if is_right_on(trace, group.run.rerun, group.run.nodes, wrong.name, small):
+        return "it differs only where a float is cast out of the integer's range, which is undefined"
+    return None
+
+
 def reference_overflows(group: FusedMismatch) -> str | None:
     """Or underflows, in a narrow type that the target skips between the nodes."""
     trace, wrong = group.trace, group.tensor
@@ -108,18 +134,16 @@ def reference_overflows(group: FusedMismatch) -> str | None:
     if not overflows and not any(trace.dtype(name) == "float16" for name in floats if name != wrong.name):
         return None
     exact = in_float64(trace, group.nodes, wrong.name)
-    left = (
-        None
-        if exact is None
-        else measure(exact.astype(wrong.actual.dtype), wrong.actual, masks=wrong.limit.masks)
-    )
-    if (
-        left is None
-        or left.nonfinite
-        or left.unequal
-        or left.l2 > wrong.limit.l2
-        or left.peak > wrong.limit.peak
-    ):
+    if exact is None or not _is_within(wrong, exact.astype(wrong.actual.dtype), wrong.actual):
         return None
     loss = "overflows" if overflows else "rounds to float16"
     return f"the reference {loss} between these nodes, and the fused form gives what float64 does"
+
+
+def _is_within(tensor: Tensor, expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Whether these two are as close as the tensor's limit asks."""
+    assert tensor.limit
+    left = measure(expected, actual, masks=tensor.limit.masks)
+    if left is None or left.nonfinite or left.unequal:
+        return False
+    return left.l2 <= tensor.limit.l2 and left.peak <= tensor.limit.peak

@@ -76,6 +76,7 @@ RULES = (
     Rule("group_error_bound", Scope.GROUP, noise.within_error_bound, by_size=True),
     Rule("group_noise", Scope.GROUP, noise.within_noise),
     Rule("merged_quantization", Scope.FUSED, fused.merged_quantization),
+    Rule("fused_cast_out_of_range", Scope.FUSED, fused.fused_cast_out_of_range),
     Rule("reference_overflows", Scope.FUSED, fused.reference_overflows),
     Rule("magnified_rounding", Scope.FUSED, fused.magnified_rounding),
     Rule("fused_offset", Scope.FUSED, fused.fused_offset, by_size=True, retest=True),

@@ -84,7 +84,8 @@ def after_cast_out_of_range(node: NodeMismatch) -> str | None:
     }
     before = graph.producers_of(huge)
     cast = next(
-        (at for at in reversed(before) if graph.ops[at] in ops.CASTS and _undefined(trace, at).any()), None
+        (at for at in reversed(before) if graph.ops[at] in ops.CASTS and undefined_places(trace, at).any()),
+        None,
     )
     if cast is None:
         return None
@@ -103,7 +104,8 @@ def after_cast_out_of_range(node: NodeMismatch) -> str | None:
     return None
 
 
-def _undefined(trace: ReferenceTrace, cast: int) -> np.ndarray:
+def undefined_places(trace: ReferenceTrace, cast: int) -> np.ndarray:
+    """Where a cast meets a float that is out of its integer's range."""
     source, dtype = trace.graph.nodes[cast].input[0], trace.dtype(trace.graph.writes[cast][0])
     if "int" in dtype and is_float(trace.dtype(source)):
         return outside_range(trace.array(source), numpy_dtype(dtype))
