@@ -26,6 +26,7 @@ NEIGHBOURS = 15
 def check_fusions_around_substitutes(runner: SubgraphRunner, state: SearchState) -> None:
     graph = runner.graph
     blamed = {at for blame in state.blames for at in blame.nodes}
+    blamed |= state.substituted - state.checks.keys()  # on an earlier sample or iteration
     sound = set(range(len(graph))) - blamed - runner.trace.random - state.unchecked.keys()
     for at in sorted(state.substituted.intersection(state.checks, sound) - state.victims.keys()):
         runner.session.tell(f"checking the fusions around {graph.label(at)}")
