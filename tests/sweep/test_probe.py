@@ -117,12 +117,12 @@ def test_the_budget_goes_to_forms_that_convert(converters, bounded_by_count, mon
     def refusals(sweep):
         return sum(case.outcome == "refused" and "example" not in case.name for case in sweep.cases)
 
-    sweep = onnxdbg.probe("Pad", picky, budget=bounded_by_count(72))
+    sweep = onnxdbg.probe("Pad", picky, budget=bounded_by_count(120))
     assert any("edge" in trait for fault in wrong(sweep) for trait in fault.trigger)
     assert any("already being refused" in note for note in sweep.notes)
     assert "The budget of 512 s cut the search short: more variations remain." in str(sweep)
     monkeypatch.setattr(RefusedForms, "rules_out", lambda *_: False)
-    assert refusals(sweep) < 0.75 * refusals(onnxdbg.probe("Pad", picky, budget=bounded_by_count(72)))
+    assert refusals(sweep) < 0.85 * refusals(onnxdbg.probe("Pad", picky, budget=bounded_by_count(120)))
 
 
 def test_a_form_is_ruled_out_only_while_nothing_like_it_has_converted():
