@@ -172,6 +172,27 @@ def test_what_only_exposing_causes_is_a_note(trouble):
     assert any("exposed" in note for note in report.notes)
 
 
+@pytest.mark.parametrize(
+    ("last", "even_when_read", "blamed"), [("Neg", False, []), ("Tanh", False, ["d"]), ("Neg", True, ["b"])]
+)
+def test_a_shape_that_is_wrong_only_at_the_end_of_a_cut_is_no_fault(last, even_when_read, blamed):
+    def leaving_its_layout(model, feeds):
+        import onnxruntime
+
+        if len(model.graph.output) > 2:  # so that the exposed run is cut after b
+            raise RuntimeError("too many outputs")
+        read = () if even_when_read else {name for node in model.graph.node for name in node.input}
+        odd = {node.output[0] for node in model.graph.node if node.op_type == "Tanh"}.difference(read)
+        values = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+        return [y[..., None] if v.name in odd else y for v, y in zip(model.graph.output, values, strict=True)]
+
+    nodes = f"[a] p = Abs(x) [b] q = Tanh(p) [c] r = Concat<axis=0>(q, x) [d] y = {last}(r)"
+    report = onnxdbg.diff(
+        parse(f"g (float[2,3] x) => (float[4,3] y) {{ {nodes} }}"), None, leaving_its_layout
+    )
+    assert [finding.nodes[0] for finding in report.findings] == blamed
+
+
 def test_a_target_that_changes_between_runs_is_said_to():
     def noisy(x):
         return np.tanh(x) + np.random.default_rng().uniform(0.1, 1, x.shape).astype(x.dtype)

@@ -22,7 +22,11 @@ def is_artifact(runner: SubgraphRunner, state: SearchState, run: SubgraphRun, na
     # An empty constant has no value to get wrong, and a converter that drops it can only return something else.
     if graph.origin[name] == Origin.CONSTANT and not runner.trace.expected[name].size:
         return True
-    return _outputs_contradict(runner, state, run, name) or is_right_when_hidden(runner, state, run, name)
+    return (
+        _outputs_contradict(runner, state, run, name)
+        or is_right_when_hidden(runner, state, run, name)
+        or _has_its_shape_when_read(runner, run, name)
+    )
 
 
 def is_right_when_hidden(runner: SubgraphRunner, state: SearchState, run: SubgraphRun, name: str) -> bool:
@@ -50,6 +54,15 @@ def is_same_fault(runner: SubgraphRunner, run: SubgraphRun, larger: SubgraphRun)
         if tensor.error is None or (between and not between.nonfinite and between.l2 <= tensor.error / 2):
             return True
     return not wrong
+
+
+def _has_its_shape_when_read(runner: SubgraphRunner, run: SubgraphRun, name: str) -> bool:
+    """Whether the shape is wrong only at the end of a cut, where a converter may leave its own layout."""
+    readers = runner.graph.consumers.get(name)
+    if runner.unstable or not readers or run.values[name].shape == runner.trace.expected[name].shape:
+        return False
+    read = runner.run({*run.nodes, *readers}, [name])
+    return not read.failure and not mismatch(read.tensors[name])
 
 
 def _outputs_contradict(runner: SubgraphRunner, state: SearchState, run: SubgraphRun, name: str) -> bool:
