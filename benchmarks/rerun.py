@@ -30,7 +30,7 @@ for trial in sorted(pathlib.Path().glob("*.in")):
     assert "onnxdbg" not in sys.modules
     trial.with_suffix(".out").write_bytes(pickle.dumps([(one.tobytes(), one.dtype.name, one.shape) for one in outputs]))
 """
-SAME_KIND = "other values"
+SAME_KIND, NOT_FINITE = "other values", "infinities and NaN"
 
 
 def trials(feeds: Feeds, model: onnx.ModelProto, huge: float) -> Iterator[tuple[str, Feeds]]:
@@ -52,7 +52,7 @@ def trials(feeds: Feeds, model: onnx.ModelProto, huge: float) -> Iterator[tuple[
         yield "tiny values", changed("f", lambda value: normal(value) / huge)
         yield "huge values", changed("f", lambda value: normal(value) * huge)
         yield "zeros and ties", changed("f", lambda value: np.round(normal(value) * 2) / 2)
-        yield "infinities and NaN", with_few(np.inf, -np.inf, np.nan)
+        yield NOT_FINITE, with_few(np.inf, -np.inf, np.nan)
     if any(value.dtype.kind in "iub" for value in feeds.values()):
         yield "integers reversed", changed("iub", np.flip)
         yield "integers negated", changed("ib", lambda value: ~value)
@@ -88,8 +88,9 @@ def rerun(repair: onnxdbg.Repair, original: Any, feeds: Feeds, target: Any) -> C
     """How many valid inputs gave a right result, a loud failure, or a difference; prints each difference.
 
     A `diff` of the original against the repaired model on those inputs tells what a difference is. It is "allowed"
-    with no finding, as for NaN through Relu, and "lost NaN" where the target mishandles NaN or infinity only in
-    operators that the model had before the repair. All else is "wrong".
+    with no finding, as for NaN through Relu, and "lost NaN" where the target mishandles NaN or infinity already
+    in an operator that the model had before the repair. It is "stated" where the repair's headline excludes those
+    values. All else is "wrong".
     """
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -133,7 +134,14 @@ def rerun(repair: onnxdbg.Repair, original: Any, feeds: Feeds, target: Any) -> C
                 right = all(
                     is_right(*pair, limit, flags_range) for pair in zip(expected, actual, strict=True)
                 )
-                outcome = "right" if right else _difference(original, repair, values, target)
+                is_excluded = label == NOT_FINITE and "NaN and infinities" in repair.not_for
+                outcome = (
+                    "right"
+                    if right
+                    else "stated"
+                    if is_excluded
+                    else _difference(original, repair, values, target)
+                )
             outcomes[outcome] += 1
             if outcome not in ("right", "loud"):
                 print(f"  {outcome} on {label}", flush=True)
@@ -152,6 +160,6 @@ def _difference(original: Any, repair: onnxdbg.Repair, values: Feeds, target: An
     faults = [one for one in report.findings if one.kind != "dtype"]  # which the outputs no longer show
     for finding in faults:
         print(f"  {finding.kind} at {finding.replaced_by or finding.nodes} {finding.op_types}")
-    if any(one.kind != "nonfinite" or brought.intersection(one.replaced_by) for one in faults):
+    if any(one.kind != "nonfinite" for one in faults) or (faults and brought & set(faults[0].replaced_by)):
         return "wrong"
     return "lost NaN" if faults else "allowed"

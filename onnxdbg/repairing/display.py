@@ -99,6 +99,8 @@ def _headline(repair: Repair) -> str:
         f"{count(len(repeats(repair.report)), 'fault')} left" if repair.remaining else "it is not confirmed"
     )
     limits = f", only where {some(repair.assumes, 3)}" if repair.assumes else ""
+    if repair.not_for:
+        limits += f"; not for {' or '.join(repair.not_for)}, which the target's basic operators get wrong"
     return {
         "repaired": f"Repaired for {target} with {' and '.join(done)}{limits}",
         "partial": f"Partly repaired for {target} with {' and '.join(done)}{limits}; {left}",

@@ -203,6 +203,7 @@ class _Loop:
             model, edits = work.result(self._guards)
         self.model = model if edits else self.model
         self.history.edits += edits
+        self.history.not_for |= work.prover.left_out
         return True
 
     def _run_whole(self, model: Model) -> Outcome:
@@ -412,6 +413,7 @@ class _Loop:
             history.efforts,
             self.first.result.reads,
             (self.request.loaded.workspace, self.runs.workspace),
+            sorted(history.not_for) if history.edits else [],
         )
 
 

@@ -59,6 +59,7 @@ class Prover:
     def __init__(self, runs: Runs, facts: Facts) -> None:
         self.runs = runs
         self.facts = facts
+        self.left_out: set[str] = set()  # values on which a form that passed is wrong, as is the target's Add
         self._cutters = [Cutter(facts.graph, trace) for trace in facts.traces]
         self._examples: dict[tuple[int, ...], list[_Example]] = {}
         self._verdicts: dict[Hashable, str | None] = {}
@@ -147,8 +148,11 @@ class Prover:
         reaches = [partial(self._reach, edges, probes) for probes in ((), basic)]
         found = _wrong_within(edges, form, patch, reaches[0])
         dtypes = {edges.arrays[name].dtype for name in edges.free}
-        if found and any(reaches[0](dtype) != reaches[1](dtype) for dtype in dtypes):
-            return _wrong_within(edges, form, patch, reaches[1])
+        narrower = [reaches[1](dtype) for dtype in dtypes if found and reaches[0](dtype) != reaches[1](dtype)]
+        if narrower and not (found := _wrong_within(edges, form, patch, reaches[1])):
+            self.left_out.update(
+                "NaN and infinities" if one.rounding else "large integers" for one in narrower
+            )
         return found
 
     def _reach(self, edges: Edges, probes: Sequence[str], dtype: np.dtype) -> fresh.Reach:

@@ -59,6 +59,7 @@ class Repair:
     efforts: dict[tuple[str, ...], Effort] = field(default_factory=dict)  # by the nodes at fault
     _reads: list[str] = field(default_factory=list)
     _keeps: Any = None  # the workspaces that hold the weights
+    not_for: list[str] = field(default_factory=list)  # values that the target's basic operators get wrong
 
     @property
     def ok(self) -> bool:
@@ -98,7 +99,7 @@ class Repair:
         """Strict JSON data, without the model and the report."""
         members = {
             name: plain(getattr(self, name))
-            for name in ("status", "edits", "assumes", "options", "remaining", "notes")
+            for name in ("status", "edits", "assumes", "not_for", "options", "remaining", "notes")
         }
         tried = [
             {"nodes": list(nodes), **plain(one)}

@@ -57,6 +57,7 @@ class History:
     corrected: set[tuple[str, str]] = field(
         default_factory=set
     )  # each (node, kind) that an edit makes up for
+    not_for: set[str] = field(default_factory=set)  # see `Prover.left_out`
     origin: dict[str, str] = field(default_factory=dict)  # the user's node that a new one stands for
 
     @property

@@ -107,3 +107,12 @@ def test_an_option_of_the_target_is_the_last_resort(name, option, monkeypatch, t
     assert (repair.status, repair.edits, list(repair.options)) == ("repaired", [], [option])
     assert option not in target.options
     assert not onnxdbg.diff(*case(name), type(target)(**repair.options), progress=False).findings
+
+
+@pytest.mark.parametrize(
+    ("name", "not_for"), [("qnn-topk-tie-order", ["NaN and infinities"]), ("ort-relu-clip-double", [])]
+)
+def test_the_headline_names_values_on_which_no_edit_can_be_right(name, not_for):
+    repair = onnxdbg.repair(*case(name), target_of(name), progress=False)
+    assert (repair.status, repair.not_for) == ("repaired", not_for)
+    assert ("not for NaN and infinities" in str(repair).splitlines()[0]) == bool(not_for)
