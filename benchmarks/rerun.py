@@ -103,7 +103,7 @@ def rerun(repair: onnxdbg.Repair, original: Any, feeds: Feeds, target: Any) -> C
     )
     is_single = repair.report.target.precision == "float32"
     limit, flags_range = 1e-3 if is_single else 5e-2, any(" is within " in one for one in repair.assumes)
-    target = by_name(target.name, python=target.python, **repair.options)
+    target = by_name(target.name, python=target.python, **repair.options) if repair.options else target
     outcomes: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as name:
         folder, valid = Path(name), []
@@ -118,11 +118,10 @@ def rerun(repair: onnxdbg.Repair, original: Any, feeds: Feeds, target: Any) -> C
             packed = {k: (v.tobytes(), v.dtype.name, v.shape) for k, v in values.items() if k not in frozen}
             (folder / f"{len(valid)}.in").write_bytes(pickle.dumps(packed))
             valid.append((label, values, expected))
+        (folder / "run.py").write_text(target.code(saved) + SCRIPT, "utf-8")
         for _ in valid:  # a crash ends the script, and the next one goes on
             if any(folder.glob("*.in")):
-                subprocess.run(
-                    [target.python, "-c", target.code(saved) + SCRIPT], cwd=folder, capture_output=True
-                )
+                subprocess.run([target.python, "run.py"], cwd=folder, capture_output=True)
         for number, (label, values, expected) in enumerate(valid):
             if not (result := folder / f"{number}.out").exists():
                 outcome = "wrong" if label == SAME_KIND else "loud"

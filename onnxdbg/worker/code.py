@@ -98,7 +98,8 @@ def _without_local_paths(code: str) -> str:
             joined = terms[0] if len(terms) == 1 else f"({' + '.join(terms)})"
             lines[row - 1] = lines[row - 1][:start] + joined + lines[row - 1][end:]
     changed = "\n".join(lines)
-    return code if changed == code else f"{plain_source(local_path)}\n\n\n{changed}"
+    *first, rest = re.split(r"^(from __future__ import .*\n)", changed, maxsplit=1, flags=re.MULTILINE)
+    return code if changed == code else f"{''.join(first)}{plain_source(local_path)}\n\n\n{rest}"
 
 
 def _remember(path: str) -> str:
