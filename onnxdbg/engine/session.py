@@ -62,6 +62,9 @@ class Session:
         self.refusals: dict[object, Failure | None] = {}  # by kind of input: how any model fails on it
         self.own_failures: list[Failure] = []  # of the untouched model, on the samples so far
         self.on_finding: Callable[[Finding], None] = lambda finding: None  # told as soon as one is confirmed
+        self.has_enough = (
+            False  # the caller will check again, so a slow converter need only show its failures
+        )
         self._show = show
         self._activity = "starting"
         self._runners: list[Runner] = []

@@ -180,6 +180,7 @@ class SubgraphRunner:
         if (
             target.compiles_slowly
             and not target.one_at_a_time
+            and not self.session.has_enough
             and len(nodes) >= SLOW_NODES
             and self.graph.model.weight_bytes() <= MOST_DOUBLED_BYTES
             # A search in another thread is one of several, which keep the cores busy already.

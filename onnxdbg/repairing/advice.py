@@ -22,6 +22,15 @@ MOST_NAMED = 12
 REFUSED = ("unsupported", "error", "fallback")
 
 
+def may_gain_by_fixing(facts: Facts, problems: Sequence[Problem]) -> bool:
+    """Whether the inputs that `facts` may freeze settle a value or a shape that some faulty node reads."""
+    read = (name for at in _outer_nodes(facts.graph, problems) for name in facts.graph.reads[at])
+    needs = (known.get(name) or () for name in read for known in (facts.value_needs, facts.shape_needs))
+    return not all(one.nodes for one in problems) or any(
+        one.kind == "value" for each in needs for one in each
+    )
+
+
 def what_to_fix(trial: Repair, given: Sequence[str]) -> list[str]:
     """`trial` is the same repair, where it may freeze each input that decides a shape or a branch."""
     found = filter(None, map(VALUE.fullmatch, trial.assumes))
@@ -39,9 +48,7 @@ def what_to_fix(trial: Repair, given: Sequence[str]) -> list[str]:
 
 def where_to_cut(runs: Runs, facts: Facts, problems: Sequence[Problem], history: History) -> list[str]:
     """Notes that name the first nodes of the tail and the tensors before it, once the rest has run on the target."""
-    graph = facts.graph
-    places = [locate(graph.model.proto.graph, name) for one in problems for name in one.nodes]
-    stuck = {graph.position[path[0][0] if path else name] for path, _, name in filter(None, places)}
+    graph, stuck = facts.graph, _outer_nodes(facts.graph, problems)
     if not stuck or not any(one.kind in REFUSED for one in problems):
         return []
     # A size that the data decides makes later nodes fail, even where the target runs its own node.
@@ -71,6 +78,12 @@ def where_to_cut(runs: Runs, facts: Facts, problems: Sequence[Problem], history:
         f"the {count(len(head), 'node')} up to there. Run the {count(len(tail), 'node')} from "
         f"{some([_label(graph, history, at) for at in roots], 3)} on elsewhere, such as on onnxruntime's CPU.",
     ]
+
+
+def _outer_nodes(graph: Graph, problems: Sequence[Problem]) -> set[int]:
+    """Those at fault, or the containers that hold them."""
+    places = [locate(graph.model.proto.graph, name) for one in problems for name in one.nodes]
+    return {graph.position[path[0][0] if path else name] for path, _, name in filter(None, places)}
 
 
 def _downstream(graph: Graph, sources: set[int]) -> set[int]:

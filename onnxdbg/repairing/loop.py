@@ -9,16 +9,16 @@ from functools import cached_property
 
 from onnxdbg.base.errors import OnnxdbgError, is_full
 from onnxdbg.base.phrases import some
-from onnxdbg.base.records import Result, Tensor
+from onnxdbg.base.records import Finding, Result, Tensor
 from onnxdbg.base.status import ACCURACY
 from onnxdbg.graph.model import Model
 from onnxdbg.inputs import assumptions
 from onnxdbg.measure.compare import mismatch
 from onnxdbg.present.summary import unchecked
-from onnxdbg.repairing.advice import what_to_fix, where_to_cut
+from onnxdbg.repairing.advice import may_gain_by_fixing, what_to_fix, where_to_cut
 from onnxdbg.repairing.facts import Facts
 from onnxdbg.repairing.interface import Guards
-from onnxdbg.repairing.problems import Problem, locate, problems_in
+from onnxdbg.repairing.problems import Problem, locate, problem_of, problems_in
 from onnxdbg.repairing.request import Request
 from onnxdbg.repairing.restoring import Restoration
 from onnxdbg.repairing.result import Edit, Repair, Status
@@ -32,6 +32,7 @@ from onnxdbg.worker.outcome import Outcome
 from onnxdbg.worker.runner import OutOfTimeError, exhausted
 
 MOST_ROUNDS = 12
+SLOW_CHECK_NODES = 500
 # Rounding adds up along a model. On correct conversions it reached 3 times a node's limit in float32, and 8 times
 # in bfloat16. Outputs that differ by more are not called repaired, whatever explains it.
 ADDED_UP = 10
@@ -78,6 +79,7 @@ class _Loop:
         self.history = History(assumptions.assumed(self.unchanged.proto))  # by an earlier repair
         self.fix = {*request.fix, *(name for kind, name in self.history.assumed if kind == "value")}
         self.notes: list[str] = []
+        self._was_cut_short = False  # the last check
         self._unseen_fault: str | None = None
         self._last_run: tuple[Model, object, Outcome] | None = None
 
@@ -106,10 +108,11 @@ class _Loop:
     def _edit_and_check(self) -> None:
         if self.first.mixer:
             self._restore(self.first.mixer)
-        for _ in range(MOST_ROUNDS):
-            if not (self._improve() or self._adds_a_sample()):
+        for left in reversed(range(MOST_ROUNDS)):
+            goes_on = self._improve() or self._adds_a_sample()
+            if not (goes_on or self._was_cut_short):
                 break
-            self._check()
+            self._check(may_stop=goes_on and left > 0)
 
     @property
     def report(self) -> Result:
@@ -261,10 +264,23 @@ class _Loop:
         limit = self.runs.limit(example.expected.values(), on_target=True)
         return not all(map(self._is_close, self.runs.compared(example.expected, actual, limit)))
 
-    def _check(self) -> None:
-        """The original on the reference against the repaired model on the target, in the time that is left."""
+    def _check(self, *, may_stop: bool = False) -> None:
+        """The original on the reference against the repaired model on the target, in the time that is left.
+
+        With `may_stop`, a new fault spares it a slow compile of the rest, since an edit and another check follow.
+        """
+
+        def is_new(finding: Finding) -> bool:
+            problem = problem_of(finding, finding.nodes)
+            is_corrected = any((node, finding.kind) in self.history.corrected for node in finding.nodes)
+            self._was_cut_short |= (
+                not is_corrected and (problem.key, problem.nodes) not in self.history.hopeless
+            )
+            return self._was_cut_short
+
         self.runs.release()
-        first, graph = self.request.comparison, self.model.proto.graph
+        first, graph, self._was_cut_short = self.request.comparison, self.model.proto.graph, False
+        is_slow = self.runs.target.compiles_slowly and len(graph.node) >= SLOW_CHECK_NODES
         kept = {value.name for value in graph.input} | {name for node in graph.node for name in node.output}
         self.checked = self.request.compare(
             lambda *_: self.runs.show("checking the repaired model"),
@@ -274,6 +290,7 @@ class _Loop:
             # A restored tensor has its old name again.
             names=first.names and {old: new for old, new in first.names.items() if new in kept},
             corrected=frozenset(self.history.corrected),
+            is_enough=is_new if may_stop and is_slow else None,
         )
 
     def _conclude(self) -> Status:
@@ -315,7 +332,8 @@ class _Loop:
         steering = [
             name for name in self._unseen.steering if name in samples[0] and self.request.agrees_on(name)
         ]
-        if steering:
+        fixed = {*self.fix, *steering}
+        if steering and may_gain_by_fixing(self.runs.facts(self.model, self.samples, fixed), problems):
             request = replace(self.request, fix=(*self.request.fix, *steering))
             target, self.runs.target = self.runs.target, request.comparison.target
             trial = _Loop(request, self.first, self.runs, self._as_report).run()

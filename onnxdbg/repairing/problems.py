@@ -55,6 +55,11 @@ class Site(NamedTuple):
         return [step_name(self.path, name) for name in self.names]
 
 
+def problem_of(finding: Finding, nodes: Sequence[str]) -> Problem:
+    key = finding.repeat_key or f"{finding.kind} {tuple(nodes)}"
+    return Problem(tuple(nodes), finding.kind, finding.message, key, finding.sample, finding)
+
+
 def problems_in(check: Compared, graph: Graph, left_to_cpu: Collection[str]) -> list[Problem]:
     report, mixer = check.result, check.mixer
     rewritten, found = report.converted_graph is not None, []
@@ -62,9 +67,7 @@ def problems_in(check: Compared, graph: Graph, left_to_cpu: Collection[str]) -> 
     of_rewrite = {name for nodes in groups for name in nodes}  # no fault of the target's
     for one in report.findings:
         if one.kind in KINDS and of_rewrite.isdisjoint(one.nodes):
-            nodes = tuple(one.replaced_by if rewritten else one.nodes)
-            key = one.repeat_key or f"{one.kind} {nodes}"
-            found.append(Problem(nodes, one.kind, one.message, key, one.sample, one))
+            found.append(problem_of(one, one.replaced_by if rewritten else one.nodes))
     blamed = {name for problem in found for name in problem.nodes}
     for step in report.steps:
         for name in (step.replaced_by if rewritten else [step.node]) if step.fallback else ():

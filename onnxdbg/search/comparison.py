@@ -57,6 +57,7 @@ class Comparison:
         tuple[str, str]
     ] = ()  # each (node, kind) of `converted` that a repair's edit puts right
     max_error_given: bool = False  # whether the limit is the user's own, rather than the default
+    is_enough: Callable[[Finding], bool] | None = None  # whether a finding sets `Session.has_enough`
     feedback: Any = None
     calls: int | None = None  # None is one for each of several samples, and else CALLS
 
@@ -150,7 +151,12 @@ class _Run:
         with Session(
             given.tolerance, given.timeout, given.budget, show, self.workspace, self.journal
         ) as session:
-            self.workspace, session.on_finding = session.workspace, on_finding
+
+            def found_one(finding: Finding) -> None:
+                session.has_enough |= bool(given.is_enough and given.is_enough(finding))
+                on_finding(finding)
+
+            self.workspace, session.on_finding = session.workspace, found_one
             try:
                 session.start(given.target, given.reference)
                 found = self._find(session)

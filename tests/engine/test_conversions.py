@@ -8,6 +8,7 @@ import pytest
 from planting import Planted, X, blamed, chain
 
 import onnxdbg
+from onnxdbg.repairing.rounds import Round
 from onnxdbg.targets import Target
 from onnxdbg.worker import process as worker
 
@@ -119,3 +120,29 @@ def test_a_slow_converter_has_the_findings_of_any_other(tmp_path):
     faults = {"n5": "error", "n20": "values", "n41": ("fusion", "n40")}
     found = [blamed(onnxdbg.diff(chain(LENGTH), X, kind(tmp_path, faults=faults))) for kind in (Logged, Slow)]
     assert found == [[("error", ["n5"]), ("values", ["n20"]), ("values", ["n40", "n41"])]] * 2
+
+
+@pytest.mark.parametrize("is_curable", [True, False])
+def test_a_repairs_check_compiles_the_rest_only_once_it_finds_nothing_new(is_curable, tmp_path, monkeypatch):
+    def check(target, job):  # the edit of Softsign brings an Abs, which brings out a second fault
+        ops = {node.op_type: node.name for node in job.model.graph.node}
+        if "Softsign" in ops or {"Abs", "Relu"} <= ops.keys():
+            job.enter("compile", ops.get("Softsign") or ops["Relu"])
+            raise RuntimeError("no kernel")
+
+    def repair(least_nodes):
+        monkeypatch.setattr("onnxdbg.repairing.loop.SLOW_CHECK_NODES", least_nodes)
+        (folder := tmp_path / str(least_nodes)).mkdir()
+        target, model = Logged(folder, check), chain(20, ("Neg", "Sinh"))
+        target.compiles_slowly = True
+        model.graph.node[2].op_type, model.graph.node[-1].op_type = "Softsign", "Relu"
+        return onnxdbg.repair(model, X, target), len(target.entries("codegen", least_nodes=15))
+
+    if not is_curable:
+        cure = Round._cure
+        monkeypatch.setattr(
+            Round, "_cure", lambda self, one, *rest: one.nodes == ("n2",) and cure(self, one, *rest)
+        )
+    (plain, before), (quick, after) = repair(1000), repair(0)
+    assert (quick.status, quick.edits, quick.report.coverage) == (plain.status, plain.edits, 1)
+    assert (quick.status == "repaired" and after < before) if is_curable else quick.status == "partial"

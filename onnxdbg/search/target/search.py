@@ -109,6 +109,8 @@ class GraphSearch:
         # 1. Reference: it has run, and what it drew for random nodes takes their place.
         substitute_random_nodes(self.runner, self.state)
         for live in self._rounds():
+            if self.session.has_enough and not self.runner.run(live, until="compile").failure:
+                return self.state.leave_unchecked(Reason.NOT_REACHED)
             # 2. Untouched: run it as the user would. A failure leaves nothing to compare, and goes to step 5.
             self.runner.expose_ahead(live)
             whole = self._run_untouched(live)
