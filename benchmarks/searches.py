@@ -50,8 +50,8 @@ def unpack_release(folder: Path) -> Path:
     return source
 
 
-def against_release(job: str, command: list[str], folder: Path, factor: float) -> Row:
-    now, before = search(command), search(command, unpack_release(folder))
+def against_release(job: str, command: list[str], folder: Path, factor: float, status: int = 1) -> Row:
+    now, before = search(command, status=status), search(command, unpack_release(folder))
     ratio = before.seconds / now.seconds
     for label, only in ("now", now.findings - before.findings), ("then", before.findings - now.findings):
         if only:
@@ -83,7 +83,10 @@ def magika_on_tvm(folder: Path) -> Iterator[Row]:
 
 def silero_on_mnn(folder: Path) -> Iterator[Row]:
     options = "--target", "mnn", "--python", support.python_with("mnn==3.0.0")
-    yield against_release("Silero on MNN 3.0.0", diff_command(*models.silero(), folder, *options), folder, 3)
+    command = diff_command(*models.silero(), folder, *options)
+    yield against_release(
+        "Silero on MNN 3.0.0", command, folder, 3, status=0
+    )  # the release raised false alarms
 
 
 def piper_on_tvm(folder: Path) -> Iterator[Row]:
