@@ -277,13 +277,13 @@ class _Run:
 
         given, samples, whole = self.comparison, loaded.samples, self._whole_model(session, loaded)
         search = partial(self._search_samples, whole)
+        self.screening = self.screening or Screening()
+        judge = partial(self._conclude, session)
+        many = SampleSearch(whole, samples, search, judge, self._accuracy, self.screening, loaded.outputs)
         # These two hold something of their own for each sample.
         if len(samples) <= HANDFUL or given.module is not None or has_expected_outputs(given.inputs):
-            found, self.first_searched = search(samples, ()), range(len(samples))
+            found, self.first_searched = many.search_together(), range(len(samples))
         else:
-            self.screening = self.screening or Screening()
-            judge = partial(self._conclude, session)
-            many = SampleSearch(whole, samples, search, judge, self._accuracy, self.screening, loaded.outputs)
             found, self.first_searched = many.run(searches_all=bool(given.inspectors)), many.first
         if loaded.loop:
             rounded = partial(_rounded_outputs, session, loaded.model)

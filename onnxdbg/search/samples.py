@@ -37,6 +37,7 @@ from onnxdbg.measure.outputs import output_error
 from onnxdbg.measure.precision import is_float
 from onnxdbg.search.rewrite.load import Rewrite
 from onnxdbg.search.rewrite.pairs import Counterpart, pair_by_name
+from onnxdbg.search.sizes import is_converted_for_each_size
 from onnxdbg.tolerance.nodes import check_exposed
 from onnxdbg.worker.outcome import Failure, Outcome
 from onnxdbg.worker.runner import OutOfTimeError
@@ -248,6 +249,34 @@ class SampleSearch:
         self._usual: list[float] = []
         self._unexposable: set[str] = set()  # nodes that a search found wrong only while they are exposed
 
+    def search_together(self) -> Found:
+        """All in one search. That may convert anew for any sample, so a match is then tried on one conversion."""
+        session, found = self.session, self._search(self.samples, ())
+        target = session.target.target
+        if (
+            len(self.samples) == 1
+            or found.findings
+            or not found.outputs_explained
+            or session.out_of_time
+            or session.target is session.reference
+            or not target.converts_once
+            or is_converted_for_each_size(target)
+            or self.whole.is_random
+        ):
+            return found
+        self._expected = self._expected or [
+            session.workspace.store({tensor.name: tensor.expected for tensor in one.outputs})
+            for one in found.each
+        ]
+        try:
+            self._screen()
+        except OutOfTimeError:
+            session.note_out_of_time()
+            return replace(found, outputs_explained=False, out_of_time=True, notes=list(session.notes))
+        for at, one in enumerate(found.each[: len(self._screened)]):
+            self._check_repeatable(at, one)
+        return replace(found, findings=self._more[:1])
+
     def run(self, *, searches_all: bool = False) -> Found:
         session = self.session
         try:
@@ -341,8 +370,7 @@ class SampleSearch:
             return Screened()
         errors = {} if metric else {t.name: found.error for t in tensors if (found := output_error(t))}
         error = final_error(tensors, metric) if metric else max(errors.values(), default=0.0)
-        l2 = max((math.inf if tensor.error is None else tensor.error for tensor in tensors), default=0.0)
-        return Screened(Measured(error, errors), l2, mismatch(*tensors) is not None)
+        return Screened(Measured(error, errors), _largest_error(tensors), mismatch(*tensors) is not None)
 
     def _first_to_search(self) -> list[int]:
         """The worst, the first that fails, and the one at which the error sets in most sharply."""
@@ -434,11 +462,11 @@ class SampleSearch:
     def _check_repeatable(self, at: int, searched: GraphResult) -> None:
         """A search converts anew, which would hide a fault that comes from running one conversion many times."""
         before = self._screened[at]
-        now = max([searched.rounded_error, *(tensor.error or 0 for tensor in searched.outputs)])
+        now = max(searched.rounded_error, _largest_error(searched.outputs))
         if (
             self.whole.is_random
             or not before.differs
-            or before.l2 <= LARGE_ERROR_FACTOR * max(now, FLOAT32_L2)
+            or (not before.failure and before.l2 <= LARGE_ERROR_FACTOR * max(now, FLOAT32_L2))
         ):
             return
         if before.failure:
@@ -447,12 +475,16 @@ class SampleSearch:
             kind, what = "values", f"The final outputs differ by {before.l2:.2g} (relative L2)."
         else:
             return
-        self._measured.pop(at)
+        self._measured.pop(at, None)
         why = "That was so when all samples ran on one conversion, and not when this one was searched."
         advice = (
             "The target may keep something from one run to the next, or its answer may change between runs."
         )
         self._more.append(replace(make_finding([], kind, None, [what, why, advice]), sample=at))
+
+
+def _largest_error(tensors: Iterable[Tensor]) -> float:
+    return max((math.inf if tensor.error is None else tensor.error for tensor in tensors), default=0.0)
 
 
 def _identity(finding: Finding) -> tuple[str, ...]:

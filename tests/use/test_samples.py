@@ -130,3 +130,26 @@ def test_a_named_metric_sets_the_final_error(metric):
 def test_an_unknown_metric_is_refused():
     with pytest.raises(OnnxdbgError, match="'top1' and 'cosine'"):
         onnxdbg.diff(parse(ABS), None, "ort", metric="top5")
+
+
+class KeepsFirstSize(Target):
+    """Its mean divides by the size that the conversion ran on first."""
+
+    name, dynamic = "keeps", True
+
+    def convert(self, job):
+        sizes = []
+
+        def run(feeds):
+            sizes.append(next(iter(feeds.values())).size)
+            is_mean = any(node.op_type == "ReduceMean" for node in job.model.graph.node)
+            scale = np.float32(sizes[-1] / sizes[0] if is_mean else 1)
+            return [output * scale for output in on_onnxruntime(job.model, feeds)]
+
+        return run
+
+
+def test_a_few_sizes_also_run_on_one_conversion():
+    model = parse("g (float[n] x) => (float[1] z) { y = Abs(x) z = ReduceMean(y) }")
+    wrong, right = onnxdbg.compare(model, None, [KeepsFirstSize(), "ort"], shapes={"n": [2, 3]}).rows
+    assert right.ok and "from one run to the next" in wrong.findings[0].message
