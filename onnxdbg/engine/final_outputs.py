@@ -84,7 +84,7 @@ class FinalOutputs:
     def all_nan(self) -> list[str]:
         """The outputs that are nothing but NaN on the reference, on every sample. Any wrong node would agree."""
         by_output = zip(*self._found.sample_outputs, strict=True)
-        return [each[0].name for each in by_output if all(_is_all_nan(tensor) for tensor in each)]
+        return [each[0].name for each in by_output if all(is_all_nan(tensor) for tensor in each)]
 
     def findings(self) -> list[Finding]:
         error = self.final_error
@@ -246,7 +246,7 @@ def _ask(metric: Metric, outputs: Sequence[Tensor], side: str) -> float:
     return float(answer)
 
 
-def _is_all_nan(tensor: Tensor) -> bool:
+def is_all_nan(tensor: Tensor) -> bool:
     values = tensor.expected if is_float(tensor.expected_dtype or "") else None
     return values is not None and bool(values.size and np.isnan(values.flat[0]) and np.isnan(values).all())
 

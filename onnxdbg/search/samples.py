@@ -22,7 +22,7 @@ from onnxdbg.base.store import Stored, numpy_dtype
 from onnxdbg.base.thresholds import COMPARABLE_FACTOR, FLOAT32_L2, LARGE_ERROR_FACTOR
 from onnxdbg.engine.batches import parts
 from onnxdbg.engine.cases import with_types
-from onnxdbg.engine.final_outputs import Accuracy, final_error
+from onnxdbg.engine.final_outputs import Accuracy, final_error, is_all_nan
 from onnxdbg.engine.found import Found, Measured, gather
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.reference_run import run_reference
@@ -135,6 +135,7 @@ class Screened:
     l2: float = math.inf  # the largest plain error of an output
     differs: bool = True  # by more than one node may
     failure: Failure | None = None
+    all_nan: tuple[str, ...] = ()  # the reference's outputs that prove nothing
 
 
 @dataclass
@@ -370,7 +371,9 @@ class SampleSearch:
             return Screened()
         errors = {} if metric else {t.name: found.error for t in tensors if (found := output_error(t))}
         error = final_error(tensors, metric) if metric else max(errors.values(), default=0.0)
-        return Screened(Measured(error, errors), _largest_error(tensors), mismatch(*tensors) is not None)
+        all_nan = tuple(tensor.name for tensor in tensors if is_all_nan(tensor))
+        differs = mismatch(*tensors) is not None
+        return Screened(Measured(error, errors), _largest_error(tensors), differs, all_nan=all_nan)
 
     def _first_to_search(self) -> list[int]:
         """The worst, the first that fails, and the one at which the error sets in most sharply."""
@@ -385,7 +388,9 @@ class SampleSearch:
         worst = sorted(ran, key=lambda at: (-(screened[at].measured.error or 0), -screened[at].l2))
         # The sites of a rewrite are ranked on these samples, so it gets a few more.
         more = [0, *worst[1:2]] if self.whole.rewrite or not worst else []
-        return sorted({*failed[:1], *onsets[:1], *worst[:1], *more})
+        # The report tells of NaN on the reference from the samples that it keeps, so they must be of each sort.
+        sorts = {screened[at].all_nan: at for at in reversed([*worst[:1], *ran])}
+        return sorted({*failed[:1], *onsets[:1], *sorts.values(), *more})
 
     def _search_more(self, first: Found, searches_all: bool) -> None:
         """Each other sample that stands out: those with a suspect node in order, then the others by their error."""

@@ -153,3 +153,12 @@ def test_a_few_sizes_also_run_on_one_conversion():
     model = parse("g (float[n] x) => (float[1] z) { y = Abs(x) z = ReduceMean(y) }")
     wrong, right = onnxdbg.compare(model, None, [KeepsFirstSize(), "ort"], shapes={"n": [2, 3]}).rows
     assert right.ok and "from one run to the next" in wrong.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("negative", "status"), [([0], "match"), (range(1, 12), "match"), (range(12), "inconclusive")]
+)
+def test_nan_on_the_reference_is_judged_over_all_samples(negative, status):
+    model = parse("g (float[4] x) => (float[4] y) { y = Log(x) }")
+    report = onnxdbg.diff(model, samples(12, negative=negative), "ort")
+    assert report.status == status and "NaN or infinity on the reference too" in repr(report)
