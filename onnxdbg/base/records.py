@@ -295,7 +295,7 @@ class Result:
     changes: list[str] = field(
         default_factory=list
     )  # that loading made, so the target never saw the file as it is
-    size_limit: str = ""  # what a match does not say about other sizes of a dynamic model
+    size_limit: str = ""  # what a match does not say about other sizes, or about some samples' nodes
     sample_errors: list[float | None] = field(default_factory=list)  # the final error of each sample or call
     # The samples behind the steps. The one whose tensors are shown is first.
     searched: list[int] = field(default_factory=list)

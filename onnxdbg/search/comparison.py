@@ -208,7 +208,8 @@ class _Run:
 
         shapes = [{t.name: t.expected_shape or () for t in one.inputs} for one in found.each]
         shapes = list(map(shapes_of, self.loaded.samples)) if self.loaded else shapes
-        return replace(found, size_limit=size_limit(found.model, shapes, self.comparison.target))
+        limits = size_limit(found.model, shapes, self.comparison.target), found.size_limit
+        return replace(found, size_limit="; ".join(filter(None, limits)))
 
     def _find(self, session: Session) -> Found:
         # Only now, since onnx takes a while to import and the workers can load meanwhile.

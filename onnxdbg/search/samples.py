@@ -100,6 +100,12 @@ class WholeModel:
     def is_random(self) -> bool:
         return bool(self._graphs[0].random)
 
+    @property
+    def containers(self) -> list[str]:
+        """The operators with a body, into which an exposed run cannot look."""
+        graph, nodes = self._graphs[1], self._graphs[1].nodes
+        return sorted({nodes[at].op_type for at in range(len(graph)) if graph.is_container(at)})
+
     @cached_property
     def _graphs(self) -> list[Graph]:
         return [
@@ -306,7 +312,21 @@ class SampleSearch:
             converted_graph=found.converted_graph,
             numbers=numbers,
             measured=measured,
+            size_limit=self._limit(),
         )
+
+    def _limit(self) -> str:
+        """For the headline of a match: the nodes that some samples checked only through what follows them."""
+        if self.session.target is self.session.reference:
+            return ""
+        searched, total = self._kept.keys() | self._cleared, len(self.samples)
+        if (seen := len(searched | self._suspects.keys())) < total:
+            return f"all final outputs were checked, but the nodes on only {seen:,} of {total:,} runs"
+        if len(searched) < total and (containers := self.whole.containers):
+            return (
+                f"the nodes inside {some(containers, 2)} were checked on {len(searched):,} of {total:,} runs"
+            )
+        return ""
 
     def _of(self, at: int) -> Screened:
         return self._screened[at] if at < len(self._screened) else Screened()

@@ -162,3 +162,23 @@ def test_nan_on_the_reference_is_judged_over_all_samples(negative, status):
     model = parse("g (float[4] x) => (float[4] y) { y = Log(x) }")
     report = onnxdbg.diff(model, samples(12, negative=negative), "ort")
     assert report.status == status and "NaN or infinity on the reference too" in repr(report)
+
+
+def exposes_nothing(model, feeds):
+    if len(model.graph.output) > 1:
+        raise RuntimeError("one output only")
+    return on_onnxruntime(model, feeds)
+
+
+def test_the_headline_says_which_nodes_were_not_checked_on_every_sample():
+    branches = """g (float[4] x) => (float[4] z) {
+        c = Constant<value=bool{1}>()
+        z = If(c)<then_branch=t() => (float[4] y) { y = Abs(x) }, else_branch=e() => (float[4] n) { n = Neg(x) }>
+    }"""
+
+    def headline(text, target):
+        return repr(onnxdbg.diff(parse(text), samples(12), target)).splitlines()[0]
+
+    assert headline(branches, "ort").endswith("the nodes inside If were checked on 1 of 12 runs")
+    assert headline(ABS, exposes_nothing).endswith("the nodes on only 1 of 12 runs")
+    assert "of 12" not in headline(ABS, "ort")
