@@ -273,7 +273,7 @@ class _Gate:
             )
         rounding = min(MAX_ERROR, LARGE_ERROR_FACTOR * (tensor.limit.l2 if tensor.limit else FLOAT32_L2))
         for sample, (error, old) in enumerate(zip(errors, accepted, strict=True)):
-            where = f" on sample {sample}" if len(errors) > 1 else ""
+            where = f" {'at call' if report.calls else 'on sample'} {sample}" if len(errors) > 1 else ""
             if math.isnan(error) and then and not math.isnan(old) and report.findings:
                 yield f"was given{where} in the accepted run, and now it is not"
             elif _has_grown(error, old, rounding if then else report.max_error):

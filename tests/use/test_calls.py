@@ -14,6 +14,7 @@ from planting import blamed, on_onnxruntime
 import onnxdbg
 from onnxdbg import OnnxdbgError
 from onnxdbg.cli import main
+from onnxdbg.testing import assert_matches
 
 
 @pytest.fixture(scope="module")
@@ -191,3 +192,8 @@ def test_the_command_line(feedback, tmp_path, capsys):
 def test_bad_feedback_is_refused(keywords, words):
     with pytest.raises(OnnxdbgError, match=words):
         onnxdbg.diff(running_sum(), START, "ort", **keywords)
+
+
+def test_the_gate_fails_at_the_call_where_an_accepted_fault_now_begins(late_fault):
+    with pytest.raises(AssertionError, match=r"Worse: .* at call \d+, and"):
+        assert_matches(decoder(), PROMPT, WrongFrom(5), feedback=True, accept=late_fault)
