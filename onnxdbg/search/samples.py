@@ -282,7 +282,10 @@ class SampleSearch:
             return replace(found, outputs_explained=False, out_of_time=True, notes=list(session.notes))
         for at, one in enumerate(found.each[: len(self._screened)]):
             self._check_repeatable(at, one)
-        return replace(found, findings=self._more[:1])
+        if not self._more:
+            return found
+        measured = [self._of(at).measured for at in range(len(self.samples))]
+        return replace(found, findings=self._more[:1], measured=measured)
 
     def run(self, *, searches_all: bool = False) -> Found:
         session = self.session

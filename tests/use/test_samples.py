@@ -153,6 +153,7 @@ def test_a_few_sizes_also_run_on_one_conversion():
     model = parse("g (float[n] x) => (float[1] z) { y = Abs(x) z = ReduceMean(y) }")
     wrong, right = onnxdbg.compare(model, None, [KeepsFirstSize(), "ort"], shapes={"n": [2, 3]}).rows
     assert right.ok and "from one run to the next" in wrong.findings[0].message
+    assert wrong.report.sample_errors == [0, pytest.approx(0.5)]
 
 
 @pytest.mark.parametrize(
