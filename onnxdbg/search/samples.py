@@ -255,6 +255,7 @@ class SampleSearch:
         # Errors that a search has accounted for. Where rounding adds up, or a rewrite is lossy, every sample has one.
         self._usual: list[float] = []
         self._unexposable: set[str] = set()  # nodes that a search found wrong only while they are exposed
+        self._stopped_at: int | None = None  # the exposed run failed on this sample, and not on those before
 
     def search_together(self) -> Found:
         """All in one search. That may convert anew for any sample, so a match is then tried on one conversion."""
@@ -379,6 +380,7 @@ class SampleSearch:
         except OnnxdbgError:  # the reference cannot run the rewrite, which the search has reported
             return
         if not session.out_of_time and (unseen := [at for at in left if at not in self._suspects]):
+            self._stopped_at = unseen[0] if self._suspects else None
             session.note(
                 f"The nodes could not all be exposed in one run, so {count(len(unseen), 'sample')} "
                 f"{'was' if len(unseen) == 1 else 'were'} searched only where the final outputs differ."
@@ -418,7 +420,9 @@ class SampleSearch:
     def _search_more(self, first: Found, searches_all: bool) -> None:
         """Each other sample that stands out: those with a suspect node in order, then the others by their error."""
         left = [at for at in range(len(self.samples)) if at not in self._kept and at not in self._cleared]
-        searched, _ = self._search_each(left, lambda at: bool(self._new_suspects(at)), PATIENCE)
+        searched, _ = self._search_each(
+            left, lambda at: at == self._stopped_at or bool(self._new_suspects(at)), PATIENCE
+        )
         left = sorted(set(left) - searched, key=lambda at: (-self._of(at).l2, at))
         # What is left of a model that does not convert is slow to search, and so is a lossy rewrite.
         patience = 0 if first.sites or any(one.kind in FAILURES for one in first.findings) else PATIENCE

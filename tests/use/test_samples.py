@@ -183,3 +183,16 @@ def test_the_headline_says_which_nodes_were_not_checked_on_every_sample():
     assert headline(branches, "ort").endswith("the nodes inside If were checked on 1 of 12 runs")
     assert headline(ABS, exposes_nothing).endswith("the nodes on only 1 of 12 runs")
     assert "of 12" not in headline(ABS, "ort")
+
+
+def test_the_sample_on_which_the_exposed_run_fails_is_searched():
+    def target(model, feeds):
+        is_negative = any((value < 0).all() for value in feeds.values())
+        return (
+            exposes_nothing(model, feeds)
+            if is_negative and len(model.graph.output) > 1
+            else abs_as_relu(model, feeds)
+        )
+
+    report = onnxdbg.diff(parse(ABS.replace("Sqrt(y)", "Sub(y, y)")), samples(12, negative=[9]), target)
+    assert blamed(report) == [("values", ["abs"])] and report.findings[0].sample == 9
