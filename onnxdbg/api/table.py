@@ -250,6 +250,7 @@ def _remarks(row: Row, said_elsewhere: str = "") -> str:
     if report.ok:
         limits = [f"only with help: {'; '.join(report.help)}"] if report.help else []
         limits += summary.changed(report)
+        limits += [] if (flip := summary.first_flip(report)) is None else [f"another token at call {flip}"]
         limits += [report.size_limit] if report.size_limit not in ("", said_elsewhere) else []
         return "; ".join(limits) or "none"
     why = [

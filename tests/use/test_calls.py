@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from decoders import PROMPT, START, Counting, WrongFrom, decoder, generate, running_sum
+from interpreting import Interpreter
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from planting import blamed, on_onnxruntime
 
@@ -197,3 +198,16 @@ def test_bad_feedback_is_refused(keywords, words):
 def test_the_gate_fails_at_the_call_where_an_accepted_fault_now_begins(late_fault):
     with pytest.raises(AssertionError, match=r"Worse: .* at call \d+, and"):
         assert_matches(decoder(), PROMPT, WrongFrom(5), feedback=True, accept=late_fault)
+
+
+def favour_token_1(logits, run):
+    return logits + abs(logits) * 1e-6 * (np.arange(logits.shape[-1]) == 1)
+
+
+def test_a_row_that_matches_tells_of_a_flipped_token():
+    tied = decoder()
+    head = tied.graph.initializer[-1]
+    head.CopyFrom(onnx.numpy_helper.from_array(np.ones(head.dims, np.float32), "head"))
+    nudged = Interpreter([("logits", favour_token_1)])
+    table = onnxdbg.compare(tied, PROMPT, [nudged], feedback=True, calls=2)
+    assert table.ok and "another token at call 0" in repr(table)
