@@ -50,6 +50,7 @@ _ACCEPTED = {
     "final_error": _NUMBER,
     "status": str,
     "all_nan": [str],
+    "calls": int,
     "help": (list, type(None)),
     "fingerprints": {str: FINGERPRINT},
 }
@@ -130,6 +131,7 @@ def summarize(report: Mapping[str, Any], places: Places | None = None) -> Baseli
         "final_error": _rounded(report.get("final_error")),
         "status": report["status"],
         "all_nan": report.get("all_nan", []),
+        "calls": len(report.get("calls") or ()),
         "help": report.get("help"),  # None where an earlier release did not record it
         "fingerprints": {
             s["node"]: places.fingerprint(s["node"]) for s in steps if places and s["node"] in named

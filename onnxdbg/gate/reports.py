@@ -29,6 +29,7 @@ NOTHING: Baseline = {
     "unchecked": {},
     "outputs": {},
     "all_nan": [],
+    "calls": 0,
     "fingerprints": {},
 }
 MOST_REMARKS = 10
@@ -224,6 +225,11 @@ class _Gate:
         report = self.report
         if report.final_error is not None and math.isnan(report.final_error):
             return "max_error could not be checked, since the whole model's outputs were not compared."
+        if len(report.calls) < (calls := self.baseline["calls"]):
+            return (
+                f"The accepted run made {count(calls, 'call')} in a loop, and this one {len(report.calls)}. "
+                "Give the same feedback= and calls= (--feedback, --calls), or accept again."
+            )
         new_nan = [name for name in report.all_nan if name not in self.baseline["all_nan"]]
         if report.all_nan and (new_nan or len(report.all_nan) == len(report.outputs)):
             return (

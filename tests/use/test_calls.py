@@ -200,6 +200,15 @@ def test_the_gate_fails_at_the_call_where_an_accepted_fault_now_begins(late_faul
         assert_matches(decoder(), PROMPT, WrongFrom(5), feedback=True, accept=late_fault)
 
 
+def test_a_gate_that_was_accepted_with_a_loop_does_not_pass_without_it(tmp_path):
+    onnx.save(decoder(), model := tmp_path / "model.onnx")
+    np.savez(inputs := tmp_path / "inputs.npz", **PROMPT)
+    command = ["diff", str(model), "--inputs", str(inputs), "--target", "ort"]
+    loop, known = ["--feedback", "auto", "--calls", "3"], str(tmp_path / "known.json")
+    assert main([*command, *loop, "--write-accepted", known]) == 0
+    assert (main([*command, *loop, "--accept", known]), main([*command, "--accept", known])) == (0, 3)
+
+
 def favour_token_1(logits, run):
     return logits + abs(logits) * 1e-6 * (np.arange(logits.shape[-1]) == 1)
 
