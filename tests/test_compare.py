@@ -136,7 +136,7 @@ def test_the_reference_runs_once_and_timed_runs_are_warm_and_alone(tmp_path):
         first, *warm = (ended - began for began, ended in timed)
         assert min(warm) <= row.run_seconds < first
         others = [entry for other in {*names} - {name} for entry in entries(tmp_path, other)]
-        assert all(ended < timed[0][0] or began > timed[-1][1] for *_, began, ended in others)
+        assert all(ended < timed[1][0] or began > timed[-1][1] for *_, began, ended in others)
 
 
 @pytest.mark.parametrize(

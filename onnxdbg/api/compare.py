@@ -1,8 +1,8 @@
 """`compare`: one model on several targets.
 
-The reference runs first, and every search is given its runs. The targets then take their turns in small groups.
-Each one converts and runs the untouched model while nothing else is at work, which gives its times and the first
-run of its search. After that the group's searches run side by side, and the next group's converters load.
+The reference runs first, and every search is given its runs. The targets then take their turns in groups. A group
+converts the untouched model side by side, and each target then times its runs while nothing else is at work. After
+that the group's searches run side by side, each beginning with the run that was timed.
 """
 
 from __future__ import annotations
@@ -48,7 +48,8 @@ if TYPE_CHECKING:
     from onnxdbg.graph.model import Model
     from onnxdbg.repairing.result import Repair
 
-GROUP = 2  # targets that are searched side by side; the pool keeps their workers and the next group's warm
+GROUP = 6  # targets whose workers are alive together; the pool keeps that many warm
+THREADS = 2
 COPIES_OF_WEIGHTS = 8  # that one search may hold in memory, with its converter
 
 
@@ -109,6 +110,7 @@ class _Entry:
     loaded: Loaded | None = None  # None where it cannot share the reference's runs
     journal: Journal = field(default_factory=Journal)
     info: TargetInfo | None = None
+    runner: Runner | None = None  # with the conversion that is timed
     timed: Outcome = field(default_factory=Outcome)
     spent: float = 0.0  # seconds of its budget
     report: Report | None = None
@@ -141,23 +143,27 @@ class _Run:
         self, entries: list[_Entry], bar: Progress, progress: bool, fix: list[str], repairs: bool
     ) -> None:
         self.entries, self.bar, self.progress, self.fix, self.repairs = entries, bar, progress, fix, repairs
-        self._width = min(GROUP, pool.cores())
-        self._threads = ThreadPoolExecutor(self._width, "onnxdbg-compare")
+        self._group_size = GROUP
+        self._threads = ThreadPoolExecutor(min(THREADS, pool.cores()), "onnxdbg-compare")
+        self._sessions = contextlib.ExitStack()
         self._busy: dict[Future[None], _Entry] = {}
         self._stopped = threading.Event()
 
     def table(self) -> Table:
         try:
-            waiting, loaded = list(self.entries), self._width
-            self._start(self._load, waiting[:loaded])
+            waiting = list(self.entries)
+            self._start(self._load, waiting[:THREADS])
             self._share_reference([entry for entry in waiting if entry.shares_reference])
             self._wait()
             while waiting:
-                group, waiting = waiting[: self._width], waiting[self._width :]
-                for entry in group:
-                    self._attempt(self._time_first, entry)
-                self._start(self._search, group)
-                self._start(self._load, [entry for entry in waiting[: self._width] if entry.info is None])
+                group, waiting = waiting[: self._group_size], waiting[self._group_size :]
+                slowest_first = sorted(group, key=lambda entry: not entry.comparison.target.compiles_slowly)
+                with contextlib.ExitStack() as self._sessions:
+                    self._start(self._convert, slowest_first)
+                    self._wait()
+                    for entry in group:
+                        self._attempt(self._time_first, entry)
+                self._start(self._search, sorted(group, key=lambda entry: -entry.spent))
                 self._wait()
                 for entry in group:
                     self._attempt(self._time_and_repair, entry)
@@ -271,16 +277,42 @@ class _Run:
         for entry, model in zip(entries, models, strict=True):
             entry.loaded = replace(loaded, model=model, workspace=_RowWorkspace(loaded.workspace))
             entry.journal = journal.rewound()
-        if GROUP * COPIES_OF_WEIGHTS * loaded.model.weight_bytes() > psutil.virtual_memory().available:
-            self._width = 1
+        fitting = psutil.virtual_memory().available // max(COPIES_OF_WEIGHTS * loaded.model.weight_bytes(), 1)
+        self._group_size = max(1, min(GROUP, fitting))
+
+    def _convert(self, entry: _Entry) -> None:
+        """Its worker keeps the conversion until `_sessions` closes."""
+        if entry.loaded and entry.is_timed_first:
+            session = self._sessions.enter_context(self._timing(entry, entry.loaded.workspace))
+            entry.runner = session.runner(entry.comparison.target, session.timeout)
+            entry.info = entry.runner.info
+            if entry.comparison.target.converts_once:
+                entry.timed = self._run_timed(entry, repeats=False)
+        elif entry.info is None:
+            self._load(entry)
 
     def _time_first(self, entry: _Entry) -> None:
-        if entry.loaded and entry.is_timed_first:
-            began, loaded = time.monotonic(), entry.loaded
-            with self._timing(entry, loaded.workspace, entry.journal) as session:
-                runner = _within_budget(session, entry.comparison.target)
-                entry.timed = runner.run(loaded.model, loaded.samples[0], explain=True, timed=True)
-            entry.journal, entry.spent = entry.journal.rewound(), time.monotonic() - began
+        """The run is then the first of the search, so a failure of a later one becomes a finding."""
+        if entry.loaded and entry.runner:
+            first, model = entry.timed, entry.loaded.model
+            later = first if first.failure else self._run_timed(entry, repeats=True)
+            is_complete = later.failure or not first.values
+            entry.timed = later if is_complete else replace(first, run_seconds=later.run_seconds)
+            if entry.timed.failure or entry.timed.values:
+                key = Journal.key(entry.comparison.target, model, None)
+                entry.journal.add(key, entry.loaded.samples[0], entry.timed)
+                entry.journal = entry.journal.rewound()
+
+    def _run_timed(self, entry: _Entry, *, repeats: bool) -> Outcome:
+        assert entry.loaded and entry.runner
+        began, model, feeds = time.monotonic(), entry.loaded.model, entry.loaded.samples[0]
+        entry.runner.deadline = began + entry.comparison.budget - entry.spent
+        try:
+            return entry.runner.run(model, feeds, explain=True, timed=True, repeats=repeats)
+        except OutOfTimeError:
+            return Outcome()
+        finally:
+            entry.spent += time.monotonic() - began
 
     def _search(self, entry: _Entry) -> None:
         given = entry.comparison
@@ -303,26 +335,19 @@ class _Run:
         """The times of the model that a finished comparison gave to its target, if that ran."""
         if any(tensor.actual_dtype for tensor in compared.result.outputs):
             with self._timing(entry) as session:
-                runner = _within_budget(session, compared.comparison.target)
-                outcome = runner.run(*_as_run(session, entry.comparison, compared), timed=True)
+                runner = session.runner(compared.comparison.target, session.timeout)
+                runner.deadline = session.deadline
+                outcome = runner.run(*_as_run(session, entry.comparison, compared), timed=True, repeats=True)
                 return replace(outcome, values={})
         return Outcome()
 
     @contextlib.contextmanager
-    def _timing(
-        self, entry: _Entry, workspace: Workspace | None = None, journal: Journal | None = None
-    ) -> Iterator[Session]:
+    def _timing(self, entry: _Entry, workspace: Workspace | None = None) -> Iterator[Session]:
         given = entry.comparison
-        session = Session(None, given.timeout, given.budget, self._show(entry), workspace, journal)
+        session = Session(None, given.timeout, given.budget, self._show(entry), workspace)
         with session, contextlib.suppress(OutOfTimeError):
             session.tell("converting and timing")
             yield session
-
-
-def _within_budget(session: Session, target: Any) -> Runner:
-    runner = session.runner(target, session.timeout)
-    runner.deadline = session.deadline
-    return runner
 
 
 def _as_run(session: Session, given: Comparison, compared: Compared) -> tuple[Model, Values]:

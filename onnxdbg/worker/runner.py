@@ -109,18 +109,21 @@ class Runner:
         until: str | None = None,
         experiment: dict[str, Any] | None = None,
         timed: bool = False,
+        repeats: bool = False,
     ) -> Outcome:
         """A fault of the target comes back as `Outcome.failure`. With `until`, there may be no values.
 
         A recent conversion of the same model is used if it has not had these feeds. So a run that is repeated,
-        as to see whether the target is stable, is always converted again. With `timed`, `run_seconds` is the
-        median of further runs, or None where the timeout leaves no room for them.
+        as to see whether the target is stable, is always converted again. `timed` converts as for production.
+        With `repeats`, `run_seconds` is the median of further runs, or None where the timeout leaves no room for
+        them. Those go on from an earlier `timed` run if there was one, and there are then no values.
         """
         # Freeing a module can be what crashes, and a random node goes on from its last draw.
         is_plain = until is None and not experiment and self.doubts_crashes and not _is_random(model)
         with self._sent(model) as sent:
             request = {"model": sent, "explain": explain, "until": until, "experiment": experiment}
-            request |= {"timed": timed, "reuse": "new feeds" if is_plain and not timed else "never"}
+            request |= {"timed": timed, "repeats": repeats}
+            request["reuse"] = "always" if timed else "new feeds" if is_plain else "never"
             return self._run(model, feeds, request)
 
     def run_each(self, model: Model, samples: Iterable[Mapping[str, Stored]]) -> Iterator[Outcome]:

@@ -94,6 +94,7 @@ class Server:
         experiment: dict[str, Any] | None,
         reuse: str,
         timed: bool = False,
+        repeats: bool = False,
     ) -> dict[str, Any]:
         """`reuse` is "never", "always", or "new feeds", with which a run that is repeated is converted again."""
         from onnxdbg.base.errors import OnnxdbgError
@@ -109,7 +110,7 @@ class Server:
 
         values = read_feeds()
         reuse = reuse if self.target.converts_once else "never"
-        key = "" if reuse == "never" else self._key(model, stored, values)
+        key = "" if reuse == "never" else f"{timed} {self._key(model, stored, values)}"
         fed = key and digest([values[name] for name in sorted(values)])
         kept = self.kept.pop(key, None)
         if kept and (
@@ -123,11 +124,12 @@ class Server:
         job, began = kept.conversion.job, time.perf_counter()
         job.timed = timed
         try:
-            outputs, ended = kept.conversion.run(values), time.perf_counter()
+            is_warm = repeats and reply["reused"]
+            outputs, ended = {} if is_warm else kept.conversion.run(values), time.perf_counter()
             written = write_values(Path(out), outputs)
-            split = job.run_began if job.run_began <= ended else began
+            split = job.run_began if began <= job.run_began <= ended else began
             seconds: float | None = ended - split
-            if timed:
+            if repeats:
                 has_time = time.perf_counter() - began + 2 * (ended - split) + SLOW_TIMING_SECONDS < timeout
                 seconds = kept.conversion.time_warm_runs(read_feeds) if has_time else None
             reply |= {
