@@ -288,8 +288,8 @@ def main() -> None:
         server.answer(request)
         if action == "load":
             gc.freeze()  # later collections then skip the converter's own objects
-        elif time.monotonic() - began > TRIM_AFTER_SECONDS:
-            give_memory_back()
+        elif time.monotonic() - began > TRIM_AFTER_SECONDS and not request.get("timed"):
+            give_memory_back()  # not after a timed run, since another target's comes next
 
 
 if __name__ == "__main__":
