@@ -141,7 +141,7 @@ def test_the_reference_runs_once_and_timed_runs_are_warm_and_alone(tmp_path):
 
 @pytest.mark.parametrize(
     ("seconds", "wanted", "most_runs"),
-    [([0.001], 0.001, 100), ([5.0], 5.0, 1), ([0.2, 0.1, 0.08, 0.07, 0.06, 0.04], 0.04, 25)],
+    [([0.001], 0.001, 200), ([5.0], 5.0, 1), ([0.2, 0.1, 0.08, 0.07, 0.06, 0.04], 0.04, 25)],
     ids=["quick", "slow", "warming up"],
 )
 def test_timing_goes_on_until_the_runs_are_steady_and_no_longer(seconds, wanted, most_runs, monkeypatch):

@@ -305,6 +305,8 @@ class _Run:
 
     def _run_timed(self, entry: _Entry, *, repeats: bool) -> Outcome:
         assert entry.loaded and entry.runner
+        if repeats:
+            pool.wait_until_quiet()
         began, model, feeds = time.monotonic(), entry.loaded.model, entry.loaded.samples[0]
         entry.runner.deadline = began + entry.comparison.budget - entry.spent
         try:
@@ -337,6 +339,7 @@ class _Run:
             with self._timing(entry) as session:
                 runner = session.runner(compared.comparison.target, session.timeout)
                 runner.deadline = session.deadline
+                pool.wait_until_quiet()
                 outcome = runner.run(*_as_run(session, entry.comparison, compared), timed=True, repeats=True)
                 return replace(outcome, values={})
         return Outcome()

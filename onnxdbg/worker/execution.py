@@ -32,7 +32,7 @@ TOLD = (
     "fixed_shapes",
     "observed",
 )  # by a job, to its outcome
-TIMING_SECONDS, MOST_TIMED_RUNS = 0.25, 100
+TIMING_SECONDS, MOST_TIMED_RUNS = 0.6, 200
 SLOW_TIMING_SECONDS, LEAST_TIMED_RUNS = 2.0, 3
 STEADY = 0.85  # of the earlier runs' time; later runs that take less are still getting faster
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")

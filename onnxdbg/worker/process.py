@@ -27,6 +27,7 @@ from onnxdbg.worker.serve import MARK
 
 POLL_SECONDS = 0.1  # Windows delivers Ctrl-C only between waits
 MOST_IDLE = 8
+MOST_QUIET_POLLS = 20
 VOLATILE = ("PYTEST_CURRENT_TEST",)  # changes with every test, and means nothing to a converter
 QUIET = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:replace"}
 
@@ -175,6 +176,23 @@ def release(worker: Worker) -> None:
         _idle.append(worker)
         while len(_idle) > MOST_IDLE:
             _idle.pop(0).kill()
+
+
+def wait_until_quiet() -> None:
+    """Before timing. The threads of many runtimes spin for up to a second after a run, and would take a core."""
+
+    def cpu_seconds() -> float:
+        total = 0.0
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                total += sum(child.cpu_times()[:2])
+        return total
+
+    for _ in range(MOST_QUIET_POLLS):
+        before = cpu_seconds()
+        time.sleep(POLL_SECONDS)
+        if cpu_seconds() - before < POLL_SECONDS / 4:
+            return
 
 
 def cores() -> int:
