@@ -27,6 +27,7 @@ from onnxdbg.worker.process import cores
 
 MOST_RETRIES = 7
 SLOW_NODES = 32  # from here on, a slow converter takes longer to compile a graph than to start
+VERY_SLOW_NODES = 500  # and from here on, many seconds
 MOST_DOUBLED_BYTES = 512 << 20  # of weights, which a second worker holds again
 # Given other values for some inputs, the nodes and their outputs: the judged side's values, or none.
 Rerun = Callable[[Mapping[str, Stored], Sequence[int], Sequence[str]], Mapping[str, Stored]]

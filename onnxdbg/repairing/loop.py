@@ -11,6 +11,7 @@ from onnxdbg.base.errors import OnnxdbgError, is_full
 from onnxdbg.base.phrases import some
 from onnxdbg.base.records import Finding, Result, Tensor
 from onnxdbg.base.status import ACCURACY
+from onnxdbg.engine.subgraphs import VERY_SLOW_NODES
 from onnxdbg.graph.model import Model
 from onnxdbg.inputs import assumptions
 from onnxdbg.measure.compare import mismatch
@@ -32,7 +33,6 @@ from onnxdbg.worker.outcome import Outcome
 from onnxdbg.worker.runner import OutOfTimeError, exhausted
 
 MOST_ROUNDS = 12
-SLOW_CHECK_NODES = 500
 # Rounding adds up along a model. On correct conversions it reached 3 times a node's limit in float32, and 8 times
 # in bfloat16. Outputs that differ by more are not called repaired, whatever explains it.
 ADDED_UP = 10
@@ -280,7 +280,7 @@ class _Loop:
 
         self.runs.release()
         first, graph, self._was_cut_short = self.request.comparison, self.model.proto.graph, False
-        is_slow = self.runs.target.compiles_slowly and len(graph.node) >= SLOW_CHECK_NODES
+        is_slow = self.runs.target.compiles_slowly and len(graph.node) >= VERY_SLOW_NODES
         kept = {value.name for value in graph.input} | {name for node in graph.node for name in node.output}
         self.checked = self.request.compare(
             lambda *_: self.runs.show("checking the repaired model"),

@@ -5,6 +5,7 @@ import json
 import os
 
 import pytest
+from onnx.helper import make_node
 from planting import Planted, X, blamed, chain
 
 import onnxdbg
@@ -131,7 +132,7 @@ def test_a_repairs_check_compiles_the_rest_only_once_it_finds_nothing_new(is_cur
             raise RuntimeError("no kernel")
 
     def repair(least_nodes):
-        monkeypatch.setattr("onnxdbg.repairing.loop.SLOW_CHECK_NODES", least_nodes)
+        monkeypatch.setattr("onnxdbg.repairing.loop.VERY_SLOW_NODES", least_nodes)
         (folder := tmp_path / str(least_nodes)).mkdir()
         target, model = Logged(folder, check), chain(20, ("Neg", "Sinh"))
         target.compiles_slowly = True
@@ -146,3 +147,22 @@ def test_a_repairs_check_compiles_the_rest_only_once_it_finds_nothing_new(is_cur
     (plain, before), (quick, after) = repair(1000), repair(0)
     assert (quick.status, quick.edits, quick.report.coverage) == (plain.status, plain.edits, 1)
     assert (quick.status == "repaired" and after < before) if is_curable else quick.status == "partial"
+
+
+def test_a_fault_in_size_arithmetic_costs_a_failing_model_no_second_compile(tmp_path, monkeypatch):
+    model = chain(LENGTH)
+    model.graph.node[40].op_type = "Erf"
+    model.graph.node.extend(
+        [make_node("Shape", ["x"], ["s"], "shape"), make_node("Cast", ["s"], ["sizes"], "cast", to=1)]
+    )
+    model.graph.output.add(name="sizes").type.tensor_type.elem_type = 1
+
+    def search(least_nodes):
+        monkeypatch.setattr("onnxdbg.search.target.search.VERY_SLOW_NODES", least_nodes)
+        (folder := tmp_path / str(least_nodes)).mkdir()
+        target = Logged(folder, refusing("Erf"), {"cast": "values"})
+        target.compiles_slowly = target.one_at_a_time = True
+        return sorted(blamed(onnxdbg.diff(model, X, target))), len(target.entries("codegen", least_nodes=32))
+
+    found = [("unsupported", ["n40"]), ("values", ["cast"])]
+    assert (search(1000), search(0)) == ((found, 4), (found, 2))

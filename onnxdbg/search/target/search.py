@@ -7,7 +7,8 @@ from functools import partial
 
 from onnxdbg.engine.probes import Probes
 from onnxdbg.engine.reasons import Reason
-from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.engine.subgraphs import VERY_SLOW_NODES, SubgraphRun, SubgraphRunner
+from onnxdbg.graph.index import Origin
 from onnxdbg.search.target import evidence
 from onnxdbg.search.target.exposed import ExposedRun, HiddenNodes, run_exposed
 from onnxdbg.search.target.failures import FailureSearch
@@ -21,6 +22,7 @@ from onnxdbg.search.target.substituted import (
 )
 from onnxdbg.search.target.suspects import Suspects
 from onnxdbg.search.target.whole_model import blame_failure, blame_inputs, blame_value_info, judge_by_outputs
+from onnxdbg.tolerance.nodes import check_exposed
 from onnxdbg.worker.outcome import Failure, same_fault
 from onnxdbg.worker.runner import OutOfTimeError
 
@@ -42,6 +44,7 @@ class GraphSearch:
         self._first_failure: Failure | None = None
         self._failure_is_reported = False  # that of the untouched run
         self._asked_about_sizes = False
+        self._tried_size_arithmetic = False
 
     def run(self) -> SearchState:
         state, runner = self.state, self.runner
@@ -111,6 +114,8 @@ class GraphSearch:
         for live in self._rounds():
             if self.session.has_enough and not self.runner.run(live, until="compile").failure:
                 return self.state.leave_unchecked(Reason.NOT_REACHED)
+            if self._finds_a_fault_in_sizes(live):
+                continue
             # 2. Untouched: run it as the user would. A failure leaves nothing to compare, and goes to step 5.
             self.runner.expose_ahead(live)
             whole = self._run_untouched(live)
@@ -152,6 +157,22 @@ class GraphSearch:
             before, progress = progress, len(self.state.substituted) + self.runner.adaptations
             assert progress > before, "a round of the search made no progress"
             yield self.state.live
+
+    def _finds_a_fault_in_sizes(self, live: list[int]) -> bool:
+        """An importer's folding is quick to check. A fault in it, if found later, costs a second slow compile."""
+        graph, is_slow = self.graph, self.session.target.target.compiles_slowly
+        if self._tried_size_arithmetic or not (
+            is_slow and self.state.blames and len(live) >= VERY_SLOW_NODES
+        ):
+            return False
+        before = len(self.state.substituted)
+        run = self.runner.expose(
+            [at for at in live if graph.node_origin(at) != Origin.DATA and graph.writes[at]]
+        )
+        self._tried_size_arithmetic = not run.failure or run.failure.stage != "import"
+        if not run.failure:
+            self.suspects.settle(check_exposed(run))
+        return len(self.state.substituted) > before
 
     def _run_untouched(self, live: list[int]) -> SubgraphRun:
         runner = self.runner
