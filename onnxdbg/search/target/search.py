@@ -165,10 +165,10 @@ class GraphSearch:
             is_slow and self.state.blames and len(live) >= VERY_SLOW_NODES
         ):
             return False
-        before = len(self.state.substituted)
-        run = self.runner.expose(
-            [at for at in live if graph.node_origin(at) != Origin.DATA and graph.writes[at]]
-        )
+        sizes = [at for at in live if graph.node_origin(at) != Origin.DATA and graph.writes[at]]
+        if not 0 < len(sizes) <= len(live) // 4:  # or it would not be quick
+            return False
+        before, run = len(self.state.substituted), self.runner.expose(sizes)
         self._tried_size_arithmetic = not run.failure or run.failure.stage != "import"
         if not run.failure:
             self.suspects.settle(check_exposed(run))
