@@ -54,6 +54,11 @@ class Limit:
     peak: float
     masks: bool = True  # whether very negative values may be an attention mask
 
+    def allows(self, difference: Difference | None) -> bool:
+        if difference is None or difference.unequal or difference.nonfinite:
+            return False
+        return difference.l2 <= self.l2 and difference.peak <= self.peak
+
 
 @dataclass(frozen=True)
 class Statistics:

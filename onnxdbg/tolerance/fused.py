@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxdbg.base.records import Tensor
 from onnxdbg.base.thresholds import MOST_REQUANTIZED_SHARE
 from onnxdbg.engine.reasons import Decision, Reason
 from onnxdbg.engine.reference import ReferenceTrace, in_float64
@@ -115,7 +114,8 @@ def fused_cast_out_of_range(group: FusedMismatch) -> str | None:
         other = trace.replay(rest, [wrong.name], trace.session.workspace.store(filled)).values.get(wrong.name)
         if other and other.shape == free.shape:
             free = free | (other.read() != wrong.expected)
-    if not _is_within(wrong, wrong.expected, np.where(free, wrong.expected, wrong.actual)):
+    elsewhere = np.where(free, wrong.expected, wrong.actual)
+    if not wrong.limit.allows(measure(wrong.expected, elsewhere, masks=wrong.limit.masks)):
         return None
     inputs = {name: value.read() for name, value in group.run.feeds.items() if value.dtype in REAL_FLOATS}
     small = {name: np.nan_to_num(value).clip(-100, 100) for name, value in inputs.items()}
@@ -134,16 +134,8 @@ def reference_overflows(group: FusedMismatch) -> str | None:
     if not overflows and not any(trace.dtype(name) == "float16" for name in floats if name != wrong.name):
         return None
     exact = in_float64(trace, group.nodes, wrong.name)
-    if exact is None or not _is_within(wrong, exact.astype(wrong.actual.dtype), wrong.actual):
+    rounded = None if exact is None else exact.astype(wrong.actual.dtype)
+    if not wrong.limit.allows(measure(rounded, wrong.actual, masks=wrong.limit.masks)):
         return None
     loss = "overflows" if overflows else "rounds to float16"
     return f"the reference {loss} between these nodes, and the fused form gives what float64 does"
-
-
-def _is_within(tensor: Tensor, expected: np.ndarray, actual: np.ndarray) -> bool:
-    """Whether these two are as close as the tensor's limit asks."""
-    assert tensor.limit
-    left = measure(expected, actual, masks=tensor.limit.masks)
-    if left is None or left.nonfinite or left.unequal:
-        return False
-    return left.l2 <= tensor.limit.l2 and left.peak <= tensor.limit.peak

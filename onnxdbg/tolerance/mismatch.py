@@ -96,7 +96,7 @@ class NodeMismatch:
             return False
         if self.is_exact and difference.l2:
             return not count_changed(self.expected if expected is None else expected, actual, self.precision)
-        return difference.l2 <= limit.l2 and difference.peak <= limit.peak
+        return limit.allows(difference)
 
     def agrees_outside(self, free: np.ndarray) -> bool:
         """Whether all that differs lies where `free` is true."""
