@@ -249,9 +249,7 @@ def _remarks(row: Row, said_elsewhere: str = "") -> str:
         return some([text + f" ({n} places)" * (n > 1) for text, n in faults.items()], MOST_FAULTS)
     if report.ok:
         limits = [f"only with help: {'; '.join(report.help)}"] if report.help else []
-        limits += summary.changed(report)
-        limits += [] if (flip := summary.first_flip(report)) is None else [f"another token at call {flip}"]
-        limits += [report.size_limit] if report.size_limit not in ("", said_elsewhere) else []
+        limits += [limit for limit in summary.limits_of_match(report) if limit != said_elsewhere]
         return "; ".join(limits) or "none"
     why = [
         f"{count(len(steps), 'node')} unchecked: {reason}"

@@ -52,19 +52,17 @@ def headline(result: Result) -> str:
     text = f"{'Traced' if result.traced else result.status.capitalize()} on {target}: {_outcome(result)}"
     text += f" ({', '.join(others)})" if others else ""
     limits = [f"it ran only with help: {'; '.join(result.help)}"] if result.help else []
-    limits += changed(result)
-    if result.ok and result.calls:
+    return "; ".join([text, *limits, *(limits_of_match(result) if result.ok else ())])
+
+
+def limits_of_match(result: Result) -> list[str]:
+    """What a match does not cover, beside any help: the file as it is, more calls, and other sizes."""
+    limits = [f"checked only with {' and '.join(result.changes)}"] if result.changes else []
+    if result.calls:
         flip = first_flip(result)
-        limits.append(
-            count(len(result.calls), "call")
-            + ("" if flip is None else f", with another token at call {flip}")
-        )
-    return "; ".join([text, *limits, *([result.size_limit] if result.ok and result.size_limit else [])])
-
-
-def changed(result: Result) -> list[str]:
-    """That a match says nothing of the user's file as it is, if loading had to change it."""
-    return [f"checked only with {' and '.join(result.changes)}"] if result.ok and result.changes else []
+        flipped = "" if flip is None else f", with another token at call {flip}"
+        limits.append(count(len(result.calls), "call") + flipped)
+    return [*limits, result.size_limit] if result.size_limit else limits
 
 
 def first_flip(result: Result) -> int | None:
