@@ -42,10 +42,11 @@ def grow_upstream(graph: Graph, anchor: int, among: Sequence[int], shows: Shows)
     if (size := _enough(anchor, near, shows)) is None:
         return None
     # Nearest first, since all that reaches the anchor only through a dropped node goes with it.
-    kept = near[:size]
-    for at in near[:size]:
-        if at in kept and shows([anchor, *(fewer := _by_depth(graph, anchor, set(kept) - {at}))]):
-            kept = fewer
+    kept, tried = near[:size], None
+    while kept != tried:  # here too, dropping one node can make another needless
+        for at in (tried := kept):
+            if at in kept and shows([anchor, *(fewer := _by_depth(graph, anchor, set(kept) - {at}))]):
+                kept = fewer
     return sorted([anchor, *kept])
 
 

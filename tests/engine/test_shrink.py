@@ -74,6 +74,16 @@ def test_growing_upstream_gives_a_connected_group_or_none(drawn):
         assert group is None
 
 
+def test_growing_upstream_drops_a_node_that_was_needed_only_beside_one_that_went_later():
+    reads = [["x"], ["x"], ["x"], ["t0", "t1", "t2"]]
+    nodes = [helper.make_node("Sum", names, [f"t{at}"], f"n{at}") for at, names in enumerate(reads)]
+    graph = Graph(Model(model_of(nodes, ["t3"])), ["x"])
+    assert grow_upstream(graph, 3, range(4), lambda some: 2 in some and (0 in some or 1 not in some)) == [
+        2,
+        3,
+    ]
+
+
 @seeded
 @given(st.lists(st.booleans(), max_size=60))
 def test_all_that_show_it_alone_are_found(faulty):
