@@ -112,6 +112,7 @@ class SubgraphRunner:
         self.own: SubgraphRun | None = None  # the untouched run, once it has been made
         self.unexposable: set[str] = set()  # tensors that make the target fail merely by being outputs
         self.seams: set[int] = set()  # the nodes before which a failing exposed run had to be split
+        self.exposing_crashes = False  # an exposed run has crashed, also in a new worker
         self.unstable = False  # the target's answer changes, so a subgraph is run until it goes wrong
         self.lowered: dict[str, str] = {}
         self._explained: set[int] = set()
@@ -175,8 +176,11 @@ class SubgraphRunner:
         """These nodes with every output exposed. With `apart`, each one gets the reference's inputs."""
         return self._cached(nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1)
 
-    def expose_ahead(self, nodes: Sequence[int]) -> None:
-        """Where converting is slow and a core is free, have a second worker begin the exposed run of these nodes."""
+    def expose_ahead(self, nodes: Sequence[int], given: Mapping[str, Stored] | None = None) -> bool:
+        """Where converting is slow and a core is free, have a second worker begin the exposed run of these nodes.
+
+        It takes as many of them as fit in one part. Returns whether it has begun.
+        """
         target, self._ahead = self.session.target.target, None
         if (
             target.compiles_slowly
@@ -190,9 +194,10 @@ class SubgraphRunner:
         ):
             first = next(parts([at for at in nodes if self.graph.writes[at]], self.trace.written_bytes))
             outputs = self.graph.all_writes(first)
-            if (tuple(first), tuple(outputs), False) not in self._runs:
-                subgraph = self.cutter.cut(first, outputs)
+            if given or (tuple(first), tuple(outputs), False) not in self._runs:
+                subgraph = self.cutter.cut(first, outputs, self.trace.overlaid(given) if given else None)
                 self._ahead = subgraph, self.session.run_ahead(subgraph.model, subgraph.feeds)
+        return self._ahead is not None
 
     def repeat(self, run: SubgraphRun) -> SubgraphRun:
         if run.is_untouched:
@@ -221,8 +226,10 @@ class SubgraphRunner:
         )
         if run.outputs:
             explain = not self._explained.issuperset(run.nodes)
+            names = (self.graph.names[at] for at in run.nodes if explain)
+            lowered = {name: self.lowered[name] for name in names if name in self.lowered}
             run.outcome = self._made_ahead(subgraph) or self.session.target.run(
-                subgraph.model, subgraph.feeds, explain=explain, until=until
+                subgraph.model, subgraph.feeds, explain=explain, lowered=lowered, until=until
             )
             if run.failure:
                 Probes(self.trace).recover(run.failure)

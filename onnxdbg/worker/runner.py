@@ -17,7 +17,7 @@ from onnxdbg.base.records import TargetInfo
 from onnxdbg.base.store import Stored
 from onnxdbg.base.workspace import Workspace
 from onnxdbg.worker import process as pool
-from onnxdbg.worker.execution import TOLD, lost_device
+from onnxdbg.worker.execution import STAGES, TOLD, lost_device
 from onnxdbg.worker.outcome import Failure, Outcome, is_failed_allocation, last_words, with_reasons
 from onnxdbg.worker.packing import pack
 from onnxdbg.worker.target import Target
@@ -100,12 +100,29 @@ class Runner:
         finally:
             self.doubts_crashes = before
 
+    @contextlib.contextmanager
+    def once_imported(self, then: Callable[[], object]) -> Iterator[None]:
+        """Call `then` once, if a run in here is still going after its import."""
+        tick, pending = self.tick, [then]
+
+        def watch() -> None:
+            tick()
+            if pending and self._worker and self._worker.place.get("stage") in STAGES[1:]:
+                pending.pop()()
+
+        self.tick = watch
+        try:
+            yield
+        finally:
+            self.tick = tick
+
     def run(
         self,
         model: Model,
         feeds: Mapping[str, Stored],
         *,
         explain: bool = False,
+        lowered: Mapping[str, str] | None = None,
         until: str | None = None,
         experiment: dict[str, Any] | None = None,
         timed: bool = False,
@@ -116,13 +133,14 @@ class Runner:
         A recent conversion of the same model is used if it has not had these feeds. So a run that is repeated,
         as to see whether the target is stable, is always converted again. `timed` converts as for production.
         With `repeats`, `run_seconds` is the median of further runs, or None where the timeout leaves no room for
-        them. Those go on from an earlier `timed` run if there was one, and there are then no values.
+        them. Those go on from an earlier `timed` run if there was one, and there are then no values. `lowered` is
+        what earlier runs have explained, which the target need not work out again.
         """
         # Freeing a module can be what crashes, and a random node goes on from its last draw.
         is_plain = until is None and not experiment and self.doubts_crashes and not _is_random(model)
         with self._sent(model) as sent:
             request = {"model": sent, "explain": explain, "until": until, "experiment": experiment}
-            request |= {"timed": timed, "repeats": repeats}
+            request |= {"timed": timed, "repeats": repeats, "lowered": lowered}
             request["reuse"] = "always" if timed else "new feeds" if is_plain else "never"
             return self._run(model, feeds, request)
 
@@ -255,6 +273,9 @@ class Runner:
             return Outcome(
                 failure=Failure("timeout", "timeout", f"no answer in {allowed:g} s", *_place(worker))
             )
+        except OnnxdbgError:  # from `tick`; a worker that is still busy must not go back to the pool
+            self.restart()
+            raise
         except pool.WorkerDiedError as death:
             worker.kill()
             printed = self._take_log(worker)

@@ -95,6 +95,7 @@ class Server:
         reuse: str,
         timed: bool = False,
         repeats: bool = False,
+        lowered: dict[str, str] | None = None,
     ) -> dict[str, Any]:
         """`reuse` is "never", "always", or "new feeds", with which a run that is repeated is converted again."""
         from onnxdbg.base.errors import OnnxdbgError
@@ -121,6 +122,7 @@ class Server:
         if kept is None:
             self._make_room(model["size"])
             kept = Kept(self._conversion(model, Path(out).parent, explain, until, experiment))
+            kept.conversion.job.lowered |= lowered or {}
         job, began = kept.conversion.job, time.perf_counter()
         job.timed = timed
         try:

@@ -3,12 +3,14 @@
 import ctypes
 import json
 import os
+import time
 
 import pytest
 from onnx.helper import make_node
 from planting import Planted, X, blamed, chain
 
 import onnxdbg
+from onnxdbg.engine.subgraphs import SubgraphRunner
 from onnxdbg.repairing.rounds import Round
 from onnxdbg.targets import Target
 from onnxdbg.worker import process as worker
@@ -77,6 +79,17 @@ def test_a_target_that_lists_every_operator_has_no_node_blamed(tmp_path):
 def test_the_search_starts_at_the_node_that_a_message_names(named, tmp_path):
     target = Logged(tmp_path, failing_at("n50", named))
     assert blamed(onnxdbg.diff(chain(LENGTH), X, target)) == [("error", ["n50"])]
+    # The refusal, the other nodes with that operator, then the rest as it is and exposed.
+    assert [nodes for nodes, *_ in target.entries(least_nodes=3)] == [LENGTH, 14, LENGTH - 1, LENGTH - 1]
+
+
+def test_a_named_node_that_fails_only_with_a_neighbour_is_found_near_it(tmp_path):
+    def check(target, job):
+        if {"n49", "n50"} <= {node.name for node in job.model.graph.node}:
+            raise RuntimeError("no layout for 'n50'")
+
+    target = Logged(tmp_path, check)
+    assert blamed(onnxdbg.diff(chain(LENGTH), X, target)) == [("error", ["n49", "n50"])]
     assert len(target.entries(least_nodes=LENGTH // 2)) == 3
 
 
@@ -103,10 +116,28 @@ def test_a_crash_on_exposed_outputs_is_tracked_down_once(tmp_path):
     assert blamed(onnxdbg.diff(chain(32), X, target)) == [("shape", ["n2"]), ("values", ["n9"])]
     crashes = [nodes for nodes, *_ in target.entries("import")]
     assert [nodes for nodes in crashes if nodes <= 16] == [16, 8, 4, 2]
+    # Only the first is tried again in a new worker.
+    assert [nodes for nodes in crashes if nodes > 16] == [32, 32, 31, 30]
 
 
 class Slow(Logged):
     compiles_slowly = True
+
+
+class Importing(Slow):
+    """Its importer has no rule for three operators."""
+
+    def convert(self, job):
+        self.note(job, "import")
+        for node in job.model.graph.node:
+            if node.op_type in ("Erf", "Tanh", "Atan"):
+                job.enter("import", node.name)
+                raise RuntimeError("no rule")
+        return super().convert(job)
+
+
+def takes_a_while(target, job):
+    time.sleep(0.5 * (len(job.model.graph.node) > 32))
 
 
 @pytest.mark.skipif(worker.cores() < 2, reason="needs two cores")
@@ -121,6 +152,50 @@ def test_a_slow_converter_has_the_findings_of_any_other(tmp_path):
     faults = {"n5": "error", "n20": "values", "n41": ("fusion", "n40")}
     found = [blamed(onnxdbg.diff(chain(LENGTH), X, kind(tmp_path, faults=faults))) for kind in (Logged, Slow)]
     assert found == [[("error", ["n5"]), ("values", ["n20"]), ("values", ["n40", "n41"])]] * 2
+
+
+@pytest.mark.skipif(worker.cores() < 2, reason="needs two cores")
+def test_after_a_failed_import_the_second_worker_begins_only_once_an_import_gets_through(tmp_path):
+    model, target = chain(LENGTH), Importing(tmp_path, takes_a_while)
+    for at, op in {10: "Erf", 20: "Tanh", 30: "Atan"}.items():
+        model.graph.node[at].op_type = op
+    assert blamed(onnxdbg.diff(model, X, target)) == [("error", [f"n{at}"]) for at in (10, 20, 30)]
+    exposed = {nodes for nodes, outputs, _ in target.entries("import", 32) if outputs == nodes}
+    assert exposed - {LENGTH} == {LENGTH - 3}
+    assert len({pid for *_, pid in target.entries("codegen", least_nodes=32)}) == 2
+
+
+@pytest.mark.skipif(worker.cores() < 2, reason="needs two cores")
+@pytest.mark.parametrize(
+    "faults", [{}, {"n5": "values"}, {"n39": "slight", "n40": "values"}, {"n70": "shape"}]
+)
+def test_later_parts_run_on_the_second_worker_with_the_same_result(faults, tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxdbg.engine.batches.PART_BYTES", 40 * X["x"].nbytes)
+
+    def search(kind):
+        (folder := tmp_path / kind.__name__).mkdir()
+        report = onnxdbg.diff(chain(120), X, target := kind(folder, faults=faults))
+        pids = [pid for nodes, outputs, pid in target.entries() if nodes == outputs == 40]
+        whole = next(pid for nodes, _, pid in target.entries() if nodes == 120)
+        return blamed(report), [(s.verdict, s.outputs[0].error) for s in report.steps], whole in pids
+
+    plain, slow = search(Logged), search(Slow)
+    assert [nodes for _, nodes in slow[0]] == [[name] for name in faults] and slow[:2] == plain[:2]
+    assert (plain[2], slow[2]) == (True, False)
+
+
+def test_a_failure_that_needs_a_size_computed_far_before_is_found_by_halving(tmp_path):
+    def check(target, job):
+        if {"shape", "n90"} <= {node.name for node in job.model.graph.node}:
+            raise RuntimeError("the size is not static")
+
+    model, target = chain(128), Slow(tmp_path, check)
+    model.graph.node[90].CopyFrom(make_node("Reshape", ["t89", "s"], ["t90"], "n90"))
+    model.graph.node.insert(0, make_node("Shape", ["x"], ["s"], "shape"))
+    target.one_at_a_time = True
+    assert blamed(onnxdbg.diff(model, X, target)) == [("error", ["n90"])]
+    # The whole, its two halves, and the rest as it is and exposed. Prefixes would take seven more.
+    assert len(target.entries(least_nodes=64)) == 5
 
 
 @pytest.mark.parametrize("is_curable", [True, False])
@@ -166,3 +241,19 @@ def test_a_fault_in_size_arithmetic_costs_a_failing_model_no_second_compile(tmp_
 
     found = [("unsupported", ["n40"]), ("values", ["cast"])]
     assert (search(1000), search(0)) == ((found, 4), (found, 2))
+
+
+def test_a_worker_that_is_left_in_a_run_does_not_answer_the_next_diff(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise onnxdbg.OnnxdbgError("no second worker")
+
+    model = chain(LENGTH)
+    model.graph.node[10].op_type = "Erf"
+    calls = iter([lambda *_: False])
+    with monkeypatch.context() as patch:
+        patch.setattr(SubgraphRunner, "expose_ahead", lambda *_: next(calls, refuse)())
+        with pytest.raises(onnxdbg.OnnxdbgError, match="no second worker"):
+            onnxdbg.diff(model, X, Importing(tmp_path, takes_a_while))
+    assert blamed(onnxdbg.diff(chain(4), X, Importing(tmp_path, faults={"n1": "values"}))) == [
+        ("values", ["n1"])
+    ]

@@ -35,6 +35,17 @@ def test_lowered_gives_each_node_its_own_statements(release, make, run):
     assert [name for name, value in outcome.values.items() if value.untyped] == ["s", "width"]
 
 
+def test_a_node_that_an_earlier_run_explained_is_not_printed_again(tmp_path):
+    support.python_with(support.TVM)
+    from tvm.relax.frontend.onnx import from_onnx
+    from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
+
+    job = Job(parse(MODEL), None, {}, tmp_path, explain=True, lowered={"relu": "as before"})
+    with watched_import(job, ONNXGraphImporter, RelaxPrinter):
+        from_onnx(job.model, shape_dict={"x": [3, 4]})
+    assert (job.lowered["relu"], job.lowered["add"]) == ("as before", "a: float32[3,4] = R.add(r, w)")
+
+
 def test_relay_lowered_gives_each_node_its_own_statements(make, run):
     lowered = run(make("Relay", executor="graph"), parse(MODEL), {"x": X}).lowered
     assert (lowered["relu"], lowered["add"]) == ("r = nn.relu(x)", "a = add(r, w)")

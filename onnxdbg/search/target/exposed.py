@@ -35,9 +35,24 @@ class ExposedRun:
     fallback: set[str] = field(default_factory=set)
     unseen: list[int] = field(default_factory=list)  # the target fails when these are exposed
     failures: list[Failure] = field(default_factory=list)
+    _checks: dict[int, NodeCheck] = field(default_factory=dict)
 
     def checks(self) -> dict[int, NodeCheck]:
-        return check_exposed(SubgraphRun.of(self.runner.trace, self.nodes, self.values, self.runner.rerun))
+        """Of the nodes that have run so far."""
+        fresh = [at for at in self.nodes if at not in self._checks]
+        run = SubgraphRun.of(self.runner.trace, fresh, self.values, self.runner.rerun)
+        self._checks |= check_exposed(run)
+        return self._checks
+
+    def carried_to(self, nodes: Sequence[int]) -> dict[str, Stored]:
+        """A later part goes on from the target's own values, so that its errors still accumulate."""
+        expected, reads = self.runner.trace.expected, self.runner.graph.reads
+        carried = {name: self.values[name] for at in nodes for name in reads[at] if name in self.values}
+        return {
+            name: value
+            for name, value in carried.items()
+            if (value.dtype, value.shape) == (expected[name].dtype, expected[name].shape)
+        }
 
 
 def run_exposed(runner: SubgraphRunner, nodes: Sequence[int]) -> ExposedRun:
@@ -46,11 +61,13 @@ def run_exposed(runner: SubgraphRunner, nodes: Sequence[int]) -> ExposedRun:
 
     def expose(some: Sequence[int]) -> SubgraphRun:
         # Once a crash is confirmed, another only says where to split, unless it would leave a node unseen.
-        believes = len(some) > 1 and any(failure.kind == "crash" for failure in seen.failures)
+        believes, given = len(some) > 1 and runner.exposing_crashes, seen.carried_to(some)
         with runner.session.target.believing_crashes() if believes else nullcontext():
-            run = _run(runner, some, seen)
-        if believes and run.failure:
-            runner.forget_crashes()
+            run = runner.run_on(given, some, runner.graph.all_writes(some)) if given else runner.expose(some)
+        if run.failure and run.failure.kind == "crash":
+            runner.exposing_crashes = True
+            if believes:
+                runner.forget_crashes()
         seen.failures += filter(None, [run.failure])
         return run
 
@@ -64,25 +81,13 @@ def run_exposed(runner: SubgraphRunner, nodes: Sequence[int]) -> ExposedRun:
         return first, second
 
     for part in parts([at for at in nodes if runner.graph.writes[at]], runner.trace.written_bytes):
+        if seen.nodes and runner.expose_ahead(part, seen.carried_to(part)):
+            seen.checks()  # of the earlier parts, while the second worker runs this one
         for some, run in run_together(part, expose, lambda: len(seen.failures) > MOST_FAILURES, split):
             (seen.unseen if run.failure else seen.nodes).extend(some)
             seen.values.update(run.values)
             seen.fallback |= set() if run.failure else run.outcome.fallback
     return seen
-
-
-def _run(runner: SubgraphRunner, nodes: Sequence[int], seen: ExposedRun) -> SubgraphRun:
-    """A later part goes on from the target's own values, so that its errors still accumulate."""
-    carried = {
-        name: seen.values[name] for at in nodes for name in runner.graph.reads[at] if name in seen.values
-    }
-    fitting = {
-        name: value
-        for name, value in carried.items()
-        if (value.dtype, value.shape)
-        == (runner.trace.expected[name].dtype, runner.trace.expected[name].shape)
-    }
-    return runner.run_on(fitting, nodes, runner.graph.all_writes(nodes)) if fitting else runner.expose(nodes)
 
 
 class HiddenNodes:

@@ -11,6 +11,7 @@ from onnxdbg.engine.results import STAGES, describe_failure
 from onnxdbg.engine.shrink import all_showing, first_showing, grow, grow_upstream, showing_half
 from onnxdbg.engine.subgraphs import SLOW_NODES, SubgraphRun, SubgraphRunner
 from onnxdbg.graph import ops
+from onnxdbg.graph.index import Origin
 from onnxdbg.graph.repeats import find_repeats
 from onnxdbg.search.target.culprits import culprits_of_failure, may_lose_shape
 from onnxdbg.search.target.evidence import code_path
@@ -92,7 +93,9 @@ class FailureSearch:
         graph, working = self.graph, self.graph.without_constants(nodes)
         stretch = next(filter(self._shows, self._likely_stretches(working)), None)
         if stretch is None and self._compiles_slowly:
-            stretch = showing_half(working, self._shows, SMALL_STRETCH)
+            with_sizes = partial(self._with_size_arithmetic, among=set(working))
+            half = showing_half(working, lambda some: self._shows(with_sizes(some)), SMALL_STRETCH)
+            stretch = with_sizes(half)
         if stretch is None or len(stretch) == len(working):
             return None
         stretch = stretch[: first_showing(stretch, self._shows)]
@@ -101,12 +104,21 @@ class FailureSearch:
         producers = {parent for at in group or () for parent in graph.parents(at)}.intersection(working)
         return group if group and self._shows(sorted(producers.union(group))) else None
 
+    def _with_size_arithmetic(self, nodes: Sequence[int], among: set[int]) -> list[int]:
+        """A cut gives computed sizes as constants, which hides a failure that comes of computing them."""
+        graph, found = self.graph, set(nodes)
+        for at in sorted(among - found, reverse=True):
+            if graph.node_origin(at) == Origin.SHAPE and not found.isdisjoint(graph.children(at)):
+                found.add(at)
+        return sorted(found)
+
     def _likely_stretches(self, nodes: list[int]) -> Iterator[Sequence[int]]:
-        """Around each node that the message names, and after each whose size depends on data."""
+        """At and around each node that the message names, and after each whose size depends on data."""
         graph, words = self.graph, set(_NAME.findall(self.failure.message))
         words |= {word.strip(".:;`") for word in words}
         named = [at for at in nodes if not words.isdisjoint([graph.names[at], *graph.writes[at]])]
         for at in named[:MOST_GUESSES]:
+            yield [at]
             yield sorted([at, *graph.nearest(at, nodes)[:SMALL_STRETCH]])
         sized = [at for at in nodes if graph.ops[at] in ops.SIZED_BY_DATA and self._compiles_slowly]
         for at in sized[:MOST_GUESSES]:
@@ -179,7 +191,8 @@ class FailureSearch:
     def _upstream_is_wrong(self, group: list[int], failure: Failure) -> bool:
         """A wrong dtype, shape or value upstream is the cause, and the node that fails is its victim."""
         known, last = len(self.state.blames), group[-1]
-        if not (self.examine(group[:-1]) or self._fails_earlier(group)):
+        # A failure is looked for first, since the exposed run would have to be split around it.
+        if not (self._fails_earlier(group) or self.examine(group[:-1])):
             return False
         for blame in self.state.blames[known:]:
             if last in self.graph.downstream(blame.nodes, group):

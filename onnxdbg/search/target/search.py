@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from onnxdbg.engine.probes import Probes
@@ -111,14 +112,15 @@ class GraphSearch:
             return judge_by_outputs(self.runner, self.state, self._run_untouched(self.state.live))
         # 1. Reference: it has run, and what it drew for random nodes takes their place.
         substitute_random_nodes(self.runner, self.state)
+        whole: SubgraphRun | None = None
         for live in self._rounds():
             if self.session.has_enough and not self.runner.run(live, until="compile").failure:
                 return self.state.leave_unchecked(Reason.NOT_REACHED)
             if self._finds_a_fault_in_sizes(live):
                 continue
             # 2. Untouched: run it as the user would. A failure leaves nothing to compare, and goes to step 5.
-            self.runner.expose_ahead(live)
-            whole = self._run_untouched(live)
+            with self._exposing_ahead(live, whole):
+                whole = self._run_untouched(live)
             if self._is_users_failure(whole):
                 if self._shrink_failure(whole):
                     continue
@@ -173,6 +175,13 @@ class GraphSearch:
         if not run.failure:
             self.suspects.settle(check_exposed(run))
         return len(self.state.substituted) > before
+
+    def _exposing_ahead(self, live: list[int], last: SubgraphRun | None) -> AbstractContextManager[None]:
+        """An import that has failed will likely fail again, so the exposed run then waits to see that it does not."""
+        if last and last.failure and last.failure.stage == "import":
+            return self.session.target.once_imported(partial(self.runner.expose_ahead, live))
+        self.runner.expose_ahead(live)
+        return nullcontext()
 
     def _run_untouched(self, live: list[int]) -> SubgraphRun:
         runner = self.runner

@@ -210,7 +210,7 @@ class _Nodes(list[Any]):
         for node in super().__iter__():
             self.job.enter("import", node.name)
             yield node
-            if self.describe:
+            if self.describe and node.name not in self.job.lowered:
                 with contextlib.suppress(Exception):  # it reads TVM's private parts
                     self.job.lowered[node.name] = self.describe(node)
         self.job.enter("import")
