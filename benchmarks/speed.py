@@ -5,6 +5,7 @@ import statistics
 import time
 import timeit
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import requires, version
 from pathlib import Path
 
@@ -18,6 +19,17 @@ from benchmarks.searches import unpack_release
 from onnxdbg.worker import process as worker
 
 SOFTMAX = "/encoder/layer.3/attention/self/Softmax"
+# The floor for two models: onnxruntime gives every tensor of each, and nothing is compared.
+EVERY_TENSOR = """
+import sys, numpy, onnx, onnxruntime
+options = onnxruntime.SessionOptions()
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+for path in sys.argv[1:]:
+    model = onnx.load(path)
+    for name in (name for node in model.graph.node for name in node.output):
+        model.graph.output.add(name=name)
+    onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, dict(numpy.load("in.npz")))
+"""
 NOISE = 1.05  # between two medians of the same job
 
 
@@ -43,7 +55,9 @@ def against_polygraphy(folder: Path) -> Iterator[Row]:
     ours = list(map(str, [*ours, "--converted", folder / "bad.onnx"]))
     findings = json.loads(measure(ours, status=1).output)["findings"]
     assert [finding["nodes"] for finding in findings] == [[SOFTMAX]], findings
-    yield _faster("Wrong Softmax axis in MiniLM", median_seconds(ours, status=1), theirs, 7)
+    row = _faster("Wrong Softmax axis in MiniLM", median_seconds(ours, status=1), theirs, 7)
+    floor = median_seconds([str(interpreter), "-c", EVERY_TENSOR, str(good), "bad.onnx"], cwd=folder)
+    yield replace(row, figures=f"{row.figures}; the floor is {floor:.1f} s, {theirs / floor:.1f}x")
 
     polygraphy("data merge in.json golden.json -o layers.json", runs=1)
     check = "run polygraphy_debug.onnx --onnxrt --load-inputs layers.json --load-outputs golden.json"
