@@ -153,3 +153,17 @@ def test_a_slight_fault_of_the_cut_does_not_replace_the_gross_one_of_the_model()
     model = parse("g (float[3,4] x) => (float[3,4] y) {[far] a=Sin(x) [near] b=Cos(a) [last] y=Tanh(b)}")
     report = onnxdbg.diff(model, None, grossly_after_both_and_slightly_after_one)
     assert [finding.nodes for finding in report.findings] == [["far", "near", "last"]], report
+
+
+@pytest.mark.parametrize("also", [{}, {"after": "values"}])
+def test_a_scatter_that_corrupts_its_worker_gets_no_other_node_blamed(also):
+    def corrupting(model, feeds):
+        if any(node.op_type == "ScatterND" for node in model.graph.node):
+            sys.is_corrupt = True
+        damage = {"before": "values", "after": "values"} if getattr(sys, "is_corrupt", False) else {}
+        return Planted({"scatter": "values", **also, **damage})(model, feeds)
+
+    model = parse("""g (float[3,4] x) => (float[3,4] y) <int64[1,1] i = {-1}, float[1,4] u = {1, 2, 3, 4}> {
+        [before] r = Neg(x)  [scatter] s = ScatterND(r, i, u)  [after] y = Tanh(s) }""")
+    report = onnxdbg.diff(model, X, corrupting)
+    assert blamed(report) == [("values", [name]) for name in ("scatter", *also)], report

@@ -14,6 +14,7 @@ from onnxdbg.engine.probes import Probes
 from onnxdbg.engine.reasons import Reason
 from onnxdbg.engine.shrink import grow
 from onnxdbg.engine.subgraphs import SubgraphRun, SubgraphRunner
+from onnxdbg.graph.ops import SCATTERS
 from onnxdbg.measure.compare import Mismatch, mismatch
 from onnxdbg.measure.distance import HALF_MAX
 from onnxdbg.measure.precision import outside_range
@@ -62,6 +63,13 @@ class Suspects:
             elif at in suspects and at not in after_suspects:
                 self._settle_in_context(at, suspects[at], check, list(checks))
 
+        # A wrong scatter may have written outside its tensor. The others are then judged without it, in a new worker.
+        if scatters := [at for at in suspects if self._is_wrong_scatter(at, alone[at][0])]:
+            for at in scatters:
+                decide(at)
+            self.runner.session.target.restart()
+            if not self.state.substituted.isdisjoint(scatters):
+                return True
         overflowed: dict[int, int] = {}  # node -> the culprit whose overflow reaches it
         for at in sorted([*suspects, *alike]):
             if at in self.state.substituted:
@@ -81,6 +89,13 @@ class Suspects:
         for at in sorted(overflowed.keys() - self.state.substituted):
             decide(at)
         return True
+
+    def _is_wrong_scatter(self, at: int, alone: NodeCheck) -> bool:
+        """In its values, and not for holding some that are too large for the target."""
+        found = alone.mismatch if self.graph.ops[at] in SCATTERS else None
+        if found is None or found.kind not in ("values", "nonfinite") or at in self.state.substituted:
+            return False
+        return not _too_large(self.runner, found.tensor.name).any()
 
     def _target_changes_outputs(self, suspects: Mapping[int, Mismatch]) -> bool:
         """Deal with a target that changes whatever it returns, which makes nodes that are right look wrong."""
