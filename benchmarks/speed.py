@@ -14,7 +14,7 @@ import onnx
 
 import onnxdbg
 from benchmarks import models, plain_check
-from benchmarks.measure import RELEASE, Row, measure, median_seconds, python
+from benchmarks.measure import RELEASE, ROOT, Row, measure, median_seconds, python
 from benchmarks.searches import unpack_release
 from onnxdbg.worker import process as worker
 
@@ -71,10 +71,12 @@ def against_polygraphy(folder: Path) -> Iterator[Row]:
 def minilm_on_tvm(folder: Path) -> Iterator[Row]:
     path, feeds = models.minilm()
     np.savez(inputs := folder / "in.npz", **feeds)
-    plain = median_seconds(python("-m", "benchmarks.plain_check", path, inputs, "tvm"))
+    check = python("-m", "benchmarks.plain_check", path, inputs, "tvm")
     command = python("-m", "onnxdbg", "diff", path, "--inputs", inputs, "--target", "tvm")
-    ours = median_seconds(command)
-    before = median_seconds(command, cwd=unpack_release(folder))
+    jobs = (check, ROOT), (command, ROOT), (command, unpack_release(folder))
+    # In turns, since the machine's speed drifts by more than the goal allows.
+    turns = [[measure(words, cwd=source).seconds for words, source in jobs] for _ in range(5)]
+    plain, ours, before = map(statistics.median, zip(*turns, strict=True))
     figures = f"{ours:.1f} s; plain check {plain:.1f} s; {ours / plain:.2f}x; release {RELEASE} {before / plain:.2f}x"
     yield Row("MiniLM on TVM, no fault", figures, "no worse than the release", ours <= NOISE * before)
 

@@ -68,6 +68,7 @@ class Session:
         self._show = show
         self._activity = "starting"
         self._runners: list[Runner] = []
+        self._second: Runner | None = None
         self._ahead: RunAhead | None = None
 
     def start(self, target: Target, reference: Target) -> None:
@@ -102,12 +103,17 @@ class Session:
         """onnx.reference, started when a second opinion is first wanted."""
         return self.runner(Evaluator(), SECOND_OPINION_SECONDS)
 
+    def second_worker(self) -> Runner:
+        """Of the target. The first call starts it, and returns at once."""
+        self._second = self._second or self.runner(self.target.target, self.timeout)
+        return self._second
+
     def run_ahead(self, model: Model, feeds: Mapping[str, Stored]) -> RunAhead:
         """Begin a run on a second worker of the target. One that is still going is given up."""
         if self._ahead and not self._ahead.is_done:
             self._ahead.runner.abort()
-            self._ahead = None
-        runner = self._ahead.runner if self._ahead else self.runner(self.target.target, self.timeout)
+            self._ahead = self._second = None
+        runner = self.second_worker()
         runner.deadline, runner.tick = self.target.deadline, lambda: None
         self._ahead = RunAhead(runner, model, feeds, self._tick)
         return self._ahead

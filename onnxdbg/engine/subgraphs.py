@@ -176,13 +176,10 @@ class SubgraphRunner:
         """These nodes with every output exposed. With `apart`, each one gets the reference's inputs."""
         return self._cached(nodes, self.graph.all_writes(nodes), apart=apart and len(nodes) > 1)
 
-    def expose_ahead(self, nodes: Sequence[int], given: Mapping[str, Stored] | None = None) -> bool:
-        """Where converting is slow and a core is free, have a second worker begin the exposed run of these nodes.
-
-        It takes as many of them as fit in one part. Returns whether it has begun.
-        """
-        target, self._ahead = self.session.target.target, None
-        if (
+    def gains_by_second_worker(self, nodes: Sequence[int]) -> bool:
+        """Whether converting these nodes is slow, and a core is free."""
+        target = self.session.target.target
+        return (
             target.compiles_slowly
             and not target.one_at_a_time
             and not self.session.has_enough
@@ -191,7 +188,15 @@ class SubgraphRunner:
             # A search in another thread is one of several, which keep the cores busy already.
             and threading.current_thread() is threading.main_thread()
             and cores() > 1
-        ):
+        )
+
+    def expose_ahead(self, nodes: Sequence[int], given: Mapping[str, Stored] | None = None) -> bool:
+        """Have a second worker begin the exposed run of as many of these nodes as fit in one part, if that gains.
+
+        Returns whether it has begun.
+        """
+        self._ahead = None
+        if self.gains_by_second_worker(nodes):
             first = next(parts([at for at in nodes if self.graph.writes[at]], self.trace.written_bytes))
             outputs = self.graph.all_writes(first)
             if given or (tuple(first), tuple(outputs), False) not in self._runs:

@@ -106,6 +106,8 @@ class GraphSearch:
 
     def _five_steps(self) -> None:
         """A step that returns True has settled something, so the search goes on with what is left."""
+        if self.runner.gains_by_second_worker(self.state.live):
+            self.session.second_worker()  # so that it loads while the first is waited for
         stated = self.session.target.facts.get("whole_model_only")
         if stated or (self.trace.random and self.probes.runs_no_other_model()):
             self._failure_is_reported = True
