@@ -75,7 +75,8 @@ def whisper_on_mnn(folder: Path) -> Iterator[Row]:
 
 def magika_on_tvm(folder: Path) -> Iterator[Row]:
     path, feeds = models.magika()
-    ours = search(diff_command(path, feeds, folder, "--target", "tvm"))
+    command = diff_command(path, feeds, folder, "--target", "tvm")
+    _, ours, _ = sorted((search(command) for _ in range(3)), key=lambda one: one.seconds)
     onnx.save(onnxdbg.repair(path, feeds, "tvm", progress=False).model, copy := folder / "copy.onnx")
     plain = median_seconds(python("-m", "benchmarks.plain_check", copy, folder / "in.npz", "tvm"))
     yield within("magika on TVM", ours, "plain check of its repair", plain, 2.5)
