@@ -42,8 +42,7 @@ PERTURBED_TYPES = ("float16", "float32", "float64")
 
 
 def within_error_bound(group: GroupMismatch) -> str | None:
-    difference, limit = _measurable(group), _limit(group)
-    if difference and not difference.unequal and difference.l2 <= limit.l2 and difference.peak <= limit.peak:
+    if _limit(group).allows(_measurable(group)):
         return "it is within the error bound of its nodes"
     return None
 
