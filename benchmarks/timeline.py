@@ -1,4 +1,4 @@
-"""Where the time of a search goes, and the floor below which no faster search could take it.
+"""Where the time of a search goes, and the floor of this method.
 
 python -m benchmarks.timeline [MODEL:TARGET ...] [--repair] [--models FOLDER]
 
